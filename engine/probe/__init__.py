@@ -1,0 +1,1 @@
+"""Runs inside the script's process, under a private alias: imports here are relative."""

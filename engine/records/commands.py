@@ -1,0 +1,77 @@
+"""What the runner tells a probe."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+SETTINGS_VARIABLE = "TORCH_TUI_SETTINGS"
+
+
+class Settings(Struct, frozen=True, kw_only=True):
+    """Reaches every process of the script as JSON in `SETTINGS_VARIABLE`."""
+
+    socket: str
+    runner_pid: int
+    seed: int | None = None
+    device: str | None = None
+    max_steps: int | None = None
+    trace_step: int | None = None
+    gradcheck: bool = False
+    await_verdicts: bool = False  # with a dashboard or --fail-fast
+
+
+class Command(Struct, frozen=True, kw_only=True, tag=True):
+    pass
+
+
+class Go(Command, frozen=True, kw_only=True):
+    """Run, and pause at the first of these targets. It replaces all earlier targets.
+
+    Counts are absolute, so that ranks agree; a target already passed pauses at the next chance.
+    """
+
+    step: int | None = None  # when this step has ended
+    backward_calls: int | None = None  # when the run has done this many backwards
+    track: int | None = None  # when this track next steps
+    condition: str | None = None  # see `engine.conditions`
+    script_pauses: bool = False  # at `engine.pause`
+
+
+class Hold(Command, frozen=True):
+    """Pause after the next backward or optimizer step."""
+
+
+class Stop(Command, frozen=True):
+    """End the script at the next chance, so that its `finally` blocks and atexit handlers run."""
+
+    reason: str = "stopped by the user"
+
+
+class Welcome(Command, frozen=True, kw_only=True):
+    """The answer to `Hello`."""
+
+    rank: int
+    go: Go
+
+
+class Verdict(Command, frozen=True):
+    """The answer to `AwaitingVerdict`."""
+
+    action: Literal["continue", "pause", "stop"]
+
+
+class Evaluate(Command, frozen=True, kw_only=True):
+    """Answered with `Evaluation`."""
+
+    request: int
+    source: str
+
+
+class Inspect(Command, frozen=True, kw_only=True):
+    """Answered with `Inspection`."""
+
+    request: int
+    param: int
+
+
+AnyCommand = Go | Hold | Stop | Welcome | Verdict | Evaluate | Inspect

@@ -1,0 +1,123 @@
+"""The training loop: parameters, tracks, backwards and steps.
+
+Per-parameter values are columns that line up with `params`, a list of ids. Ids are per rank, and
+each is defined by a `Params` record before its first use. A thinned recording has empty columns.
+"""
+
+from typing import Literal
+
+from .base import Part, Place, Record
+
+
+class ParamInfo(Part, frozen=True, kw_only=True):
+    id: int
+    name: str  # within its model, as in `named_parameters`
+    model: str  # the variable, class or watched name of its model; "" for a bare tensor
+    shape: list[int]
+    dtype: str
+    device: str
+    kind: Literal["parameter", "tensor"] = "parameter"  # "tensor": a leaf that is no nn.Parameter
+    master_of: int | None = None  # the model tensor that this master weight stands for
+    shard_ranks: list[int] = []  # the ranks whose shards make up the whole tensor
+    replica_ranks: list[int] = []  # the ranks that must hold equal values
+
+
+class Params(Record, frozen=True, kw_only=True, tag="params"):
+    """Defines parameters, or redefines those whose name, device or role has changed."""
+
+    params: list[ParamInfo]
+
+
+class GroupInfo(Part, frozen=True, kw_only=True):
+    name: str  # the group's "name" key, or its index
+    params: list[int]
+
+
+class Track(Record, frozen=True, kw_only=True, tag="track"):
+    """Defines a track, or redefines one whose groups or name have changed."""
+
+    track: int
+    name: str
+    optimizer: str  # the class's name
+    groups: list[GroupInfo]
+    place: Place | None = None  # where the optimizer was built
+
+
+class Backward(Record, frozen=True, kw_only=True, tag="backward"):
+    step: int
+    microbatch: int  # counts from 0 in each step
+    loss: float | None
+    grad_norm: float | None
+    saved_bytes: int | None
+    saved_at_least: bool = False  # part of the graph hides what it saves
+    tracks: list[int] = []  # those whose parameters it reached
+    loss_scale: float | None = None  # GradScaler's; non-finite gradients are then no fault
+    time_s: float = 0.0  # since this process began to train, pauses left out
+    params: list[int] = []
+    grad_norms: list[float | None] = []
+
+
+class Step(Record, frozen=True, kw_only=True, tag="step"):
+    """One optimizer step. The columns cover the parameters that had a gradient."""
+
+    step: int
+    track: int
+    track_step: int
+    loss: float | None
+    grad_norm: float | None
+    delta_norm: float | None
+    weight_norm: float | None = None
+    delta_estimated: bool = False
+    lrs: list[float | None] = []  # one a group
+    weight_decays: list[float | None] = []
+    loss_scale: float | None = None
+    step_s: float | None = None  # since this track's last step, pauses left out
+    time_s: float = 0.0
+    params: list[int] = []
+    grad_norms: list[float | None] = []
+    delta_norms: list[float] = []
+    weight_norms: list[float] = []
+    estimated: list[int] = []  # ids whose delta is scaled up from a sample
+
+
+class ManualUpdate(Record, frozen=True, kw_only=True, tag="manual_update"):
+    """How far parameters that no optimizer holds have moved since the backward of `step`."""
+
+    step: int
+    delta_norm: float
+    delta_estimated: bool = False
+    params: list[int] = []
+    delta_norms: list[float] = []
+    weight_norms: list[float] = []
+    estimated: list[int] = []
+
+
+class SkippedStep(Record, frozen=True, kw_only=True, tag="skipped_step"):
+    """GradScaler found an overflow and left the weights alone. It is no optimizer step."""
+
+    step: int
+    track: int
+    loss_scale: float
+    place: Place | None = None
+
+
+class Logged(Record, frozen=True, kw_only=True, tag="log"):
+    """Numbers from `engine.log`."""
+
+    step: int
+    values: dict[str, float]
+
+
+class DeviceMemory(Record, frozen=True, kw_only=True, tag="device_memory"):
+    step: int
+    device: str
+    allocated_bytes: int
+    peak_bytes: int
+
+
+class TestStarted(Record, frozen=True, kw_only=True, tag="test"):
+    """The records that follow come from this pytest test."""
+
+    __test__ = False
+
+    name: str | None

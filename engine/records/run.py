@@ -1,0 +1,118 @@
+"""The life of a run: its start and end, its processes, its output and its findings."""
+
+from typing import Literal
+
+from .base import Place, Record
+
+Severity = Literal["error", "warning"]
+Status = Literal["completed", "stopped", "failed"]
+Phase = Literal["input", "forward", "backward", "optimizer"]
+Certainty = Literal["exact", "inferred", "unknown"]
+
+
+class RunStarted(Record, frozen=True, kw_only=True, tag="run"):
+    """The first record, made by the runner."""
+
+    argv: list[str]  # as the script sees it; ["-m", module, ...] for a module
+    cwd: str
+    started_at: float  # Unix time
+    seed: int  # the one given, or the one drawn so that the run can be repeated
+    command: list[str] = []  # the `tui run ...` that repeats this run, seed included
+    device: str | None = None  # as asked for with --device
+    max_steps: int | None = None
+    nproc: int = 1
+
+
+class RunEnded(Record, frozen=True, kw_only=True, tag="end"):
+    """The last record, made by the runner."""
+
+    status: Status
+    exit_code: int  # the script's own; 128+N for signal N
+    signal: str | None = None
+    message: str = ""
+    backward_calls: int = 0
+    optimizer_steps: int = 0
+    duration_s: float = 0.0
+
+
+class Hello(Record, frozen=True, kw_only=True, tag="process"):
+    """A process has begun to train. The runner answers with `Welcome`.
+
+    Launchers and DataLoader workers never send one. `rank` counts only if `distributed`;
+    otherwise the runner gives out the lowest rank not yet used.
+    """
+
+    pid: int
+    distributed: bool = False
+    world_size: int = 1
+    torch_version: str = ""
+
+
+class Output(Record, frozen=True, kw_only=True, tag="output"):
+    """Text from the script, not yet cleaned, in chunks that need not end at a line's end."""
+
+    text: str
+    stream: Literal["stdout", "stderr"] = "stdout"
+    step: int = 0
+
+
+class Source(Record, frozen=True, kw_only=True, tag="source"):
+    """A file that a finding or pause points at, so that a recording can show it anywhere."""
+
+    file: str
+    text: str
+
+
+class Paused(Record, frozen=True, kw_only=True, tag="paused"):
+    """The script waits for a command."""
+
+    step: int
+    microbatch: int  # backwards done in this step
+    backward_calls: int  # backwards done in the run
+    point: Literal["backward", "before-update", "step", "script"]
+    reason: str = ""
+    place: Place | None = None
+
+
+class Resumed(Record, frozen=True, kw_only=True, tag="resumed"):
+    """The script has left its pause."""
+
+
+class AwaitingVerdict(Record, frozen=True, kw_only=True, tag="awaiting_verdict"):
+    """The probe has sent something alarming, and waits for a `Verdict`."""
+
+
+class Stopping(Record, frozen=True, kw_only=True, tag="stopping"):
+    """The probe is about to end the script with SystemExit(0)."""
+
+    reason: str
+
+
+class Unchecked(Record, frozen=True, kw_only=True, tag="unchecked"):
+    """Something that could not be checked. A later record with the same key replaces it."""
+
+    key: str
+    text: str
+
+
+class Finding(Record, frozen=True, kw_only=True, tag="finding"):
+    """What a rule reports. A later record with the same `id` replaces it."""
+
+    rule: str
+    severity: Severity
+    step: int  # where the evidence begins
+    message: str  # what happened, in a sentence or two
+    id: int = 0
+    count: int = 1
+    subjects: list[str] = []
+    evidence: list[str] = []  # a line each
+    remedy: str = ""
+    file: str | None = None
+    line: int | None = None
+    params: list[int] = []  # rows to highlight, as ids on `rank`
+    ranks: list[int] = []  # every rank that reported it; empty in a run of one process
+    test: str | None = None  # the pytest test in which it arose
+    withdrawn: bool = False  # later steps disproved it: it leaves the report and the exit status
+    phase: Phase | None = None
+    op: str | None = None
+    certainty: Certainty | None = None

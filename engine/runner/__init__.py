@@ -1,0 +1,1 @@
+"""Child processes, transport, stepping, recording and history. Nothing here imports torch."""

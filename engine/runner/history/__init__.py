@@ -1,0 +1,20 @@
+"""What a view draws from: a bounded model of a run, live or recorded."""
+
+from .model import History
+from .output import OutputLine
+from .parameters import ParamPoint, ParamRow
+from .points import Metric, SeriesKey
+from .progress import RunState
+from .series import Bucket, Point
+
+__all__ = [
+    "Bucket",
+    "History",
+    "Metric",
+    "OutputLine",
+    "ParamPoint",
+    "ParamRow",
+    "Point",
+    "RunState",
+    "SeriesKey",
+]

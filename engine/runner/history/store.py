@@ -1,0 +1,80 @@
+"""Files each record where the views will look for it."""
+
+from msgspec.structs import replace
+
+from ...records.autograd import SavedTensors
+from ...records.base import Record
+from ...records.loop import Backward, ManualUpdate, Step
+from ...records.names import Names
+from ...records.run import Finding, Output, RunEnded, RunStarted
+from ...records.updates import Twin, UpdateChecked
+from .charts import Charts
+from .notes import Notes
+from .output import OutputLog
+from .parameters import Framer
+from .progress import Progress
+from .timelines import Timelines
+
+MAX_RANKS = 1_024
+PART_BYTES = 300  # a small nested value, as objects in memory
+
+
+class Store:
+    def __init__(self) -> None:
+        self.run: RunStarted | None = None
+        self.end: RunEnded | None = None
+        self.progress: dict[int, Progress] = {}
+        self.names: dict[int, Names] = {}
+        self.charts = Charts()
+        self.timelines = Timelines()
+        self.output = OutputLog()
+        self.notes = Notes()
+        self._framer = Framer()
+
+    def feed(self, record: Record) -> None:
+        rank = record.rank
+        if isinstance(record, RunStarted):
+            self.run = record
+        elif isinstance(record, RunEnded):
+            self.end = record
+        elif not 0 <= rank < MAX_RANKS:
+            self.notes.notices[f"Only ranks below {MAX_RANKS:,} are shown."] = None
+        elif isinstance(record, Output):
+            self.output.feed(record)
+        else:
+            if rank not in self.progress:
+                self.progress[rank], self.names[rank] = Progress(), Names()
+            self.progress[rank].feed(record)
+            self.charts.feed(record)
+            self._file(record)
+
+    def _file(self, record: Record) -> None:
+        rank, add = record.rank, self.timelines.add
+        if isinstance(record, Backward):
+            self._file_columns(record, tuple(record.tracks))
+        elif isinstance(record, Step):
+            self._file_columns(record, record.track)
+            totals = replace(
+                record, params=[], grad_norms=[], delta_norms=[], weight_norms=[], estimated=[]
+            )
+            add(("step", rank, record.track), record.step, totals, 64 * len(record.lrs))
+        elif isinstance(record, ManualUpdate):
+            self._file_columns(record, "manual")
+        elif isinstance(record, UpdateChecked):
+            add(("check", rank, record.track), record.step, record, PART_BYTES * len(record.groups))
+        elif isinstance(record, Twin):
+            size = PART_BYTES * len(record.worst) + 36 * len(record.params)
+            add(("twin", rank, record.name), record.step, record, size)
+        elif isinstance(record, SavedTensors):
+            size = PART_BYTES * len(record.tensors)
+            add(("saved", rank, tuple(record.tracks)), record.step, record, size)
+        else:
+            self.names[rank].observe(record)
+            self.notes.feed(record)
+            if isinstance(record, Finding):
+                self.timelines.pin(record.step)
+
+    def _file_columns(self, record: Backward | Step | ManualUpdate, name: object) -> None:
+        if record.params:
+            frame, size = self._framer.pack(record)
+            self.timelines.add(("frame", record.rank, name), record.step, frame, size)

@@ -88,6 +88,12 @@ class Stopping(Record, frozen=True, kw_only=True, tag="stopping"):
     reason: str
 
 
+class Leaving(Record, frozen=True, kw_only=True, tag="leaving"):
+    """A process's last record. One that is killed or crashes never sends it."""
+
+    error: str = ""  # the exception that ended it, if one did
+
+
 class Unchecked(Record, frozen=True, kw_only=True, tag="unchecked"):
     """Something that could not be checked. A later record with the same key replaces it."""
 

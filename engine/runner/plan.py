@@ -1,0 +1,63 @@
+"""What to run, and the command line and environment that run it."""
+
+import os
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+
+from ..records.commands import SETTINGS_VARIABLE, Go, Settings
+from ..records.run import Severity
+from ..rules.judge import Ignore
+
+BOOT_FOLDER = Path(__file__).resolve().parent.parent / "probe" / "boot"
+SEED_LIMIT = 2**32  # numpy and PYTHONHASHSEED take no more
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunPlan:
+    argv: list[str]  # [script, ...] or ["-m", module, ...]
+    seed: int
+    command: list[str] = field(default_factory=list)  # the `tui run ...` that repeats it
+    device: str | None = None
+    max_steps: int | None = None
+    trace_step: int | None = None
+    gradcheck: bool = False
+    nproc: int | None = None  # None: without torchrun
+    ignores: tuple[Ignore, ...] = ()
+    stop_on: tuple[Severity, ...] = ()  # findings that end the run at once
+    first_go: Go | None = None  # None: headless, and never paused
+
+    @property
+    def interactive(self) -> bool:
+        return self.first_go is not None
+
+    def command_line(self) -> list[str]:
+        if self.nproc is None:
+            return [sys.executable, *self.argv]
+        torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+        torchrun.append(f"--nproc-per-node={self.nproc}")
+        # `--` keeps torchrun from reading the script's options as abbreviations of its own.
+        if self.argv[0] == "-m":
+            return [sys.executable, *torchrun, "--module", "--", *self.argv[1:]]
+        return [sys.executable, *torchrun, "--", *self.argv]
+
+    def environment(self, socket: str) -> dict[str, str]:
+        settings = Settings(
+            socket=socket,
+            runner_pid=os.getpid(),
+            seed=self.seed,
+            device=self.device,
+            max_steps=self.max_steps,
+            trace_step=self.trace_step,
+            gradcheck=self.gradcheck,
+            await_verdicts=self.interactive or bool(self.stop_on),
+        )
+        paths = [str(BOOT_FOLDER), os.environ.get("PYTHONPATH")]
+        return {
+            "PYTHONHASHSEED": str(self.seed),
+            **os.environ,
+            "PYTHONPATH": os.pathsep.join(filter(None, paths)),
+            SETTINGS_VARIABLE: msgspec.json.encode(settings).decode(),
+        }

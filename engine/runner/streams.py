@@ -1,0 +1,121 @@
+"""The script's stdin, stdout and stderr."""
+
+import codecs
+import os
+import shutil
+import subprocess
+import sys
+import termios
+from contextlib import suppress
+from typing import Literal
+
+from . import keeper
+from .console import Console, Outlet
+
+READ_BYTES = 65536
+PANE_MARGIN_COLUMNS = 4  # the dashboard's borders and scroll bar
+KEEPER_EXIT_S = 1.0
+Stream = Literal["stdout", "stderr"]
+
+
+class Channel:
+    """A pipe or pseudo-terminal that the script writes to and we read."""
+
+    def __init__(self, stream: Stream, outlet: Outlet | None, terminal: bool) -> None:
+        self.stream = stream
+        self.outlet = outlet  # where its bytes are passed on
+        self.terminal = terminal
+        self.closed = False
+        self.fd, self.script_fd = os.openpty() if terminal else os.pipe()
+        os.set_blocking(self.fd, False)
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def read(self) -> str:
+        try:
+            data = os.read(self.fd, READ_BYTES)
+        except BlockingIOError:
+            return ""
+        except OSError:  # how a pseudo-terminal says that its last writer has gone
+            data = b""
+        self.closed = not data
+        if data and self.outlet:
+            self.outlet.write(data)
+        return self._decoder.decode(data, final=self.closed)
+
+
+class Streams:
+    def __init__(self, stdout: Channel, stderr: Channel, own_stdin: bool = False) -> None:
+        self.channels = [stdout] if stdout is stderr else [stdout, stderr]
+        self.stdin_fd = stdout.script_fd if own_stdin else None  # None: ours
+        self.stdout_fd, self.stderr_fd = stdout.script_fd, stderr.script_fd
+        self._keeper: subprocess.Popen[bytes] | None = None
+
+    @classmethod
+    def passed_through(cls, console: Console) -> "Streams":
+        """The script sees a terminal exactly where it would under python."""
+        stdout = _mirror("stdout", console.out)
+        streams = cls(stdout, stdout if console.merged else _mirror("stderr", console.err))
+        streams.resize()
+        return streams
+
+    @classmethod
+    def captured(cls, console: Console) -> "Streams":
+        """Nothing of the script's reaches our stdout, but its errors still show on stderr."""
+        stderr = Channel("stderr", None if console.merged else console.err, terminal=False)
+        return cls(Channel("stdout", None, terminal=False), stderr)
+
+    @classmethod
+    def own_terminal(cls) -> "Streams":
+        """For the dashboard, which shows the output and types the input."""
+        channel = Channel("stdout", None, terminal=True)
+        columns, lines = shutil.get_terminal_size()
+        termios.tcsetwinsize(channel.fd, (lines, max(columns - PANE_MARGIN_COLUMNS, 1)))
+        return cls(channel, channel, own_stdin=True)
+
+    def resize(self) -> None:
+        for channel in self.channels:
+            if channel.terminal and channel.outlet:
+                with suppress(termios.error):
+                    termios.tcsetwinsize(channel.fd, termios.tcgetwinsize(channel.outlet.fd))
+
+    def type(self, data: bytes) -> None:
+        if self.stdin_fd is not None:
+            with suppress(OSError):  # the script reads nothing, and its buffer is full
+                os.write(self.channels[0].fd, data)
+
+    def start_keeper(self, folder: str) -> None:
+        # Its own stdout or stderr is ours only where a channel is passed on; the rest is dropped.
+        outlets = {channel.stream: channel.outlet for channel in self.channels}
+        out, err = (outlets.get("stdout"), outlets.get("stderr"))
+        pairs = [f"{c.fd}:{1 if c.stream == 'stdout' else 2}" for c in self.channels]
+        self._keeper = subprocess.Popen(
+            [sys.executable, "-I", "-S", keeper.__file__, folder, *pairs],
+            stdin=subprocess.PIPE,
+            stdout=out.fd if out else subprocess.DEVNULL,
+            stderr=err.fd if err else subprocess.DEVNULL,
+            pass_fds=[channel.fd for channel in self.channels],
+            start_new_session=True,
+        )
+
+    def close_script_ends(self) -> None:
+        for channel in self.channels:
+            os.close(channel.script_fd)
+
+    def close(self) -> None:
+        """The keeper stays for as long as a background child of the script can still print."""
+        for channel in self.channels:
+            os.close(channel.fd)
+        if self._keeper and self._keeper.stdin:
+            self._keeper.stdin.close()
+            if all(channel.closed for channel in self.channels):
+                with suppress(subprocess.TimeoutExpired):
+                    self._keeper.wait(KEEPER_EXIT_S)
+
+
+def _mirror(stream: Stream, outlet: Outlet) -> Channel:
+    channel = Channel(stream, outlet, outlet.is_terminal)
+    if channel.terminal:  # the real terminal turns "\n" into "\r\n"; ours must not do it too
+        modes = termios.tcgetattr(channel.script_fd)
+        modes[1] &= ~termios.OPOST
+        termios.tcsetattr(channel.script_fd, termios.TCSANOW, modes)
+    return channel

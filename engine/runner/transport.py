@@ -1,0 +1,74 @@
+"""The runner's end of the Unix socket that probes connect to."""
+
+import os
+import shutil
+import socket
+import tempfile
+from collections.abc import Iterator
+
+from ..records.base import Record
+from ..records.commands import Command
+from ..records.wire import RECORD_DECODER, FrameReader, frame
+
+RECEIVE_BYTES = 2**18
+MAX_FOLDER_BYTES = 70  # a socket's whole path must fit in about 104
+
+
+class Link:
+    """The connection to one process."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        connection.setblocking(False)
+        self.socket = connection
+        self.rank: int | None = None  # until its `Hello`
+        self.closed = False
+        self._reader = FrameReader(RECORD_DECODER)
+        self._unsent = bytearray()
+
+    def receive(self) -> Iterator[Record]:
+        """Raises `msgspec.MsgspecError` at a frame that is no record; the rest can still be read."""
+        try:
+            chunk = self.socket.recv(RECEIVE_BYTES)
+        except BlockingIOError:
+            return self.buffered()
+        except OSError:
+            chunk = b""
+        self.closed = not chunk
+        return self._reader.feed(chunk)
+
+    def buffered(self) -> Iterator[Record]:
+        return self._reader.feed(b"")
+
+    def send(self, command: Command) -> None:
+        self._unsent += frame(command)
+        self.flush()
+
+    def flush(self) -> None:
+        try:
+            while self._unsent:
+                del self._unsent[: self.socket.send(self._unsent)]
+        except BlockingIOError:
+            pass
+        except OSError:  # it has gone, which `receive` will report
+            self._unsent.clear()
+
+
+class Listener:
+    """Listens in a folder that only this user can enter."""
+
+    def __init__(self) -> None:
+        parent = tempfile.gettempdir()
+        if len(os.fsencode(parent)) > MAX_FOLDER_BYTES or not parent.isprintable():
+            parent = "/tmp"
+        self.folder = tempfile.mkdtemp(prefix="torch-tui-", dir=parent)
+        self.path = os.path.join(self.folder, "socket")
+        self.socket = socket.socket(socket.AF_UNIX)
+        self.socket.bind(self.path)
+        self.socket.listen()
+
+    def accept(self) -> Link:
+        return Link(self.socket.accept()[0])
+
+    def close(self) -> None:
+        self.socket.close()
+        shutil.rmtree(self.folder, ignore_errors=True)

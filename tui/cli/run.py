@@ -1,0 +1,132 @@
+"""`tui run`: its options, and the plan that they make."""
+
+import os
+import secrets
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from engine.conditions import ConditionError, parse_condition
+from engine.records.commands import Go
+from engine.runner.plan import SEED_LIMIT, RunPlan
+
+from ..config import load_config, parse_ignore
+from ..reports.outcome import FAILING
+from . import preflight
+from .arguments import SCRIPT_ARGUMENTS, ScriptCommand
+from .errors import Refusal
+from .supervisor import Outputs, Supervisor
+
+MAX_COUNT = 2**62  # what a record can carry
+STEP = {"type": click.IntRange(0, MAX_COUNT), "metavar": "N"}
+COUNT = {"type": click.IntRange(1, MAX_COUNT), "metavar": "N"}
+# Those that change what the script computes or what is found, for the command that repeats a run.
+REPEATED_OPTIONS = ("device", "nproc", "max_steps", "seed")
+
+
+class _Option(click.Option):
+    def get_help_extra(self, ctx: click.Context) -> Any:
+        return {}  # ranges such as 0<=x<=4611686018427387904 help nobody
+
+
+def option(*names: str, **settings: Any) -> Any:
+    return click.option(*names, cls=_Option, **settings)
+
+
+@click.command(cls=ScriptCommand, options_metavar="[OPTIONS]")
+@click.argument("script", required=False, metavar="SCRIPT|SCENARIO|-m MODULE [-- ARGUMENTS]")
+@option("-m", "module", metavar="MODULE", help="Run a module, as `python -m` does.")
+@option("--headless", is_flag=True, help="Log lines, no dashboard. Implied without a terminal.")
+@option("--device", metavar="cpu|cuda[:N]|mps|auto", help="Send the script's CUDA work there.")
+@option("--play", is_flag=True, help="Start running, instead of pausing after the first step.")
+@option("--break-at", **STEP, help="Pause after step N.")
+@option("--break-when", metavar="CONDITION", help="Pause when, say, 'grad_norm > 10'.")
+@option("--max-steps", **COUNT, help="Stop the script after N steps.")
+@option("--seed", type=click.IntRange(0, SEED_LIMIT - 1), metavar="N", help="Seed the generators.")
+@option("--nproc", **COUNT, help="Launch N ranks through torchrun.")
+@option("--trace-step", **STEP, help="Trace every op of step N, for the exact origin of a NaN.")
+@option("--gradcheck", is_flag=True, help="Check each custom autograd.Function on real inputs.")
+@option("--format", type=click.Choice(["text", "jsonl", "github"]), help="Of headless output.")
+@option("--every", **COUNT, help="Log progress every N steps.")
+@option("--report", metavar="FILE", help="Write a JSON report.")
+@option("--junit", metavar="FILE", help="Write JUnit XML.")
+@option("--record", metavar="FILE|DIR/", help="Keep the recording there.")
+@option("--force", is_flag=True, help="Let --record replace a file.")
+@option("--fail-on", type=click.Choice(list(FAILING)), help="What makes the exit status 1 (error).")
+@option("--fail-fast", is_flag=True, help="Stop at the first finding that reaches --fail-on.")
+@option("--ignore", metavar="RULE[:GLOB]", multiple=True, help="Silence a rule. Repeatable.")
+@click.pass_context
+def command(ctx: click.Context, script: str | None, module: str | None, **options: Any) -> None:
+    """Run a training script as it is, watch it, and say what is wrong.
+
+    The script's own arguments go after --, as in: tui run train.py --play -- --lr 3e-4
+    """
+    if module is not None:
+        typed = target = ["-m", module]
+    elif script is not None:
+        typed, target = [script], [preflight.find_script(script)]
+    else:
+        raise Refusal("give a script, a scenario or -m MODULE. To try one: tui run accum")
+    path = None if module is not None else target[0]
+    own_folder = [Path(script).resolve().parent] if script and typed == target else []
+    config = load_config(Path.cwd(), *own_folder)
+    ignores = [parse_ignore(text, "--ignore") for text in options["ignore"]]
+    fail_on = options["fail_on"] or config.fail_on
+    first_go = _first_go(options)
+    preflight.check_outputs({f"--{o}": options[o] for o in ("record", "report", "junit")}, path)
+    if options["device"] is not None:
+        preflight.check_device(options["device"], options["nproc"])
+    if options["seed"] is None:  # as random as before, and repeatable
+        options["seed"] = secrets.randbelow(SEED_LIMIT // 2)
+
+    arguments = ctx.meta[SCRIPT_ARGUMENTS]
+    headless = options["headless"] or options["format"] in ("jsonl", "github") or not _on_terminal()
+    plan = RunPlan(
+        argv=[*target, *arguments],
+        seed=options["seed"],
+        command=_repeat_command(typed, options, arguments),
+        device=options["device"],
+        max_steps=options["max_steps"],
+        trace_step=options["trace_step"],
+        gradcheck=options["gradcheck"],
+        nproc=options["nproc"],
+        ignores=(*config.ignores, *ignores),
+        stop_on=FAILING[fail_on] if options["fail_fast"] else (),
+        first_go=None if headless else first_go,
+    )
+    notes = [config.warning] if config.warning else []
+    if headless and (options["break_at"] is not None or options["break_when"]):
+        notes.append("a headless run never pauses, so --break-at and --break-when do nothing")
+    names = ("format", "every", "report", "junit", "record", "force")
+    outputs = Outputs(fail_on=fail_on, **{name: options[name] for name in names})
+    sys.exit(Supervisor(plan, outputs, notes).run())
+
+
+def _on_terminal() -> bool:
+    """The dashboard reads keys from stdin, and draws on the terminal of stdout and stderr."""
+    return all(map(os.isatty, (0, 1, 2))) and os.environ.get("TERM") != "dumb"
+
+
+def _first_go(options: dict[str, Any]) -> Go:
+    step, condition = options["break_at"], options["break_when"]
+    if condition is not None:
+        try:
+            parse_condition(condition)
+        except ConditionError as error:
+            raise Refusal(f"--break-when: {error}") from None
+    elif step is None and not options["play"]:
+        step = 0
+    return Go(step=step, condition=condition, script_pauses=True)
+
+
+def _repeat_command(typed: list[str], options: dict[str, Any], arguments: list[str]) -> list[str]:
+    words = ["tui", "run", *typed]
+    words += [f"--{flag}" for flag in ("headless", "gradcheck") if options[flag]]
+    for name in REPEATED_OPTIONS:
+        if options[name] is not None:
+            words += [f"--{name.replace('_', '-')}", str(options[name])]
+    for text in options["ignore"]:
+        words += ["--ignore", text]
+    return [*words, "--", *arguments] if arguments else words

@@ -1,0 +1,67 @@
+"""Settings from the `[tool.tui]` table of the user's pyproject.toml."""
+
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from engine.rules import RULES
+from engine.rules.judge import Ignore
+
+from .cli.errors import Refusal, suggestion
+from .reports.outcome import FAILING
+
+KEYS = ("ignore", "fail-on")
+
+
+@dataclass(frozen=True)
+class Config:
+    ignores: tuple[Ignore, ...] = ()
+    fail_on: str = "error"
+    warning: str = ""
+
+
+def parse_ignore(text: str, where: str) -> Ignore:
+    rule, colon, glob = (part.strip() for part in text.partition(":"))
+    names = [kind.name for kind in RULES]
+    if rule not in names:
+        raise Refusal(f"{where}: no rule is called {rule!r}. {suggestion(rule, names)}")
+    if colon and not glob:
+        raise Refusal(f"{where}: {text!r} has no pattern after the colon")
+    return Ignore(rule, glob or "*")
+
+
+def load_config(*folders: Path) -> Config:
+    """From the nearest pyproject.toml with the table, at or above each folder in turn."""
+    for folder in folders:
+        for path in (parent / "pyproject.toml" for parent in (folder, *folder.parents)):
+            try:
+                text = path.read_text(encoding="utf-8-sig")
+            except FileNotFoundError:
+                continue
+            except OSError as error:
+                return Config(warning=f"{path} was not read: {error.strerror}")
+            except UnicodeDecodeError:
+                return Config(warning=f"{path} was not read: TOML must be saved as UTF-8")
+            try:
+                tools = tomllib.loads(text).get("tool")
+            except tomllib.TOMLDecodeError as error:
+                if "tool.tui" in text:
+                    raise Refusal(f"{path} is not valid TOML: {error}") from None
+                continue  # a slip in a file that says nothing to us is no reason not to run
+            if isinstance(tools, dict) and "tui" in tools:
+                return _from_table(tools["tui"], f"{path}: [tool.tui]")
+    return Config()
+
+
+def _from_table(table: Any, where: str) -> Config:
+    if not isinstance(table, dict):
+        raise Refusal(f"{where} must be a table")
+    for key in table.keys() - set(KEYS):
+        raise Refusal(f"{where} has no key {key!r}. {suggestion(key, KEYS)}")
+    ignore, fail_on = table.get("ignore", []), table.get("fail-on", "error")
+    if not isinstance(ignore, list) or not all(isinstance(item, str) for item in ignore):
+        raise Refusal(f'{where} ignore must be a list of strings, such as ["no-gradient:head.*"]')
+    if not isinstance(fail_on, str) or fail_on not in FAILING:
+        raise Refusal(f"{where} fail-on cannot be {fail_on!r}. {suggestion(str(fail_on), FAILING)}")
+    return Config(tuple(parse_ignore(item, f"{where} ignore") for item in ignore), fail_on)

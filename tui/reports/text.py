@@ -1,0 +1,193 @@
+"""The log lines of a headless run, and the summary that closes every run."""
+
+import shlex
+from collections.abc import Callable
+
+import click
+
+from engine.records.base import Record
+from engine.records.loop import Backward, ManualUpdate, Params, Step, Track
+from engine.records.names import Names
+from engine.records.run import Finding, RunEnded, RunStarted
+
+from ..text import byte_size, clean, counted, duration, location, number
+from .outcome import Outcome
+
+MAX_TRACKS_A_STEP = 4  # an optimizer for each parameter must not fill the log
+MAX_FULL_FINDINGS = 50
+MAX_SUMMARY_LINES = 10  # of findings, and of things not checked
+MAX_LINE_CHARACTERS = 2_000
+_COLOURS = {"error": "red", "failed": "red", "warning": "yellow", "completed": "green"}
+
+
+class TextLog:
+    """A sink. `write_line` gets lines without their newline.
+
+    Progress is shown every `every` steps: by default at steps 0, 1, 2, 5, 10, 20, 50 and so on,
+    and with 0 never. While `quiet`, as under the dashboard, the log only takes notes.
+    """
+
+    def __init__(
+        self, write_line: Callable[[str], object], every: int | None = None, colour: bool = False
+    ) -> None:
+        self.outcome = Outcome()
+        self.quiet = False
+        self._write_line = write_line
+        self._every = every
+        self._colour = colour
+        self._names = Names()
+        self._rank: int | None = None  # the first to be heard from stands for all
+        self._step = -1
+        self._updates: list[Step] = []
+        self._backward: Backward | None = None
+        self._manual: ManualUpdate | None = None
+        self._told: dict[int, tuple[str, bool]] = {}
+
+    def __call__(self, record: Record) -> None:
+        self.outcome(record)
+        if isinstance(record, Backward | Step | ManualUpdate | Params | Track):
+            if self._rank is None:
+                self._rank = record.rank
+            if record.rank == self._rank:
+                self._progress(record)
+        elif self.quiet:
+            return
+        elif isinstance(record, RunStarted):
+            self.say(f"running {shlex.join(record.argv)} (seed {record.seed})")
+        elif isinstance(record, Finding):
+            self._finding(record)
+        elif isinstance(record, RunEnded):
+            self._close_step(last=True)
+            self.summary()
+
+    def say(self, text: str, tone: str = "") -> None:
+        """The prefix, and the break in `##[`, keep a CI runner from taking a name for a command."""
+        line = clean(text).replace("##[", "## [")
+        if len(line) > MAX_LINE_CHARACTERS:
+            line = line[:MAX_LINE_CHARACTERS] + "..."
+        if self._colour and tone in _COLOURS:
+            line = click.style(line, fg=_COLOURS[tone], bold=True)
+        self._write_line(f"{click.style('tui:', dim=True) if self._colour else 'tui:'} {line}")
+
+    def summary(self) -> None:
+        end = self.outcome.end
+        findings = sorted(self.outcome.findings, key=lambda finding: finding.severity != "error")
+        errors = sum(finding.severity == "error" for finding in findings)
+        counts = {"error": errors, "warning": len(findings) - errors}
+        tally = ", ".join(counted(count, noun) for noun, count in counts.items() if count)
+        if end is None:
+            self.say(f"the run's end is not known; {tally or 'no findings'} so far")
+        else:
+            work = [counted(end.optimizer_steps, "optimizer step")]
+            work.append(counted(end.backward_calls, "backward"))
+            trained = end.optimizer_steps or end.backward_calls
+            self.say(
+                f"{_ending(end)} after {duration(end.duration_s)}: "
+                f"{', '.join(work) if trained else 'no training seen'}, {tally or 'no findings'}",
+                findings[0].severity if findings and end.status != "failed" else end.status,
+            )
+        self._list([self._recap(finding) for finding in findings], "finding")
+        self._list([f"not checked: {text}" for text in self.outcome.unchecked], "note")
+
+    def _list(self, lines: list[str], noun: str) -> None:
+        for line in lines[:MAX_SUMMARY_LINES]:
+            self.say(f"  {line}")
+        if more := len(lines[MAX_SUMMARY_LINES:]):
+            self.say(f"  and {counted(more, f'more {noun}')}: --report FILE lists all")
+
+    def _recap(self, finding: Finding) -> str:
+        repeats = f" ({finding.count:,} times)" if finding.count > 1 else ""
+        told = finding.id in self._told
+        return self._heading(finding) + repeats + ("" if told else f": {finding.message}")
+
+    def _heading(self, finding: Finding) -> str:
+        parts = [f"{finding.severity} {finding.rule} at step {finding.step}"]
+        if finding.ranks:
+            ranks = ", ".join(map(str, finding.ranks))
+            parts.append(f"{'ranks' if len(finding.ranks) > 1 else 'rank'} {ranks}")
+        if finding.file:
+            start = self.outcome.start
+            parts.append(location(finding.file, finding.line, start.cwd if start else None))
+        if finding.test:
+            parts.append(f"in {finding.test}")
+        return ", ".join(parts)
+
+    def _finding(self, finding: Finding) -> None:
+        state, told = (finding.severity, finding.withdrawn), self._told.get(finding.id)
+        if state == told or (told is None and len(self._told) >= MAX_FULL_FINDINGS):
+            return
+        self._told[finding.id] = state
+        if finding.withdrawn:
+            self.say(f"withdrawn, as later steps disproved it: {self._heading(finding)}")
+            return
+        self.say(self._heading(finding), finding.severity)
+        for line in filter(None, [finding.message, *finding.evidence, finding.remedy]):
+            self.say(f"  {line}")
+
+    def _progress(self, record: Backward | Step | ManualUpdate | Params | Track) -> None:
+        if isinstance(record, Params | Track):
+            self._names.observe(record)
+        elif isinstance(record, ManualUpdate):
+            self._manual = record
+        else:
+            if record.step != self._step:
+                self._close_step(last=False)
+                self._step = record.step
+            if isinstance(record, Backward):
+                self._backward = record
+            elif len(self._updates) < MAX_TRACKS_A_STEP:
+                self._updates.append(record)
+                if self._due():
+                    self._show_update(record)
+
+    def _due(self) -> bool:
+        if self.quiet or self._every == 0:
+            return False
+        if self._every:
+            return self._step % self._every == 0
+        return str(self._step).rstrip("0") in ("", "1", "2", "5")
+
+    def _close_step(self, last: bool) -> None:
+        """A step without an optimizer is shown once it is over, and so is a run's last step."""
+        due = self._due()
+        if last and not due and self._every != 0:
+            for update in self._updates:
+                self._show_update(update)
+        if self._backward and not self._updates and (due or (last and self._every != 0)):
+            self._show_backward(self._backward)
+        self._updates, self._backward = [], None
+
+    def _show_update(self, update: Step) -> None:
+        parts = [f"step {update.step}"]
+        if len(self._names.tracks) > 1:
+            parts.append(self._names.track(update.track))
+        parts.append(f"loss {number(update.loss, 4)}  grad_norm {number(update.grad_norm)}")
+        parts.append(f"delta_norm {number(update.delta_norm, estimated=update.delta_estimated)}")
+        if update.lrs:
+            parts.append(f"lr {number(update.lrs[0])}")
+        if update.step_s is not None:
+            parts.append(f"{duration(update.step_s)}/step")
+        self.say("  ".join(parts))
+
+    def _show_backward(self, backward: Backward) -> None:
+        parts = [f"step {backward.step}  loss {number(backward.loss, 4)}"]
+        parts.append(f"grad_norm {number(backward.grad_norm)}")
+        if (manual := self._manual) and manual.step == backward.step:
+            parts.append(
+                f"delta_norm {number(manual.delta_norm, estimated=manual.delta_estimated)}"
+            )
+        at_least = "at least " if backward.saved_at_least else ""
+        self.say("  ".join([*parts, f"saved {at_least}{byte_size(backward.saved_bytes)}"]))
+
+
+def _ending(end: RunEnded) -> str:
+    details = [end.message] if end.message else []
+    if end.signal and (end.status, end.signal) != ("stopped", "SIGINT"):
+        memory = end.signal == "SIGKILL" and end.status == "failed"
+        details.append(f"killed by {end.signal}{', perhaps for want of memory' * memory}")
+    elif end.exit_code:
+        details.append(f"exit status {end.exit_code}")
+    text = "; ".join(details)
+    if text.startswith(end.status):  # "stopped by the user"
+        return text
+    return f"{end.status} ({text})" if text else end.status

@@ -2,7 +2,7 @@
 
 from ...records.base import Record
 from .points import Key, SeriesKey, samples
-from .series import FIRST, Rows, Series
+from .series import FIRST, Series, unpacked
 
 MAX_A_METRIC = 64  # series of one metric on one rank: more than a legend can show
 MAX_LOGGED = 256
@@ -20,7 +20,9 @@ class Charts:
             if value is not None and (series := self.series.get(key) or self._admit(key, step)):
                 series.add(step, value)
 
-    def add_rows(self, key: Key, rows: Rows) -> None:
+    def add_packed(self, key: Key, packed: bytes) -> None:
+        """Takes buckets from a recording's summary."""
+        rows = unpacked(packed)
         if len(rows) and (series := self.series.get(key) or self._admit(key, int(rows[0, FIRST]))):
             series.add_rows(rows)
 

@@ -23,12 +23,13 @@ from .store import Store
 from .timelines import Entry
 
 MAX_NOTICES = 50
+LOOKBACK_STEPS = 1_024  # for columns, of which a long recording holds few
 
 
 class Archive(Protocol):
     """Reads back the detail that memory no longer holds."""
 
-    def stores(self, first: int, last: int) -> list[Store]:
+    def stores(self, first: int, last: int, rank: int) -> list[Store]:
         """The parts of the run that cover these steps, in order; none if that is too much."""
 
 
@@ -46,15 +47,22 @@ class History:
         self._store = Store()
         self._cut = False
 
-    def feed(self, record: Record) -> None:
+    def feed(self, record: Record, *, charted: bool = True) -> None:
+        """Not `charted` if its numbers have come through `add_buckets`."""
         with self._lock:
-            self._store.feed(record)
+            self._store.feed(record, charted)
             self.version += 1
 
-    def add_buckets(self, key: Key, rows: Rows) -> None:
+    def add_detail(self, record: Record) -> None:
+        """Takes the columns of a record that was fed without them."""
+        with self._lock:
+            self._store.add_detail(record)
+            self.version += 1
+
+    def add_buckets(self, key: Key, packed: bytes) -> None:
         """Takes steps that a recording's summary has already reduced."""
         with self._lock:
-            self._store.charts.add_rows(key, rows)
+            self._store.add_buckets(key, packed)
             self.version += 1
 
     def add_notice(self, text: str, *, ends_run: bool = False) -> None:
@@ -119,7 +127,7 @@ class History:
         blurred = rows[rows[:, LAST] > rows[:, FIRST]]
         if len(blurred) and len(rows) < columns and key.metric != "paired_twin":
             end = min(high, blurred[:, LAST].max())
-            if stores := self._archived(int(max(low, rows[0, FIRST])), int(end)):
+            if stores := self._archived(int(max(low, rows[0, FIRST])), int(end), key.rank):
                 exact = overlapping(np.concatenate([_rows(s, key) for s in stores]), low, end)
                 rows = np.concatenate([exact, rows[rows[:, FIRST] > end]])
         return buckets_of(at_most(rows, max(columns, 2)))
@@ -128,7 +136,7 @@ class History:
         with self._lock:
             points = [_point(self._store, key, step)]
         if step is not None and not (points[0] and points[0].step == step) and self._past(step):
-            points += [_point(store, key, step) for store in self._archived(step, step)]
+            points += [_point(store, key, step) for store in self._archived(step, step, key.rank)]
         return max(filter(None, points), key=lambda point: point.step, default=None)
 
     def parameters(self, step: int | None = None, rank: int = 0) -> list[ParamRow]:
@@ -186,8 +194,15 @@ class History:
         with self._lock:
             lines = self._store.output.lines(step)
         if step is not None and not lines and self._past(step):
-            return [x for store in self._archived(step, step) for x in store.output.lines(step)]
+            stores = self._archived(step, step, 0)
+            return [line for store in stores for line in store.output.lines(step)]
         return lines
+
+    def open_line(self) -> str | None:
+        """The last line if it is unfinished, as a prompt is, and is no progress bar."""
+        with self._lock:
+            text = self._store.output.open_line
+        return text if text and "\r" not in text and "\x1b[A" not in text else None
 
     def notices(self) -> list[str]:
         """What was left out to keep memory bounded, and what is amiss with a recording."""
@@ -208,15 +223,18 @@ class History:
     def _past(self, step: int) -> bool:
         return self.archive is not None and step < (self.state().step or 0)
 
-    def _archived(self, first: int, last: int) -> list[Store]:
-        return self.archive.stores(first, last) if self.archive else []
+    def _archived(self, first: int, last: int, rank: int) -> list[Store]:
+        return self.archive.stores(first, last, rank) if self.archive else []
 
     def _entries(self, kind: str, rank: int, step: int | None) -> dict[Any, Entry]:
         with self._lock:
             entries = self._store.timelines.at(kind, rank, step)
         exact = any(entry.step == step for entry in entries.values())
         if step is not None and not exact and self._past(step):
-            for store in self._archived(step, step):
+            stores = self._archived(step, step, rank)
+            if kind == "frame" and not any(s.timelines.at(kind, rank, step) for s in stores):
+                stores = self._archived(step - LOOKBACK_STEPS, step, rank)
+            for store in stores:
                 for name, entry in store.timelines.at(kind, rank, step).items():
                     if name not in entries or entry.step > entries[name].step:
                         entries[name] = entry

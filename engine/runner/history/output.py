@@ -10,6 +10,7 @@ from ...records.run import Output
 MAX_LINES = 10_000
 MAX_LINE_CHARS = 2_000
 _REACH_LINES = 16  # how far up nested progress bars may move the cursor
+_MAX_WRITERS = 2_048
 _MOVES = re.compile(r"(\r|\n|\x1b\[1?A)")
 
 
@@ -30,12 +31,16 @@ class _Cursor:
 class OutputLog:
     def __init__(self) -> None:
         self.dropped_lines = 0
+        self.open_line = ""  # the text since the last line break
         self._lines: list[OutputLine] = []
         self._cursors: dict[tuple[int, str], _Cursor] = {}
 
     def feed(self, output: Output) -> None:
+        if len(self._cursors) > _MAX_WRITERS:
+            self._cursors.clear()
         cursor = self._cursors.setdefault((output.rank, output.stream), _Cursor())
         text = output.text.replace("\r\n", "\n")
+        self.open_line = (self.open_line + text).rpartition("\n")[2][-MAX_LINE_CHARS:]
         if (
             "\r" in text
             or "\x1b[A" in text

@@ -67,10 +67,13 @@ class Progress:
         elif isinstance(record, Params) and len(self.devices) < MAX_DEVICES:
             self.devices.update((info.device, None) for info in record.params)
 
+    def began_by(self, step: int) -> None:
+        if self.first_step is None or step < self.first_step:
+            self.first_step = step
+
     def _enter(self, step: int, time_s: float | None) -> None:
         if self.step is None or step > self.step:
-            if self.step is None:
-                self.first_step = step
+            self.began_by(step)
             self._microbatches = self._microbatch or None
             self.step, self._microbatch, self._stepped = step, 0, False
             self.backwards.clear()

@@ -47,6 +47,16 @@ def rows_of(steps: "array[float]", values: "array[float]") -> Rows:
     return rows
 
 
+def unpacked(packed: bytes) -> Rows:
+    """Rows from a file, without any whose steps or figures make no sense."""
+    count = len(packed) // (8 * COLUMNS)
+    rows = np.frombuffer(packed, "<f8", count * COLUMNS).reshape(count, COLUMNS)
+    steps_fit = (np.abs(rows[:, [FIRST, LAST]]) <= 2.0**64).all(axis=1)
+    figures_fit = np.isfinite(rows[:, [LOW, HIGH]]).all(axis=1) & (rows[:, COUNT] >= 1)
+    no_figures = (rows[:, COUNT] == 0) & (rows[:, LOW] == np.inf) & (rows[:, HIGH] == -np.inf)
+    return rows[steps_fit & (figures_fit | no_figures)]
+
+
 def merged(rows: Rows, width: float) -> Rows:
     """Joins the rows that begin in the same multiple of `width` steps."""
     if len(rows) < 2:
@@ -86,7 +96,7 @@ def buckets_of(rows: Rows) -> list[Bucket]:
     for first, last, low, high, total, count, bad_step, bad_value, _ in rows.tolist():
         bad = Point(int(bad_step), bad_value) if math.isfinite(bad_step) else None
         if count > 0:
-            mean = min(max(total / count, low), high)  # the total may have overflowed
+            mean = min(high, max(low, total / count))  # the total may have overflowed
             buckets.append(Bucket(int(first), int(last), low, high, mean, bad))
         else:
             buckets.append(Bucket(int(first), int(last), None, None, None, bad))

@@ -6,12 +6,13 @@ from ...records.autograd import SavedTensors
 from ...records.base import Record
 from ...records.loop import Backward, ManualUpdate, Step
 from ...records.names import Names
-from ...records.run import Finding, Output, RunEnded, RunStarted
+from ...records.run import Finding, Output, RunEnded, RunStarted, Source, Unchecked
 from ...records.updates import Twin, UpdateChecked
 from .charts import Charts
 from .notes import Notes
 from .output import OutputLog
 from .parameters import Framer
+from .points import Key
 from .progress import Progress
 from .timelines import Timelines
 
@@ -31,22 +32,44 @@ class Store:
         self.notes = Notes()
         self._framer = Framer()
 
-    def feed(self, record: Record) -> None:
+    def feed(self, record: Record, charted: bool = True) -> None:
         rank = record.rank
         if isinstance(record, RunStarted):
             self.run = record
         elif isinstance(record, RunEnded):
             self.end = record
-        elif not 0 <= rank < MAX_RANKS:
-            self.notes.notices[f"Only ranks below {MAX_RANKS:,} are shown."] = None
         elif isinstance(record, Output):
             self.output.feed(record)
-        else:
-            if rank not in self.progress:
-                self.progress[rank], self.names[rank] = Progress(), Names()
+        elif isinstance(
+            record, Finding | Unchecked | Source
+        ):  # the runner's, whose rank may be none
+            self.notes.feed(record)
+            if isinstance(record, Finding):
+                self.timelines.pin(record.step)
+        elif self._admit(rank):
             self.progress[rank].feed(record)
-            self.charts.feed(record)
+            if charted:
+                self.charts.feed(record)
             self._file(record)
+
+    def add_detail(self, record: Record) -> None:
+        if isinstance(record, Backward | Step | ManualUpdate) and self._admit(record.rank):
+            self._file(record)
+
+    def add_buckets(self, key: Key, packed: bytes) -> None:
+        metric, rank = key[:2]
+        if self._admit(rank):
+            self.charts.add_packed(key, packed)
+            if metric != "paired_twin" and (series := self.charts.series.get(key)):
+                self.progress[rank].began_by(series.first)
+
+    def _admit(self, rank: int) -> bool:
+        if rank not in self.progress:
+            if len(self.progress) >= MAX_RANKS:
+                self.notes.notices[f"Only {MAX_RANKS:,} ranks are shown."] = None
+                return False
+            self.progress[rank], self.names[rank] = Progress(), Names()
+        return True
 
     def _file(self, record: Record) -> None:
         rank, add = record.rank, self.timelines.add
@@ -71,8 +94,6 @@ class Store:
         else:
             self.names[rank].observe(record)
             self.notes.feed(record)
-            if isinstance(record, Finding):
-                self.timelines.pin(record.step)
 
     def _file_columns(self, record: Backward | Step | ManualUpdate, name: object) -> None:
         if record.params:

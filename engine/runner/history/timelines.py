@@ -37,11 +37,12 @@ class Timelines:
         """Replaces the entry of the same step."""
         line = self._lines[key] = self._lines.pop(key, [])
         change = size_bytes = size_bytes + ENTRY_BYTES
-        if line and line[-1].step >= step:
-            step = line[-1].step
-            change -= line.pop().size_bytes
+        at = until(line, step) if line and line[-1].step >= step else len(line)
+        if at and line[at - 1].step == step:
+            at -= 1
+            change -= line.pop(at).size_bytes
         self._order += 1
-        line.append(Entry(step, self._order, size_bytes, item))
+        line.insert(at, Entry(step, self._order, size_bytes, item))
         self._sizes[key] = self._sizes.get(key, 0) + change
         self._total_bytes += change
         if len(line) > MAX_ENTRIES:

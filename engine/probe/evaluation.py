@@ -1,0 +1,169 @@
+"""Runs what the user types at the prompt, in the frame at which the script stands."""
+
+import ast
+import contextlib
+import ctypes
+import io
+import random
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any, NoReturn
+
+MAX_CHARS = 20_000
+TIME_LIMIT_S = 60.0  # an endless loop would otherwise hold the paused script for ever
+_FILE = "<prompt>"
+_UNSET = object()
+_scratch: dict[str, Any] = {}  # names made at the prompt, which the script must not see
+
+
+class TookTooLong(BaseException):
+    def __str__(self) -> str:
+        return f"interrupted after {TIME_LIMIT_S:g} s"
+
+
+def evaluate(source: str, frame: FrameType) -> tuple[str, bool]:
+    """What it printed, then its value or its error; and whether it failed.
+
+    Assigning to one of the script's variables changes it, as in pdb.
+    """
+    # One namespace, so that comprehensions and lambdas see the frame's locals.
+    before = {**_scratch, **frame.f_globals, **frame.f_locals}
+    namespace = dict(before)
+    printed = _Printed()
+    failed = False
+    with _states_kept(), _console(printed):
+        try:
+            with _time_limit():
+                result = _run(source, namespace)
+        except BaseException as error:
+            result, failed = "".join(traceback.format_exception_only(error)), True
+    _write_back(before, namespace, frame)
+    parts = (printed.text().rstrip("\n"), _shortened(result.rstrip("\n"), len(result)))
+    return "\n".join(filter(None, parts)), failed
+
+
+def _run(source: str, namespace: dict[str, Any]) -> str:
+    tree = ast.parse(source.strip(), _FILE)
+    last = tree.body[-1] if tree.body else None
+    if isinstance(last, ast.Expr):
+        tree.body.pop()
+    exec(compile(tree, _FILE, "exec"), namespace)
+    if not isinstance(last, ast.Expr):
+        return ""
+    value = eval(compile(ast.Expression(last.value), _FILE, "eval"), namespace)
+    return "" if value is None and isinstance(last.value, ast.Call) else repr(value)
+
+
+def _write_back(before: dict[str, Any], after: dict[str, Any], frame: FrameType) -> None:
+    for name in before.keys() - after.keys():
+        _scratch.pop(name, None)
+    for name, value in after.items():
+        if before.get(name, _UNSET) is value or name == "__builtins__":
+            continue
+        if name in frame.f_locals:
+            frame.f_locals[name] = value
+            if sys.version_info < (3, 13):  # until then, `f_locals` is a copy
+                ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
+        else:
+            (frame.f_globals if name in frame.f_globals else _scratch)[name] = value
+
+
+def _shortened(text: str, length: int) -> str:
+    if length <= MAX_CHARS:
+        return text
+    return f"{text[:MAX_CHARS]}… ({length - MAX_CHARS:,} more characters)"
+
+
+class _Printed(io.StringIO):
+    length = 0
+
+    def write(self, text: str) -> int:
+        super().write(text[: max(0, MAX_CHARS - self.length)])
+        self.length += len(text)
+        return len(text)
+
+    def close(self) -> None:
+        pass
+
+    def text(self) -> str:
+        return _shortened(self.getvalue(), self.length)
+
+
+class _NoInput(io.StringIO):
+    def _refuse(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        raise EOFError("code typed at this prompt cannot read input or start a debugger")
+
+    read = readline = readlines = __next__ = _refuse
+
+
+class _Diverted:
+    """Stands in for a standard stream. Only the prompt's own use of it is diverted."""
+
+    def __init__(self, original: Any, substitute: Any) -> None:
+        self.original = original
+        self.substitute = substitute
+        self.thread: int | None = threading.get_ident()
+
+    def __getattr__(self, name: str) -> Any:
+        ours = threading.get_ident() == self.thread
+        return getattr(self.substitute if ours else self.original, name)
+
+    def __iter__(self) -> Iterator[str]:
+        return self.__getattr__("__iter__")()
+
+
+@contextlib.contextmanager
+def _console(printed: _Printed) -> Iterator[None]:
+    no_input = _NoInput()
+    streams = {
+        name: _Diverted(getattr(sys, name), substitute)
+        for name, substitute in (("stdin", no_input), ("stdout", printed), ("stderr", printed))
+    }
+    hook, sys.breakpointhook = sys.breakpointhook, no_input.read
+    vars(sys).update(streams)
+    try:
+        yield
+    finally:
+        sys.breakpointhook = hook
+        for name, stream in streams.items():
+            stream.thread = None  # a logging handler made meanwhile still holds it
+            setattr(sys, name, stream.original)
+
+
+@contextlib.contextmanager
+def _states_kept() -> Iterator[None]:
+    """Drawing a random number to look at must not change the run."""
+    pairs: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
+        (random.getstate, random.setstate)
+    ]
+    if numpy := sys.modules.get("numpy"):
+        pairs.append((numpy.random.get_state, numpy.random.set_state))
+    if torch := sys.modules.get("torch"):
+        pairs.append((torch.get_rng_state, torch.set_rng_state))
+        pairs.append((torch.is_grad_enabled, torch.set_grad_enabled))
+        if torch.cuda.is_initialized():
+            pairs.append((torch.cuda.get_rng_state_all, torch.cuda.set_rng_state_all))
+        if torch.backends.mps.is_available():
+            pairs.append((torch.mps.get_rng_state, torch.mps.set_rng_state))
+    with contextlib.ExitStack() as stack:
+        for get, restore in pairs:
+            stack.callback(restore, get())
+        yield
+
+
+@contextlib.contextmanager
+def _time_limit() -> Iterator[None]:
+    """It takes effect between bytecodes, so a long call into C ends first."""
+    thread = ctypes.c_ulong(threading.get_ident())
+    interrupt = ctypes.pythonapi.PyThreadState_SetAsyncExc
+    timer = threading.Timer(TIME_LIMIT_S, interrupt, (thread, ctypes.py_object(TookTooLong)))
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+        timer.join()  # an interruption that is under way arrives here, not in the script

@@ -18,6 +18,57 @@ class UpdateChecked(Record, frozen=True, kw_only=True, tag="update_check"):
     step: int
     track: int
     groups: list[GroupCheck]
+    checked_updates: int = 0  # updates of one parameter in one step, so far on this track
+    updates: int = 0  # of how many
+
+
+class UpdateMismatch(Record, frozen=True, kw_only=True, tag="update_mismatch"):
+    """Parameters whose step departed from the rule, with the worst element of the first."""
+
+    step: int
+    track: int
+    optimizer: str  # the class's name
+    algorithm: str
+    known: bool  # an installed class or a registered oracle, not a match by name
+    group: str
+    params: list[int]
+    quantity: str  # "weight", or a key of the optimizer's state
+    expected: float
+    actual: float
+    tolerance: float
+    before: float | None = None
+    element: list[int] | None = None
+    elements_off: int = 0
+    elements: int = 0  # sampled from the first parameter
+    also: list[str] = []  # the other quantities that are off
+    slip: str = ""  # the known mistake that reproduces the numbers
+    kernel: str = ""  # such as "fused, bfloat16, cpu"
+    place: Place | None = None
+
+
+class UpdatesLost(Record, frozen=True, kw_only=True, tag="updates_lost"):
+    """Low-precision weights that rounding has kept in place since `step`. Worst first."""
+
+    step: int
+    track: int
+    dtype: str
+    params: list[int]
+    shares: list[float]  # of the movement that the rule asked for
+    typical_update: float  # of the first parameter
+    typical_spacing: float  # between neighbouring values of its dtype, at its weights
+    place: Place | None = None
+
+
+class StaleModel(Record, frozen=True, kw_only=True, tag="stale_model"):
+    """Model tensors that have stood still since `step` while their master weights moved away."""
+
+    step: int
+    track: int
+    params: list[int]
+    steps: int
+    max_abs_diff: float
+    caught_up: bool = False  # they moved after all: the copy is periodic
+    place: Place | None = None
 
 
 class TensorDistance(Part, frozen=True, kw_only=True):
@@ -25,6 +76,7 @@ class TensorDistance(Part, frozen=True, kw_only=True):
     max_abs_diff: float
     max_rel_diff: float
     within: bool = True
+    note: str = ""  # why it could not be measured: one side lacks it, or the shapes differ
 
 
 class Twin(Record, frozen=True, kw_only=True, tag="twin"):
@@ -38,4 +90,6 @@ class Twin(Record, frozen=True, kw_only=True, tag="twin"):
     tolerance: float | None = None  # atol + rtol * |reference| at the worst element
     worst: list[TensorDistance] = []  # worst first, a bounded number
     params: list[int] = []  # those out of tolerance
+    tensors: int = 0  # how many were compared
+    tensors_off: int = 0
     place: Place | None = None

@@ -1,0 +1,35 @@
+"""Oracles that users register for optimizers of their own."""
+
+import weakref
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from .base import WEIGHT, Inputs, Oracle, Outputs
+
+UserRule = Callable[[Any, Any, dict[str, Any], dict[str, Any]], tuple[Any, Mapping[str, Any]]]
+
+REGISTERED: weakref.WeakKeyDictionary[type, Oracle] = weakref.WeakKeyDictionary()
+
+
+def register_oracle(optimizer_class: type, rule: UserRule) -> None:
+    """Check each step of `optimizer_class` against `rule(weight, grad, state, group)`, which
+    returns the new weight and a dict of the new state.
+
+    The arrays are float64 samples that take numpy's element-wise operations and keep track of
+    their own tolerance. `state` is empty before a parameter's first step.
+    """
+    if not isinstance(optimizer_class, type):
+        given = type(optimizer_class).__name__
+        raise TypeError(f"register_oracle takes an optimizer class, not an instance of {given}")
+    if not callable(rule):
+        raise TypeError("register_oracle takes a function rule(weight, grad, state, group)")
+    name = optimizer_class.__name__
+    REGISTERED[optimizer_class] = Oracle(name, partial(_apply, rule), installed=(), required=())
+
+
+def _apply(rule: UserRule, step: Inputs) -> Outputs:
+    match rule(step.weight, step.grad, dict(step.state), dict(step.settings)):
+        case (weight, Mapping() as state):
+            return {**state, WEIGHT: weight}
+    raise TypeError("an oracle returns (new_weight, new_state), where new_state is a dict")

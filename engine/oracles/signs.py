@@ -1,0 +1,65 @@
+"""Rules that follow a sign: Rprop (Riedmiller and Braun, 1993) and Lion (Chen et al., 2023).
+
+Where rounding could flip the sign, either outcome passes.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from .base import WEIGHT, Inputs, Oracle, Outputs
+
+
+def rprop(step: Inputs) -> Outputs:
+    weight, grad = step.decayed()
+    shrink, grow = step["etas"]
+    previous = step.moment("prev")
+    agreement = np.sign(grad) * np.sign(previous)
+    turned = agreement < -0.5
+    factor = np.where(agreement > 0.5, grow, np.where(turned, shrink, 1.0))
+    size = np.clip(step.moment("step_size", step["lr"]) * factor, *step["step_sizes"])
+    followed = np.where(turned, 0.0, grad)
+    product = abs(grad.value * previous.value)
+    underflows = (product > 0) & (product <= weight.precision.smallest)
+    outputs = {WEIGHT: weight - np.sign(followed) * size, "step_size": size, "prev": followed}
+    known = {key: value.unknown_where(underflows) for key, value in outputs.items()}
+    return {**known, "step": step.stored_count}
+
+
+def lion(step: Inputs) -> Outputs:
+    if not step["weight_decouple"]:  # pytorch_optimizer's name for it
+        step = replace(step, settings={**step.settings, "decoupled_weight_decay": False})
+    weight, grad = step.decayed()
+    beta1, beta2 = step["betas"]
+    trend = step.moment("exp_avg")
+    return {
+        WEIGHT: weight - step["lr"] * np.sign(step.average(trend, grad, beta1)),
+        "exp_avg": step.average(trend, grad, beta2),
+    }
+
+
+ORACLES = (
+    Oracle(
+        "Rprop",
+        rprop,
+        ("torch.optim.rprop.Rprop",),
+        required=("lr", "etas", "step_sizes"),
+        optional={"maximize": False},
+        state=("prev", "step_size", "step"),
+    ),
+    Oracle(
+        "Lion",
+        lion,
+        ("pytorch_optimizer.optimizer.lion.Lion",),
+        required=("lr", "betas"),
+        optional={
+            "weight_decay": 0.0,
+            "maximize": False,
+            "decoupled_weight_decay": True,
+            "weight_decouple": True,
+        },
+        state=("exp_avg", "step"),
+        refused=("fixed_decay", "use_gc", "adanorm", "cautious"),
+        settled=True,
+    ),
+)

@@ -1,0 +1,1 @@
+"""Distances between tensors that should stay equal."""

@@ -1,0 +1,94 @@
+"""Chooses which parameters of which steps are checked.
+
+Costs are counted in reads of one parameter (about 40 µs), not by the clock, so a run is checked
+the same way each time.
+"""
+
+import random
+from collections.abc import Sequence
+
+FULL_FIRST_STEPS = 3  # some slips show only here in 16 bits, while the moments are near zero
+CHECK_COST = 12.0  # of a check's fixed part, mostly the oracle
+BATCH_COST = 8.0  # of each further call of the oracle, for another group or step count
+
+# What a step earns. Many or large tensors make a step slow, so it can afford more.
+INCOME_A_STEP = 0.6
+INCOME_A_TENSOR = 1 / 32
+INCOME_AN_ELEMENT = 1 / 4_000_000
+MAX_INCOME = 48.0  # about 2 ms
+
+RUN_ALLOWANCE = 3_000.0  # about 0.1 s: a small model is checked in full for its first 150 steps
+TRACK_ALLOWANCE = 300.0  # and a later one for its first 15
+
+ROTATION_TENSORS = 24  # at least, where there are that many: fewer would waste the fixed cost
+
+# A mixture of experts changes its active set on every step. Such changes force a full check until
+# these are spent; a parameter's very first step always does.
+SPARE_FULL_CHECKS = 20.0
+SPARE_CHECKS_A_STEP = 1 / 200
+
+
+class Allowance:
+    """Shared by all tracks, so that a sweep or one optimizer a parameter cannot multiply it."""
+
+    def __init__(self) -> None:
+        self.left = RUN_ALLOWANCE
+
+
+class Budget:
+    def __init__(self, allowance: Allowance, chance: random.Random) -> None:
+        self.steps = 0
+        self._allowance = allowance
+        self._chance = chance
+        self._credit = TRACK_ALLOWANCE
+        self._spare_checks = SPARE_FULL_CHECKS
+        self._active: Sequence[int] = ()
+        self._last_checked: dict[int, int] = {}
+        self._margin = 0.0
+
+    def choose(self, active: Sequence[int], elements: int, regrouped: bool) -> Sequence[int]:
+        """Positions in `active`, the ids of the parameters that have a gradient."""
+        self.steps += 1
+        income = INCOME_A_STEP + INCOME_A_TENSOR * len(active) + INCOME_AN_ELEMENT * elements
+        income = min(income, MAX_INCOME)
+        self._credit += income
+        self._spare_checks = min(self._spare_checks + SPARE_CHECKS_A_STEP, SPARE_FULL_CHECKS)
+        if regrouped:
+            self._last_checked = {}
+        chosen: Sequence[int] = range(len(active))
+        full_cost = CHECK_COST + len(active)
+        if self._must_check_all(active):
+            pass
+        elif self._allowance.left >= full_cost:
+            self._allowance.left -= full_cost
+        elif self._credit >= full_cost + self._margin:
+            self._spend(full_cost, income)
+        elif self._credit >= CHECK_COST + ROTATION_TENSORS + self._margin:
+            count = int(self._credit - CHECK_COST)
+            chosen = sorted(chosen, key=lambda index: self._last_checked[active[index]])[:count]
+            self._spend(CHECK_COST + count, income)
+        else:
+            return ()
+        self._last_checked.update((active[index], self.steps) for index in chosen)
+        return chosen
+
+    def charge_batches(self, batches: int) -> None:
+        self._credit = max(self._credit - BATCH_COST * max(batches - 1, 0), -TRACK_ALLOWANCE)
+
+    def _must_check_all(self, active: Sequence[int]) -> bool:
+        changed, self._active = active != self._active, active
+        if self.steps <= FULL_FIRST_STEPS or not self._last_checked:
+            return True
+        if not changed:
+            return False
+        if any(param not in self._last_checked for param in active):
+            return True
+        if self._spare_checks < 1:
+            return False
+        self._spare_checks -= 1
+        return True
+
+    def _spend(self, cost: float, income: float) -> None:
+        self._credit -= cost
+        # A steady rhythm could stay out of phase with a fault on every n-th step.
+        self._margin = self._chance.random() * 2 * income

@@ -18,7 +18,7 @@ class Outlet:
         self.reader_gone = False  # as after `| head`
         self._changed = threading.Condition()
         self._buffer = bytearray()
-        self._writing = False
+        self._writing = self._abandoned = False
         self._mid_line = False
         self._held_lines = bytearray()
         self._held_until = 0.0
@@ -28,6 +28,8 @@ class Outlet:
         """Pass on the script's bytes as they are."""
         with self._changed:
             self._changed.wait_for(lambda: len(self._buffer) < MAX_BUFFERED_BYTES)
+            if self._abandoned:
+                return
             end = data.find(b"\n") + 1
             if self._held_lines and end:
                 data = data[:end] + self._held_lines + data[end:]
@@ -48,10 +50,19 @@ class Outlet:
             self._held_lines += line
             self._changed.notify_all()
 
-    def flush(self) -> None:
+    def flush(self, timeout_s: float | None = None) -> bool:
         with self._changed:
             self._release_lines()
-            self._changed.wait_for(lambda: not self._buffer and not self._writing)
+            return self._abandoned or self._changed.wait_for(
+                lambda: not self._buffer and not self._writing, timeout_s
+            )
+
+    def abandon(self) -> None:
+        """Drop all output from now on."""
+        with self._changed:
+            self._abandoned = True
+            self._buffer.clear()
+            self._changed.notify_all()
 
     def _release_lines(self) -> None:
         if self._held_lines:
@@ -93,6 +104,12 @@ class Console:
     """Under `2>&1`, or on one terminal, `out` and `err` are one outlet, which keeps their order."""
 
     def __init__(self, out_fd: int = 1, err_fd: int = 2) -> None:
+        for fd in (0, out_fd, err_fd):
+            try:
+                os.fstat(fd)
+            except OSError:  # closed, as by `>&-`: a file of ours must not get its number
+                os.dup2(os.open(os.devnull, os.O_RDWR), fd)
+                os.set_inheritable(fd, True)
         self.merged = os.path.sameopenfile(out_fd, err_fd)
         self.out = Outlet(out_fd)
         self.err = self.out if self.merged else Outlet(err_fd)
@@ -101,6 +118,9 @@ class Console:
     def reader_gone(self) -> bool:
         return self.out.reader_gone or self.err.reader_gone
 
-    def flush(self) -> None:
-        self.out.flush()
-        self.err.flush()
+    def flush(self, timeout_s: float | None = None) -> bool:
+        return self.out.flush(timeout_s) and self.err.flush(timeout_s)
+
+    def abandon(self) -> None:
+        self.out.abandon()
+        self.err.abandon()

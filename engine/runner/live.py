@@ -16,13 +16,14 @@ from queue import SimpleQueue
 from ..conditions import parse_condition
 from ..records.base import Record
 from ..records.commands import Evaluate, Go, Inspect, Stop
-from ..records.run import Finding, Output, RunEnded, RunStarted, Status, Stopping
+from ..records.run import Finding, Output, RunStarted, Stopping, Unchecked
 from .console import Console
+from .ending import Ending
 from .keeper import END_OF_INPUT
 from .pipeline import Pipeline, Sink
 from .plan import RunPlan
 from .probes import Probes
-from .processes import ProcessTree, signal_group, signal_name
+from .processes import ProcessTree, signal_group
 from .shutdown import Shutdown
 from .streams import Channel, Streams
 
@@ -43,16 +44,14 @@ class LiveRun:
     Sinks are called on the run's thread: first with `RunStarted`, last with `RunEnded`.
     """
 
-    def __init__(
-        self, plan: RunPlan, sinks: Sequence[Sink], streams: Streams, console: Console | None = None
-    ) -> None:
+    def __init__(self, plan: RunPlan, streams: Streams, console: Console) -> None:
+        """Starts the script, so that it can import torch while the caller prepares its sinks."""
         self.plan = plan
-        self.stop_reason = ""
         self.hung_up = False
         self._streams = streams
         self._console = console
-        self._detached = self._interrupted = False
-        self._probe_stop_reason = self._failure = ""
+        self._detached = False
+        self._ending = Ending()
         self._abandoned_at: float | None = None
         self._requests = itertools.count(1)
         self._calls: SimpleQueue[Callable[[], None]] = SimpleQueue()
@@ -60,7 +59,7 @@ class LiveRun:
         self._selector = selectors.DefaultSelector()
         self._wake_read, self._wake_write = socket.socketpair()
         self._wake_write.setblocking(False)
-        self._pipeline = Pipeline(plan.ignores, [*sinks, self._react])
+        self._pipeline = Pipeline(plan.ignores)
         self._probes = Probes(self._selector, self._pipeline, plan.first_go, self._joined)
         self._stepper = self._probes.stepper
         self._started_at = time.time()
@@ -78,10 +77,14 @@ class LiveRun:
         self._tree = ProcessTree(self._process.pid)
         self._shutdown = Shutdown(self._process.pid, self._tree)
 
-    def start(self) -> None:
-        """Begin to serve the script, which is already starting."""
+    def start(self, sinks: Sequence[Sink]) -> None:
+        self._pipeline.sinks = [*sinks, self._react]
         threading.Thread(target=self._await_exit, name="reaper", daemon=True).start()
         threading.Thread(target=self._serve, name="runner", daemon=True).start()
+
+    @property
+    def stop_reason(self) -> str:
+        return self._ending.stop_reason
 
     @property
     def finished(self) -> bool:
@@ -133,7 +136,7 @@ class LiveRun:
     def stop(self, reason: str = BY_THE_USER) -> None:
         if self.exited:
             return
-        self.stop_reason = self.stop_reason or reason
+        self._ending.stop_reason = self.stop_reason or reason
         self._stepper.stopping = True
         ask = partial(self._post, partial(self._probes.stop, Stop(self.stop_reason)))
         self._shutdown.begin(ask if self._probes.ranks.connected else None)
@@ -141,8 +144,8 @@ class LiveRun:
     def interrupt(self) -> None:
         """Ctrl-C, as the script would get it under python. A repeat escalates."""
         if not self.exited:
-            self._interrupted = True
-            self.stop_reason = self.stop_reason or "interrupted"
+            self._ending.interrupted = True
+            self._ending.stop_reason = self.stop_reason or "interrupted"
             self._shutdown.begin(None)
 
     def forward(self, number: int) -> None:
@@ -170,7 +173,7 @@ class LiveRun:
 
     def _detach(self, reason: str) -> None:
         self._detached = True
-        self._streams.channels[0].outlet = self._console.out if self._console else None
+        self._streams.channels[0].outlet = self._console.out
         if self._stepper.paused and not self.stop_reason:
             self.stop(reason)
         self._stepper.detach()
@@ -203,7 +206,10 @@ class LiveRun:
                 all_closed = all(channel.closed for channel in self._streams.channels)
                 if not self._round(0 if all_closed else LAST_WAIT_S):
                     break
-        finally:  # after a fault of ours too: the probes switch off, and the keeper takes over
+        except Exception as error:  # the probes switch off, and the keeper takes over
+            text = f"the rest of the run: watching ended after an internal error ({error!r})"
+            self._pipeline.emit(Unchecked(key="runner", text=text))
+        finally:
             self._probes.close()
             self._streams.close()
             self._process.wait()
@@ -212,7 +218,9 @@ class LiveRun:
     def _finish(self) -> None:
         try:
             self._pipeline.flush()
-            self._pipeline.judge(self._run_ended())
+            duration_s = time.time() - self._started_at
+            end = self._ending.record(self._process.returncode, self._probes.ranks, duration_s)
+            self._pipeline.judge(end)
         finally:
             for resource in (self._selector, self._wake_read, self._wake_write):
                 resource.close()
@@ -226,6 +234,8 @@ class LiveRun:
             if not isinstance(source, Channel):
                 source()
         for channel in channels:
+            if self._console.reader_gone and self._shutdown.last_signal:
+                channel.outlet = None  # `| head` should not end in our own KeyboardInterrupt
             if text := channel.read():
                 self._pipeline.emit(
                     Output(text=text, stream=channel.stream, step=self._stepper.step)
@@ -248,16 +258,14 @@ class LiveRun:
             self._streams.type(END_OF_INPUT)  # nobody is left to answer an `input()`
         if self.stop_reason:
             return
-        if self._console and self._console.reader_gone and not self.hung_up:
-            for channel in self._streams.channels:  # spare the reader our KeyboardInterrupt
-                channel.outlet = None
+        if self._console.reader_gone and not self.hung_up:
             self.stop("its output was closed")
         elif not self._probes.ranks.abandoned():
             self._abandoned_at = None
         elif self._abandoned_at is None:
             self._abandoned_at = time.monotonic()
         elif time.monotonic() - self._abandoned_at > ABANDONED_S:
-            self._failure = self._probes.ranks.first_failure()
+            self._ending.dead_rank = self._probes.ranks.first_failure()
             self.stop("another rank died")
 
     def _joined(self, pid: int) -> None:
@@ -269,7 +277,7 @@ class LiveRun:
             if fatal and not self.stop_reason:
                 self.stop(f"--fail-fast, at {record.rule}")
         elif isinstance(record, Stopping):
-            self._probe_stop_reason = record.reason
+            self._ending.probe_stop_reason = record.reason
             if self._probes.all_stopping(record.rank):
                 self._shutdown.answered()
         self._stepper.observe(record)
@@ -285,32 +293,4 @@ class LiveRun:
             device=plan.device,
             max_steps=plan.max_steps,
             nproc=plan.nproc or 1,
-        )
-
-    def _run_ended(self) -> RunEnded:
-        ranks, returned = self._probes.ranks, self._process.returncode
-        killer = signal_name(-returned) if returned < 0 else None
-        code = 128 - returned if killer else returned
-        status: Status
-        if self._failure:
-            status, code, message = "failed", code or 1, self._failure
-        elif self.stop_reason:
-            status, message = "stopped", self.stop_reason
-            # Our own KeyboardInterrupt, or a collective that our stop broke, is not its failure.
-            ours = (128 + signal.SIGINT, 1) if ranks.distributed else (128 + signal.SIGINT,)
-            if code in ours and not self._interrupted:
-                code, killer = 0, None
-        elif code:
-            status, message = "failed", ranks.first_failure()
-        else:
-            message = self._probe_stop_reason
-            status = "stopped" if message else "completed"
-        return RunEnded(
-            status=status,
-            exit_code=code,
-            signal=killer,
-            message=message,
-            backward_calls=ranks.first.backward_calls if ranks.first else 0,
-            optimizer_steps=ranks.first.optimizer_steps if ranks.first else 0,
-            duration_s=time.time() - self._started_at,
         )

@@ -18,10 +18,10 @@ MAX_HELD_S = 1.0  # a process that waits for us must not wait on another rank's 
 
 
 class Pipeline:
-    def __init__(self, ignores: Sequence[Ignore], sinks: Sequence[Sink]) -> None:
+    def __init__(self, ignores: Sequence[Ignore]) -> None:
+        self.sinks: list[Sink] = []
         self._combiner = ShardCombiner()
         self._judge = Judge(ignores)
-        self._sinks = list(sinks)
         self._sources: set[str] = set()
         self._held = 0
         self._held_since = 0.0
@@ -63,13 +63,13 @@ class Pipeline:
     def emit(self, record: Record) -> None:
         """Take a record that no rule reads."""
         failures = []
-        for sink in self._sinks:
+        for sink in self.sinks:
             try:
                 sink(record)
             except Exception as error:  # our failure must not end the run
                 failures.append((sink, error))
         if failures:
-            self._sinks = [s for s in self._sinks if all(s is not sink for sink, _ in failures)]
+            self.sinks = [s for s in self.sinks if all(s is not sink for sink, _ in failures)]
         for sink, failure in failures:
             name = getattr(sink, "__qualname__", type(sink).__name__)
             text = f"{name}: switched off after an internal error ({failure!r})"

@@ -26,7 +26,7 @@ class Link:
         self._unsent = bytearray()
 
     def receive(self) -> Iterator[Record]:
-        """Raises `msgspec.MsgspecError` at a frame that is no record; the rest can still be read."""
+        """Raises `msgspec.MsgspecError` at a frame that is no record. `buffered` goes on."""
         try:
             chunk = self.socket.recv(RECEIVE_BYTES)
         except BlockingIOError:

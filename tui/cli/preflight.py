@@ -11,7 +11,8 @@ from .scenarios import bundled
 
 _COUNT_DEVICES = """
 import sys, torch
-print(torch.cuda.device_count() if sys.argv[1] == "cuda" else int(torch.backends.mps.is_available()))
+cuda = sys.argv[1] == "cuda"
+print(torch.cuda.device_count() if cuda else int(torch.backends.mps.is_available()))
 """
 
 

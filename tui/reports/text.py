@@ -8,7 +8,7 @@ import click
 from engine.records.base import Record
 from engine.records.loop import Backward, ManualUpdate, Params, Step, Track
 from engine.records.names import Names
-from engine.records.run import Finding, RunEnded, RunStarted
+from engine.records.run import Finding, Output, RunEnded, RunStarted
 
 from ..text import byte_size, clean, counted, duration, location, number
 from .outcome import Outcome
@@ -17,6 +17,8 @@ MAX_TRACKS_A_STEP = 4  # an optimizer for each parameter must not fill the log
 MAX_FULL_FINDINGS = 50
 MAX_SUMMARY_LINES = 10  # of findings, and of things not checked
 MAX_LINE_CHARACTERS = 2_000
+LAST_OUTPUT_CHARACTERS = 8_000
+LAST_OUTPUT_LINES = 15
 _COLOURS = {"error": "red", "failed": "red", "warning": "yellow", "completed": "green"}
 
 
@@ -24,7 +26,7 @@ class TextLog:
     """A sink. `write_line` gets lines without their newline.
 
     Progress is shown every `every` steps: by default at steps 0, 1, 2, 5, 10, 20, 50 and so on,
-    and with 0 never. While `quiet`, as under the dashboard, the log only takes notes.
+    and with 0 never. While `quiet`, as under the dashboard, the log only keeps count.
     """
 
     def __init__(
@@ -32,6 +34,9 @@ class TextLog:
     ) -> None:
         self.outcome = Outcome()
         self.quiet = False
+        self.summarised = False
+        self.notes: list[str] = []  # warnings that follow the first line
+        self._last_output = ""
         self._write_line = write_line
         self._every = every
         self._colour = colour
@@ -51,9 +56,11 @@ class TextLog:
             if record.rank == self._rank:
                 self._progress(record)
         elif self.quiet:
-            return
+            if isinstance(record, Output):
+                self._last_output = (self._last_output + record.text)[-LAST_OUTPUT_CHARACTERS:]
         elif isinstance(record, RunStarted):
             self.say(f"running {shlex.join(record.argv)} (seed {record.seed})")
+            self.wake()
         elif isinstance(record, Finding):
             self._finding(record)
         elif isinstance(record, RunEnded):
@@ -69,7 +76,21 @@ class TextLog:
             line = click.style(line, fg=_COLOURS[tone], bold=True)
         self._write_line(f"{click.style('tui:', dim=True) if self._colour else 'tui:'} {line}")
 
+    def wake(self) -> None:
+        """End `quiet`."""
+        self.quiet = False
+        while self.notes:
+            self.say(self.notes.pop(0), "warning")
+
+    def show_last_output(self) -> None:
+        """The traceback of a script that failed while `quiet`, which would otherwise be gone."""
+        if self.outcome.end and self.outcome.end.status == "failed":
+            lines = clean(self._last_output, multiline=True).rstrip().splitlines()
+            for line in lines[-LAST_OUTPUT_LINES:]:
+                self.say(f"| {line}")
+
     def summary(self) -> None:
+        self.summarised = True
         end = self.outcome.end
         findings = sorted(self.outcome.findings, key=lambda finding: finding.severity != "error")
         errors = sum(finding.severity == "error" for finding in findings)

@@ -1,0 +1,51 @@
+"""The dashboard. Importing this package is cheap: Textual loads when `show` is called."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from engine.runner.controls import Controls
+    from engine.runner.history import History
+
+    from .session import Restart
+
+# How long the runner's thread may keep a key waiting, each time that we give up the GIL.
+SWITCH_INTERVAL_S = 0.0005
+
+
+def show(
+    history: History,
+    controls: Controls | None = None,
+    *,
+    restart: Restart | None = None,
+    overlay: History | None = None,
+    labels: tuple[str, str] = ("A", "B"),
+    at_step: int | None = None,
+    notice: str = "",
+    closing: Callable[[], bool] | None = None,
+) -> None:
+    """Runs until the user quits, `closing` is true or the terminal is lost.
+
+    Only a quit stops the script. An exception in the dashboard is raised here, once the terminal
+    is restored. `overlay` is a second run to draw over the first, and `labels` name the two.
+    """
+    from .app import Dashboard
+    from .session import Session
+    from .view import View
+
+    view = View(history, overlay, labels, notice)
+    view.cursor = at_step
+    app = Dashboard(Session(view, controls, restart), closing)
+    interval_s = sys.getswitchinterval()
+    sys.setswitchinterval(SWITCH_INTERVAL_S)
+    try:
+        app.run()
+    finally:
+        sys.setswitchinterval(interval_s)
+    if app.failure:
+        raise app.failure
+    if app.return_code:
+        raise RuntimeError("the dashboard could not read from the terminal")

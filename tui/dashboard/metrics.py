@@ -1,0 +1,160 @@
+"""Which charts a run has, and the traces of each."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from engine.runner.history import Bucket, History, SeriesKey
+
+from ..text import byte_size, number
+from .charting.chart import Point, Trace
+from .view import View
+
+MAX_TRACES = 8  # one for each symbol
+
+
+def _bytes(value: float, digits: int = 3) -> str:
+    return byte_size(value)
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What one chart is about."""
+
+    title: str
+    metrics: tuple[str, ...]
+    name: str | None = None  # of a logged value or a pair of twins
+    text: Callable[[float, int], str] = number
+    log: bool = False  # until the user says otherwise
+    shows_skips: bool = False
+
+    @property
+    def has_own_axis(self) -> bool:
+        """Twins that were paired unasked are charted by `track_step`, not by step."""
+        return "paired_twin" in self.metrics
+
+
+MAIN = (
+    Subject("loss", ("loss",), shows_skips=True),
+    Subject("gradient norm", ("grad_norm",), shows_skips=True),
+    Subject("saved bytes", ("saved_bytes",), text=_bytes),
+    Subject("parameter delta", ("delta_norm",), shows_skips=True),
+)
+LOSS_SCALE = Subject("loss scale", ("loss_scale",), log=True, shows_skips=True)
+LEARNING_RATE = Subject("learning rate", ("lr",))
+LAST = (
+    Subject("device memory", ("allocated_bytes", "peak_bytes"), text=_bytes),
+    Subject("seconds a step", ("step_s",)),
+    Subject("weight norm", ("weight_norm",)),
+    Subject("update error / tolerance", ("update_error",)),
+)
+
+
+def twin_subject(name: str, declared: bool) -> Subject:
+    metrics = ("twin", "twin_tolerance") if declared else ("paired_twin",)
+    return Subject(name, metrics, name, log=True)
+
+
+def subjects(view: View) -> list[Subject]:
+    """The main four, then whatever else the run has measured."""
+    keys = [key for history, _ in _runs(view) for key in history.series()]
+    present = {key.metric for key in keys}
+    logged = [Subject(key.name, ("log",), key.name) for key in keys if key.metric == "log"]
+    twins = [twin_subject(key.name, True) for key in keys if key.metric == "twin"]
+    more = (LOSS_SCALE, *logged, LEARNING_RATE, *twins, *LAST)
+    return [*MAIN, *dict.fromkeys(subject for subject in more if subject.metrics[0] in present)]
+
+
+@dataclass(frozen=True)
+class Series:
+    history: History
+    key: SeriesKey
+    name: str
+    colour: int
+
+    def trace(self, columns: int, first: int | None, last: int | None) -> Trace:
+        buckets = self.history.buckets(self.key, columns, first, last)
+        limit = self.key.metric == "twin_tolerance"
+        return Trace(self.name, list(map(_point, buckets)), self.colour, limit)
+
+
+def _runs(view: View) -> list[tuple[History, str]]:
+    if view.overlay is None:
+        return [(view.history, "")]
+    return list(zip((view.history, view.overlay), view.labels, strict=True))
+
+
+def _keys(view: View, history: History, metric: str, name: str | None) -> list[SeriesKey]:
+    def wanted(key: SeriesKey) -> bool:
+        others = key.name.split(",") if key.metric == "saved_bytes" else ()
+        on_track = view.track is None or key.track in (None, view.track)
+        return (on_track or str(view.track) in others) and name in (None, key.name)
+
+    return list(filter(wanted, history.series(metric, view.rank)))  # type: ignore[arg-type]
+
+
+def series_of(view: View, subject: Subject) -> tuple[list[Series], int]:
+    """Those to draw, and how many more there are."""
+    found = [
+        (history, run, key)
+        for history, run in _runs(view)
+        for metric in subject.metrics
+        for key in _keys(view, history, metric, subject.name)
+    ]
+    limits = [entry for entry in found if entry[2].metric == "twin_tolerance"]
+    data = [entry for entry in found if entry[2].metric != "twin_tolerance"]
+    left_out = max(len(data) - MAX_TRACES, 0)
+    if left_out:  # ranks with a finding first, then the newest tracks
+        suspects = {finding.rank for finding in view.findings}
+        keys = sorted({key for _, _, key in data}, key=_order)
+        keys.sort(key=lambda key: (key.rank not in suspects, -(key.track or 0)))
+        kept = set(keys[: MAX_TRACES // len(_runs(view))])
+        left_out = len(data) - len(data := [entry for entry in data if entry[2] in kept])
+    data.sort(key=lambda entry: _order(entry[2]))
+    several_ranks = len({key.rank for _, _, key in data}) > 1
+    labels = [_label(history, key, subject) for history, _, key in data]
+    alone = len(set(labels)) == 1 and len(data) > 1
+    series = []
+    for colour, ((history, run, key), label) in enumerate(zip(data, labels, strict=True)):
+        parts = (run, "" if alone else label, f"rank {key.rank}" if several_ranks else "")
+        series.append(Series(history, key, " ".join(filter(None, parts)), colour))
+    series += [Series(history, key, "tolerance", 0) for history, _, key in limits[:1]]
+    return series, left_out
+
+
+def _order(key: SeriesKey) -> tuple[int, int]:
+    return -1 if key.track is None else key.track, key.rank
+
+
+def _label(history: History, key: SeriesKey, subject: Subject) -> str:
+    if key.metric in ("allocated_bytes", "peak_bytes"):
+        return f"{key.name} {key.metric.removesuffix('_bytes')}"
+    if key.metric in ("twin", "paired_twin"):
+        return "distance"
+    return history.label(key) or "no optimizer"
+
+
+def skipped_steps(view: View, columns: int, first: int, last: int) -> list[float]:
+    keys = _keys(view, view.history, "skipped", None)[:MAX_TRACES]
+    return [b.first for key in keys for b in view.history.buckets(key, columns, first, last)]
+
+
+def is_approximate(view: View, series: Series) -> str:
+    """The sign to put before its value: "~" for an estimate, "≥" for a lower bound."""
+    key, history = series.key, series.history
+    if key.metric == "delta_norm" and key.track is not None:
+        steps = history.steps(view.cursor, key.rank)
+        return "~" * any(step.track == key.track and step.delta_estimated for step in steps)
+    if key.metric == "delta_norm":
+        rows = history.parameters(view.cursor, key.rank)
+        return "~" * any(row.track is None and row.estimated for row in rows)
+    if key.metric == "saved_bytes":
+        saved = history.saved_tensors(view.cursor, key.rank)
+        return "≥" * any(s.blind_spots and key.track in (None, *s.tracks) for s in saved)
+    return "~" * (key.metric == "paired_twin")
+
+
+def _point(bucket: Bucket) -> Point:
+    low, high, mean = (math.nan if v is None else v for v in (bucket.low, bucket.high, bucket.mean))
+    step = bucket.non_finite.step if bucket.non_finite else (bucket.first + bucket.last) / 2
+    return Point(step, low, high, mean, bucket.non_finite is not None)

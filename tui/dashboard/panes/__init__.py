@@ -1,0 +1,1 @@
+"""What the dashboard shows of a run: one pane a file."""

@@ -1,0 +1,207 @@
+"""The top of the screen: where the run stands, and what the user should know about it."""
+
+from collections.abc import Hashable
+
+from engine.records.run import Paused, RunEnded
+from engine.runner.history import RunState
+
+from ...text import counted, duration, number
+from ..numbers import figure, meter
+from ..session import Session
+from ..spans import Line, Span, joined, spread, styled, tail, width_of, wrap
+from ..widgets.panel import Panel
+
+BADGES: dict[str, Span] = {
+    "starting": ("running", "good"),
+    "running": ("running", "good"),
+    "paused": ("paused", "warning"),
+    "finished": ("finished", "accent"),
+    "stopped": ("finished", "accent"),
+    "failed": ("failed", "error"),
+}
+SCRIPT_CELLS = 24
+METER_CELLS = 12
+MAX_NOTE_ROWS = 4
+
+
+class Header(Panel):
+    def __init__(self, session: Session) -> None:
+        super().__init__()
+        self._session = session
+        self._view = session.view
+        self.legend: Line = []
+
+    def inputs(self) -> Hashable:
+        session, view = self._session, self._view
+        doing = (session.quitting, session.stopping, session.restarting, session.question)
+        return view.stamp, view.window(), view.message, doing, session.repeat_note, *self.legend
+
+    def draw(self, width: int, height: int) -> list[Line]:
+        notes = [line for text, role in self._notes() for line in wrap(text, width - 1, role, " ")]
+        lines = [
+            styled(self._summary(width), "bar"),
+            self._situation(width),
+            *notes[:MAX_NOTE_ROWS],
+        ]
+        if len(lines) != height:
+            self.styles.height = len(lines)
+        return lines
+
+    def _summary(self, width: int) -> Line:
+        view, state = self._view, self._view.state
+        word, role = BADGES[state.state]
+        counts = [*self._counts(), (" ", "")]
+        # Each part has the turn at which it goes when room is short. Those at 0 never go.
+        parts: list[tuple[int, Line]] = [
+            (1, [(tail(_script(state), SCRIPT_CELLS), "bold")]),
+            (2, [(_devices(state.devices), "muted")]),
+            (0, [(f" {word} ", f"{role} badge")]),
+            (0, [(f"step {state.step or 0}", "bold")]),
+            (4, self._microbatch()),
+            (6, [(_speed(state), "muted")]),
+            (8, [] if state.progress is None else meter(state.progress, METER_CELLS)),
+            (5, [(_progress(state), "")]),
+            (3, [(self._ranks(), "" if view.rank is None else "accent")]),
+        ]
+        for turn in range(9, 0, -1):
+            left = [(" ", ""), *joined(p for t, p in parts if t < turn and width_of(p))]
+            if width_of(left) + width_of(counts) + 1 <= width:
+                break
+        return spread(left, counts, width)
+
+    def _microbatch(self) -> Line:
+        state = self._view.state
+        usual = state.microbatches
+        if self._view.ended or (max(state.microbatch, usual or 0) < 2 and not _mid_step(state)):
+            return []
+        of = f"/{usual}" if usual and usual >= state.microbatch else ""
+        return [(f"microbatch {state.microbatch}{of}", "")]
+
+    def _ranks(self) -> str:
+        view = self._view
+        if len(view.ranks) < 2:
+            return ""
+        return f"{len(view.ranks)} ranks" if view.rank is None else f"rank {view.rank}"
+
+    def _counts(self) -> Line:
+        findings = self._view.findings
+        errors = sum(finding.severity == "error" for finding in findings)
+        warnings = len(findings) - errors
+        return joined(
+            [
+                [(counted(errors, "error"), "error bold")] if errors else [],
+                [(counted(warnings, "warning"), "warning bold")] if warnings else [],
+            ]
+        )
+
+    def _situation(self, width: int) -> Line:
+        view = self._view
+        right = []
+        if view.track is not None:
+            names = {track.track: track.name for track in view.history.tracks(view.table_rank)}
+            right.append([(f"track {tail(names.get(view.track, ''), SCRIPT_CELLS)}", "accent")])
+        first, last = view.window()
+        if first > view.first or last < view.last:
+            right.append([(f"steps {first}–{last}", "accent")])
+        left = self._news()
+        right.append([] if left else self.legend)
+        if view.cursor is not None:
+            past: Line = [(f" viewing step {view.cursor} ", "accent badge")]
+            left = joined([past, left or [("Esc returns to the latest", "muted")]])
+        return spread(
+            [(" ", ""), *(left or self._standing())], [(" ", ""), *joined(right), (" ", "")], width
+        )
+
+    def _news(self) -> Line:
+        session = self._session
+        if self._view.message:
+            return [self._view.message]
+        if session.restarting:
+            return [("Restarting the script…", "warning")]
+        if session.stopping and not self._view.ended:
+            again = "q" if session.quitting else "x"
+            return [(f"Stopping the script… {again} again kills it.", "warning")]
+        if session.question is not None:
+            return [("The script may be waiting for input: press i to type to it.", "warning")]
+        return []
+
+    def _standing(self) -> Line:
+        state = self._view.state
+        if state.pause:
+            return self._pause(state.pause)
+        if state.end:
+            return [(_ending(state.end), "error" if state.state == "failed" else "muted")]
+        if state.state == "starting":
+            return [("Starting: waiting for the script's first backward pass…", "muted")]
+        following = self._session.controls is None and not self._view.ended
+        return [("Following the recording.", "muted")] if following else []
+
+    def _pause(self, pause: Paused) -> Line:
+        view = self._view
+        points = {
+            "backward": f"After microbatch {pause.microbatch}",
+            "before-update": "Before the optimizer writes",
+            "step": f"After step {pause.step}",
+            "script": "At engine.pause",
+        }
+        parts = [[(points[pause.point], "")]]
+        if pause.reason:
+            parts.append([(pause.reason, "")])
+        backwards = view.history.microbatches(pause.rank)
+        if pause.point == "backward" and backwards:
+            parts.append([("loss ", "muted"), figure(backwards[-1].loss)])
+            parts.append([("grad norm ", "muted"), figure(backwards[-1].grad_norm)])
+        if pause.place:
+            parts.append([(view.where(pause.place.file, pause.place.line), "muted")])
+        return joined(parts, " · ")
+
+    def _notes(self) -> list[Span]:
+        view, state = self._view, self._view.state
+        notes = [(view.notice, "accent")] if view.notice else []
+        asked = state.run.device if state.run else None
+        if asked and not all(_is_on(device, asked) for device in state.devices):
+            weights = ", ".join(state.devices)
+            notes.append((f"You asked for {asked}, but the weights are on {weights}.", "warning"))
+        if self._session.repeat_note:
+            notes.append(self._session.repeat_note)
+        return notes + [(text, "muted") for text in view.history.notices()]
+
+
+def _mid_step(state: RunState) -> bool:
+    return state.pause is not None and state.pause.point == "backward"
+
+
+def _script(state: RunState) -> str:
+    argv = state.run.argv if state.run else []
+    return " ".join(argv[:2]) if argv[:1] == ["-m"] else "".join(argv[:1]).rpartition("/")[2]
+
+
+def _devices(devices: tuple[str, ...]) -> str:
+    return "+".join(devices) if len(devices) < 3 else f"{devices[0]} +{len(devices) - 1}"
+
+
+def _is_on(device: str, asked: str) -> bool:
+    return asked in ("auto", device, device.partition(":")[0])
+
+
+def _speed(state: RunState) -> str:
+    rate = state.steps_per_s
+    if not rate:
+        return ""
+    return f"{number(rate)} steps/s" if rate >= 1 else f"{number(1 / rate)} s/step"
+
+
+def _progress(state: RunState) -> str:
+    if state.progress is None:
+        return ""
+    left = f", {duration(state.time_left_s)} left" if state.time_left_s else ""
+    return f"{int(state.progress * 100)}%{left}"
+
+
+def _ending(end: RunEnded) -> str:
+    if end.status == "completed":
+        return f"The script ran to its end in {duration(end.duration_s)}."
+    if end.status == "stopped":
+        return f"Stopped: {end.message}" if end.message else "The script was stopped."
+    how = f"was killed by {end.signal}" if end.signal else f"exited with status {end.exit_code}"
+    return f"The script {how}" + (f": {end.message}" if end.message else ".")

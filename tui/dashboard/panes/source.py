@@ -1,0 +1,93 @@
+"""The line at which the script stands, or that a finding points at."""
+
+import io
+import keyword
+import tokenize
+from collections.abc import Hashable
+from contextlib import suppress
+from functools import lru_cache, partial
+
+from engine.records.base import Place
+
+from ..spans import Line, Span, chopped, fit, styled
+from ..view import View, mark
+from .pane import Pane, Row
+
+TOKEN_ROLES = {tokenize.COMMENT: "muted", tokenize.STRING: "good", tokenize.NUMBER: "series-1"}
+GUTTER = 8
+HERE: Span = ("▶", "key")
+
+
+@lru_cache(maxsize=4)
+def highlighted(source: str) -> list[Line]:
+    texts = source.removeprefix("\ufeff").replace("\r\n", "\n").expandtabs(4).split("\n")
+    marks: list[list[tuple[int, int, str]]] = [[] for _ in texts]
+    # What cannot be read as Python is shown plain.
+    with suppress(tokenize.TokenError, SyntaxError, ValueError, IndexError):
+        for token in tokenize.generate_tokens(io.StringIO("\n".join(texts)).readline):
+            role = "series-3" if keyword.iskeyword(token.string) else TOKEN_ROLES.get(token.type)
+            (first, start), (last, end) = token.start, token.end
+            for row in range(first, last + 1) if role else ():
+                ends = (start if row == first else 0, end if row == last else len(texts[row - 1]))
+                marks[row - 1].append((*ends, role or ""))
+    lines = []
+    for text, spans in zip(texts, marks, strict=True):
+        line, done = [], 0
+        for start, end, role in spans:
+            line += [(text[done:start], ""), (text[start:end], role)]
+            done = end
+        lines.append([*line, (text[done:], "")])
+    return lines[:-1] if not texts[-1] else lines
+
+
+class Source(Pane):
+    TITLE = "Source"
+
+    def __init__(self, view: View) -> None:
+        super().__init__(view)
+        self._place: Place | None = None
+        self._centred: Hashable = None
+
+    def inputs(self) -> Hashable:
+        return self.view.frame, self.view.spotlights
+
+    def _target(self) -> Place | None:
+        finding, pause = self.view.finding, self.view.state.pause
+        here = pause.place if pause else None
+        if finding and finding.file and (self.view.finding_is_news or not (here or self._place)):
+            return Place(file=finding.file, line=finding.line or 1)
+        return here or self._place
+
+    def draw(self, width: int, height: int) -> list[Line]:
+        view = self.view
+        self._place = place = self._target()
+        self.note = view.where(place.file, place.line) if place else ""
+        if place is None:
+            return self.empty("The line of a pause or of a finding shows here.", width)
+        source = view.history.source(place.file)
+        if source is None:
+            return self.empty(
+                f"The text of {view.where(place.file, None)} was not recorded.", width
+            )
+        if self._centred != (place, view.spotlights, height):
+            self._centred, self.top = (place, view.spotlights, height), place.line - 1 - height // 2
+        signs = {
+            finding.line: (mark(finding), f"{finding.severity}-row")
+            for finding in reversed(view.findings)
+            if finding.file == place.file
+        }
+        here = view.state.pause.place if view.state.pause else None
+        lines = highlighted(source)
+
+        def row(number: int, code: Line, continued: bool = False) -> Line:
+            sign, background = signs.get(number, ((" ", ""), ""))
+            stands = here == Place(file=place.file, line=number)
+            gutter = [sign, HERE if stands else (" ", ""), (f"{number:>4}  ", "muted")]
+            line = fit([*([(" " * GUTTER, "")] if continued else gutter), *code], width - 2)
+            return styled(line, background or "selected" * stands)
+
+        rows: list[Row] = [partial(row, number, code) for number, code in enumerate(lines, 1)]
+        for code in lines[place.line - 1 : place.line]:  # the line that matters is shown whole
+            pieces = enumerate(chopped(code, max(width - 2 - GUTTER, 2)))
+            rows[place.line - 1 : place.line] = [row(place.line, p, i > 0) for i, p in pieces]
+        return self.sheet(rows, width, height)

@@ -1,0 +1,62 @@
+"""What the prompt can ask."""
+
+from collections.abc import Callable
+
+from engine.conditions import NAMES
+
+from .panes.parameters import Parameters
+from .session import Session
+from .spans import tail
+from .widgets.prompt import Question
+
+DEBUGGER_PROMPTS = ("(Pdb) ", "(Pdb++) ", "ipdb> ")
+LEAVES_DEBUGGER = ("c", "cont", "continue", "q", "quit", "exit")
+QUESTION_CELLS = 40
+
+
+def go_to(session: Session) -> Question:
+    hint = (
+        "a past step" if session.is_over else "a later step runs to it, an earlier one looks back"
+    )
+    return Question("go to step", session.go_to, hint)
+
+
+def run_until(session: Session) -> Question:
+    return Question("run until", session.run_until, "loss > 5; also " + " ".join(NAMES[1:]))
+
+
+def restart(session: Session, start: Callable[[int | None], object]) -> Question:
+    cursor = session.view.cursor
+    return Question(
+        "restart and run to step",
+        lambda text: start(session.restart_target(text)),
+        "Enter alone starts over, Esc cancels",
+        "" if cursor is None else str(cursor),
+    )
+
+
+def filter_parameters(table: Parameters) -> Question:
+    return Question(
+        "filter",
+        table.filter_by,
+        "part of a name or of a rule; * stands for any text",
+        table.pattern,
+        changed=table.filter_by,
+        cancel=lambda: table.filter_by(""),
+    )
+
+
+def python(session: Session) -> Question:
+    hint = "Python, in the script's frame; ↑ recalls, Esc leaves"
+    return Question(">>>", session.evaluate, hint, ask_again=lambda source: True)
+
+
+def script_input(session: Session) -> Question:
+    asked = session.view.history.open_line() or ""
+
+    def still_debugging(answer: str) -> bool:
+        return asked.endswith(DEBUGGER_PROMPTS) and answer.strip() not in LEAVES_DEBUGGER
+
+    label = tail(asked.strip(), QUESTION_CELLS) or "input"
+    hint = "a line for the script; Esc leaves"
+    return Question(label, session.send_input, hint, ask_again=still_debugging)

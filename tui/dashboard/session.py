@@ -1,0 +1,183 @@
+"""What the user can ask of the script, and why it sometimes cannot be done."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+from engine.conditions import ConditionError
+from engine.records.inspection import Evaluation
+from engine.runner.controls import Controls
+from engine.runner.history import History
+
+from .spans import Span
+from .view import View
+
+Restart = Callable[[int | None], tuple[History, Controls]]
+
+SILENCE_S = 0.7  # after an unfinished line, before we suggest that the script waits for input
+MAX_EXCHANGES = 200
+
+
+class Session:
+    def __init__(self, view: View, controls: Controls | None, restart: Restart | None) -> None:
+        self.view = view
+        self.controls = controls
+        self.restarter = restart
+        self.quitting = False
+        self.stopping = False
+        self.restarting = False
+        self.question: str | None = None  # the line on which the script seems to wait for input
+        self.repeat_note: Span | None = None
+        self.exchanges: list[tuple[str, int | Evaluation]] = []  # with the request, till answered
+        self._earlier: History | None = None
+        self._compared_to: int | None = None
+        self._heard = (view.history.version, time.monotonic())
+
+    @property
+    def is_over(self) -> bool:
+        """No script is left to wait for."""
+        return not self.restarting and (self.controls is None or self.view.ended)
+
+    def live(self) -> Controls | None:
+        """The controls; or else None, and the user is told why."""
+        if self.controls is None:
+            self.view.say("This is a recording: ← and → move through its steps.")
+        elif self.restarting:
+            self.view.say("The script is restarting.")
+        elif self.view.ended:
+            self.view.say("The script has ended" + (": r restarts it." if self.restarter else "."))
+        else:
+            return self.controls
+        return None
+
+    def _run(self, command: Callable[[Controls], None]) -> None:
+        if controls := self.live():
+            command(controls)
+            self.view.go_to(None)
+
+    def toggle(self) -> None:
+        paused = self.view.history.state().state == "paused"
+        starting = self.view.state.state == "starting"
+        self._run(lambda controls: controls.resume() if paused or starting else controls.pause())
+
+    def next_step(self) -> None:
+        self._run(lambda controls: controls.next_step(self.view.track))
+
+    def next_microbatch(self) -> None:
+        self._run(lambda controls: controls.next_microbatch())
+
+    def next_finding(self) -> None:
+        if self.is_over:
+            self.view.select_next_finding()
+        else:
+            self._run(lambda controls: controls.run_to_finding())
+
+    def go_to(self, text: str) -> None:
+        """Runs to a step that is yet to end, and looks back at any other."""
+        step, state = _step_in(text), self.view.history.state()
+        mid_step = state.pause is not None and state.pause.point != "step"
+        ahead = state.step is None or step > state.step or (step == state.step and mid_step)
+        if ahead and not self.is_over:
+            self._run(lambda controls: controls.run_to(step))
+        elif step > self.view.last:
+            raise ValueError(f"The last step is {self.view.last}.")
+        else:
+            self.view.go_to(step)
+
+    def run_until(self, condition: str) -> None:
+        try:
+            self._run(lambda controls: controls.run_until(condition))
+        except ConditionError as error:
+            raise ValueError(str(error)) from None
+
+    def stop(self) -> None:
+        if controls := self.live():
+            self.stopping = True
+            controls.stop()
+            self.view.on_change()
+
+    def quit(self) -> bool:
+        """Whether to close now. Otherwise close once `is_over`."""
+        insisting, self.quitting = self.quitting, True
+        if not self.is_over and not self.restarting:
+            self.stop()
+        return self.is_over or insisting
+
+    def restart_target(self, text: str) -> int | None:
+        return _step_in(text) if text.strip() else None
+
+    async def restart(self, step: int | None) -> None:
+        if self.restarter is None or self.restarting:
+            return
+        self.restarting = True
+        self.view.on_change()
+        try:
+            history, self.controls = await asyncio.to_thread(self.restarter, step)
+        except Exception as error:  # the old run is still there to look at
+            self.view.message = (f"Could not restart: {error}", "error")
+        else:
+            self._collect_answers()
+            self.exchanges = [pair for pair in self.exchanges if not isinstance(pair[1], int)]
+            self._earlier, self._compared_to = self.view.history, None
+            self.repeat_note, self.stopping = None, False
+            self.view.watch(history)
+        self.restarting = False
+        if self.quitting and not self.is_over:
+            self.stop()
+        self.view.on_change()
+
+    def evaluate(self, source: str) -> None:
+        if not source.strip() or not (controls := self.live()):
+            return
+        if self.view.history.state(self.view.table_rank).pause is None:
+            raise ValueError("Python runs in the paused script: press Esc, then space to pause.")
+        self.exchanges.append((source, controls.evaluate(source, self.view.table_rank)))
+        del self.exchanges[:-MAX_EXCHANGES]
+
+    def send_input(self, text: str) -> None:
+        if controls := self.live():
+            controls.send_input(text + "\n")
+
+    def poll(self) -> bool:
+        """Notices a script that has fallen silent after a question. True if that is news."""
+        history, now = self.view.history, time.monotonic()
+        if history.version != self._heard[0]:
+            self._heard = (history.version, now)
+        silent = now - self._heard[1] >= SILENCE_S
+        busy = not self.is_over and self.view.state.pause is None
+        before, self.question = self.question, history.open_line() if silent and busy else None
+        return self.question != before
+
+    def advance(self) -> None:
+        self.view.advance()
+        self._collect_answers()
+        if self._earlier and (self.view.state.pause or self.view.ended):
+            self._compare_with(self._earlier)
+
+    def _collect_answers(self) -> None:
+        for index, (source, request) in enumerate(self.exchanges):
+            answer = self.view.history.answer(request) if isinstance(request, int) else None
+            if isinstance(answer, Evaluation):
+                self.exchanges[index] = (source, answer)
+
+    def _compare_with(self, earlier: History) -> None:
+        from engine.runner.history.parting import losses_part
+
+        step, before = self.view.state.step, earlier.state().step
+        if step is None or before is None or self._compared_to == min(step, before):
+            return
+        self._compared_to = min(step, before)
+        parted = losses_part(earlier, self.view.history)
+        if parted is None:
+            text = f"Restarted: the losses repeat the earlier run up to step {self._compared_to}."
+            self.repeat_note = (text, "good")
+        else:
+            text = f"Restarted, but the losses did not repeat: they differ from step {parted} on."
+            self.repeat_note, self._earlier = (text, "warning"), None
+
+
+def _step_in(text: str) -> int:
+    digits = text.strip().replace(",", "").replace("_", "")
+    if not (digits.isascii() and digits.isdigit() and len(digits) < 16):
+        raise ValueError(f"{text.strip()!r} is not a step: type a whole number, such as 40.")
+    return int(digits)

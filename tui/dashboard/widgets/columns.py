@@ -1,0 +1,60 @@
+"""Lays cells out in columns, and drops the least needed ones on a narrow screen."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..spans import Line, Span, fit, tail
+
+GAP = 2
+
+
+@dataclass(frozen=True)
+class Column:
+    title: str
+    width: int
+    right: bool = False
+    spare: int = 0  # columns with the highest number go first when room is short; 0 never goes
+    grow_to: int = 0  # the width that it takes if there is room
+    keep_end: bool = False  # a name that does not fit loses its start
+
+
+class Columns:
+    def __init__(self, columns: Sequence[Column], width: int) -> None:
+        self._columns = columns
+        self.widths = {index: column.width for index, column in enumerate(columns)}
+        for index in sorted(self.widths, key=lambda index: -columns[index].spare):
+            if self.used() > width and columns[index].spare:
+                del self.widths[index]
+        for index in self.widths:
+            wanted = columns[index].grow_to - self.widths[index]
+            self.widths[index] += max(min(wanted, width - self.used()), 0)
+
+    def used(self) -> int:
+        return sum(self.widths.values()) + GAP * (len(self.widths) - 1)
+
+    def row(self, cells: Sequence[Span | Line]) -> Line:
+        line: Line = []
+        for index, width in self.widths.items():
+            column, cell = self._columns[index], cells[index]
+            if isinstance(cell, tuple):
+                cell = [(tail(cell[0], width), cell[1]) if column.keep_end else cell]
+            line += [*fit(cell, width, column.right), (" " * GAP, "")]
+        return line[:-1]
+
+    def header(self, sorted_by: int | None = None, descending: bool = False) -> Line:
+        arrow = "↓" if descending else "↑"
+        return self.row(
+            [
+                (column.title + arrow, "accent bold")
+                if index == sorted_by
+                else (column.title, "muted")
+                for index, column in enumerate(self._columns)
+            ]
+        )
+
+    def index_at(self, x: int) -> int | None:
+        for index, width in self.widths.items():
+            x -= width + GAP
+            if x < 0:
+                return index
+        return None

@@ -1,0 +1,92 @@
+"""One line of input, in the footer's place."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from textual.app import ComposeResult
+from textual.binding import Binding
+from textual.containers import Horizontal
+from textual.content import Content
+from textual.widgets import Input, Label
+
+from ..spans import safe
+
+MAX_REMEMBERED = 500
+
+
+@dataclass(frozen=True)
+class Question:
+    label: str
+    submit: Callable[[str], object]  # raises ValueError, in words for the user, to ask again
+    hint: str = ""
+    initial: str = ""
+    changed: Callable[[str], None] | None = None
+    cancel: Callable[[], None] | None = None
+    ask_again: Callable[[str], bool] = lambda answer: False
+
+
+class Prompt(Horizontal):
+    BINDINGS = [Binding("up", "recall(-1)"), Binding("down", "recall(1)")]
+
+    def __init__(self, answered: Callable[[str | None], None]) -> None:
+        """`answered` is called after each answer or cancellation, with what was wrong with it."""
+        super().__init__()
+        self.question: Question | None = None
+        self.field = Input(compact=True, select_on_focus=False)
+        self.field.cursor_blink = False  # a paused dashboard has nothing to paint
+        self._label = Label()
+        self._answered = answered
+        self._earlier: dict[str, list[str]] = {}
+        self._back = 0
+        self._draft = ""
+
+    def compose(self) -> ComposeResult:
+        yield self._label
+        yield self.field
+
+    def ask(self, question: Question) -> None:
+        self.question, self._back = question, 0
+        self._label.update(Content(safe(question.label)))
+        self.field.placeholder = question.hint
+        self._fill(question.initial)
+
+    def _fill(self, text: str) -> None:
+        self.field.value = text
+        self.field.cursor_position = len(text)
+
+    def cancel(self) -> None:
+        question, self.question = self.question, None
+        if question and question.cancel:
+            question.cancel()
+        self._answered(None)
+
+    def on_input_changed(self, event: Input.Changed) -> None:
+        if self.question and self.question.changed:
+            self.question.changed(event.value)
+
+    def on_input_submitted(self, event: Input.Submitted) -> None:
+        question = self.question
+        if question is None:
+            return
+        again = question.ask_again(event.value)
+        try:
+            question.submit(event.value)
+        except ValueError as error:
+            self._answered(str(error))
+            return
+        earlier = self._earlier.setdefault(question.label, [])
+        if event.value.strip() and earlier[-1:] != [event.value]:
+            earlier[:] = [*earlier[-MAX_REMEMBERED:], event.value]
+        self._back = 0
+        if again:
+            self._fill(self.field.value.removeprefix(event.value))
+        else:
+            self.question = None
+        self._answered(None)
+
+    def action_recall(self, direction: int) -> None:
+        earlier = self._earlier.get(self.question.label, []) if self.question else []
+        if self._back == 0:
+            self._draft = self.field.value
+        self._back = min(max(self._back - direction, 0), len(earlier))
+        self._fill(earlier[-self._back] if self._back else self._draft)

@@ -21,6 +21,7 @@ class RunStarted(Record, frozen=True, kw_only=True, tag="run"):
     device: str | None = None  # as asked for with --device
     max_steps: int | None = None
     nproc: int = 1
+    ignores: list[str] = []  # as RULE:GLOB, for the rules that judge merged recordings
 
 
 class RunEnded(Record, frozen=True, kw_only=True, tag="end"):

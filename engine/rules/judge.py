@@ -98,8 +98,11 @@ class Ledger:
 
 
 class Judge:
-    def __init__(self, ignores: Sequence[Ignore] = ()) -> None:
+    def __init__(
+        self, ignores: Sequence[Ignore] = (), rules: Sequence[type[Rule]] | None = None
+    ) -> None:
         self._ledger = Ledger(ignores)
+        self._kinds = RULES if rules is None else rules
         self._run: RunStarted | None = None
         self._contexts: dict[int, Context] = {}
         self._readers: dict[int, dict[type[Record], list[Rule]]] = {}
@@ -153,7 +156,7 @@ class Judge:
         context = self._contexts[rank] = Context(rank, self._ledger, self._run)
         shared = {type(rule): rule for rule in self._rules if rule.across_ranks}
         readers = self._readers[rank] = {}
-        for kind in RULES:
+        for kind in self._kinds:
             rule = shared.get(kind)
             if rule is None:
                 self._rules.append(rule := kind(context))

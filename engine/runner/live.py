@@ -285,6 +285,7 @@ class LiveRun:
     def _run_started(self) -> RunStarted:
         plan = self.plan
         return RunStarted(
+            ignores=[f"{ignore.rule}:{ignore.glob}" for ignore in plan.ignores],
             argv=plan.argv,
             cwd=os.getcwd(),
             started_at=self._started_at,

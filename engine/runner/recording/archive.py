@@ -14,9 +14,9 @@ CACHED_SEGMENTS = 16
 
 
 class FileArchive:
-    def __init__(self, on_damage: Callable[[str], None] = lambda text: None) -> None:
+    def __init__(self) -> None:
         self.files: list[RecordingFile] = []
-        self._on_damage = on_damage
+        self.on_damage: Callable[[str], None] = lambda text: None
         self._indexes: dict[RecordingFile, Index] = {}
         self._stores: dict[tuple[RecordingFile, int], Store] = {}  # the least recently used first
         self._lock = threading.Lock()
@@ -28,7 +28,7 @@ class FileArchive:
             try:
                 return [store for file in files for store in self._read(file, first, last)]
             except RecordingError as error:
-                self._on_damage(str(error))
+                self.on_damage(str(error))
                 return []
 
     def _read(self, file: RecordingFile, first: int, last: int) -> list[Store]:

@@ -1,6 +1,7 @@
 """Reads a recording's frames and entries. Nothing in a file is trusted, and none of it is run."""
 
 import fcntl
+import math
 import os
 import socket
 import stat
@@ -136,11 +137,14 @@ class RecordingFile:
             raise self.damaged(offset, "a frame fails its checksum")
         return Frame(kind, payload, offset + FRAME_BYTES + length, whole)
 
-    def verify(self) -> None:
-        """Checks every checksum, without decoding."""
-        offset = len(PREAMBLE)
+    def verify(self, max_frames: float = math.inf, max_bytes: float = math.inf) -> bool:
+        """Tests the checksums, without decoding. False if a limit came before the end."""
+        offset, frames = len(PREAMBLE), 0
         while frame := self.frame_at(offset):
-            offset = frame.end
+            offset, frames = frame.end, frames + 1
+            if frames > max_frames or offset > max_bytes:
+                return False
+        return True
 
     def _too_large(self, offset: int, what: str, limit: int) -> RecordingError:
         return self.damaged(offset, f"a {what} is larger than the limit of {limit >> 20} MiB")
@@ -205,10 +209,14 @@ class Cursor:
         self.offset = offset
         self._stream: zlib._Decompress | None = None
 
-    def entries(self, *, to_the_cut: bool = False, one_segment: bool = False) -> Iterator[Entry]:
+    def entries(
+        self, *, to_the_cut: bool = False, one_segment: bool = False, until: float = math.inf
+    ) -> Iterator[Entry]:
         """`to_the_cut` adds the whole entries of an unfinished last frame, and is final."""
         file = self.file
-        while (frame := file.frame_at(self.offset)) and (frame.whole or to_the_cut):
+        while self.offset < until and (frame := file.frame_at(self.offset)):
+            if not (frame.whole or to_the_cut):
+                return
             if frame.kind == FrameKind.SEGMENT:
                 if one_segment and self._stream:
                     return

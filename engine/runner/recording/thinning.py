@@ -1,12 +1,14 @@
 """Chooses the steps whose per-parameter columns are recorded. Totals always are."""
 
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from ...records.base import Record
 from ...records.loop import Backward, ManualUpdate, Step
+from .format import EntryKind
 
 Columnar = Backward | Step | ManualUpdate
 
@@ -18,6 +20,7 @@ LOOKBACK_STEPS = 32  # some rules speak 20 steps after their evidence began
 LOOKBACK_BYTES = 8 * 2**20
 MAX_FINDINGS = 100  # that get this treatment
 MAX_STREAMS = 10_000
+HELD_BYTES = 2 * 2**20  # of records that a reader holds back, in case their columns follow
 _COLUMNS = ("params", "grad_norms", "delta_norms", "weight_norms", "estimated")
 
 
@@ -105,3 +108,40 @@ class Thinner:
             (taken if near else left).append(record)
         self._thinned, self._thinned_bytes = left, sum(map(_size_bytes, left))
         return taken
+
+
+Decoded = tuple[int, Record, int]  # an `EntryKind`, the record, and its size in the file
+
+
+def restored(entries: Iterable[Decoded]) -> Iterator[Decoded]:
+    """Puts each record that was written again in full in the place of its thinned self."""
+    held: deque[tuple[Hashable, Decoded]] = deque()
+    details: dict[Hashable, Decoded | None] = {}  # for each thinned record that is held
+    held_bytes = 0
+
+    def release() -> Decoded:
+        nonlocal held_bytes
+        identity, entry = held.popleft()
+        detail = details.pop(identity, None)
+        held_bytes -= entry[2] + (detail[2] if detail else 0)
+        return detail or entry
+
+    for entry in entries:
+        kind, record, size = entry
+        identity = None
+        if isinstance(record, Columnar) and (kind == EntryKind.DETAIL or not record.params):
+            identity = stream_of(record), record.step, getattr(record, "microbatch", None)
+        if kind == EntryKind.RECORD:
+            if identity in details:
+                identity = None
+            elif identity:
+                details[identity] = None
+            held.append((identity, entry))
+            held_bytes += size
+        elif identity in details and not details[identity]:
+            details[identity] = EntryKind.RECORD, record, size
+            held_bytes += size
+        while held and (held[0][0] is None or held_bytes > HELD_BYTES):
+            yield release()
+    while held:
+        yield release()

@@ -11,6 +11,9 @@ from .errors import Refusal, suggestion
 # A module is imported only when its command runs, so that `tui --help` is instant.
 COMMANDS = {
     "run": "Debug a training script, in the dashboard or headless.",
+    "open": "Look at a recorded run, the latest by default.",
+    "diff": "Find where two recorded runs part.",
+    "export": "Convert a recording to jsonl, csv or TensorBoard.",
     "rules": "List the rules, or explain one.",
     "scenarios": "List the bundled example scripts.",
 }

@@ -90,3 +90,8 @@ def _check_writable(option: str, path: str) -> None:
             os.unlink(os.path.realpath(path))
     except OSError as error:
         raise Refusal(f"{option}: cannot write {path}: {error.strerror}") from None
+
+
+def on_terminal() -> bool:
+    """The dashboard reads keys from stdin, and draws on the terminal of stdout and stderr."""
+    return all(map(os.isatty, (0, 1, 2))) and os.environ.get("TERM") != "dumb"

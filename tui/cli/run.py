@@ -1,6 +1,5 @@
 """`tui run`: its options, and the plan that they make."""
 
-import os
 import secrets
 import sys
 from pathlib import Path
@@ -82,7 +81,11 @@ def command(ctx: click.Context, script: str | None, module: str | None, **option
         options["seed"] = secrets.randbelow(SEED_LIMIT // 2)
 
     arguments = ctx.meta[SCRIPT_ARGUMENTS]
-    headless = options["headless"] or options["format"] in ("jsonl", "github") or not _on_terminal()
+    headless = (
+        options["headless"]
+        or options["format"] in ("jsonl", "github")
+        or not preflight.on_terminal()
+    )
     plan = RunPlan(
         argv=[*target, *arguments],
         seed=options["seed"],
@@ -102,11 +105,6 @@ def command(ctx: click.Context, script: str | None, module: str | None, **option
     names = ("format", "every", "report", "junit", "record", "force")
     outputs = Outputs(fail_on=fail_on, **{name: options[name] for name in names})
     sys.exit(Supervisor(plan, outputs, notes).run())
-
-
-def _on_terminal() -> bool:
-    """The dashboard reads keys from stdin, and draws on the terminal of stdout and stderr."""
-    return all(map(os.isatty, (0, 1, 2))) and os.environ.get("TERM") != "dumb"
 
 
 def _first_go(options: dict[str, Any]) -> Go:

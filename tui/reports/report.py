@@ -1,42 +1,19 @@
 """`--report FILE`: one JSON document about the whole run."""
 
 import json
-from collections.abc import Callable
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
-from engine.records.base import Record
-from engine.records.run import RunEnded, RunStarted
+from engine.records.run import RunEnded
 
+from .document import Document
 from .jsonl import finding_fields
-from .outcome import Outcome
 
 VERSION = 1
 
 
-class Report:
-    """A sink."""
-
-    def __init__(self, path: Path, warn: Callable[[str], None]) -> None:
-        self._path = path
-        self._warn = warn
-        self._outcome = Outcome()
-
-    def __call__(self, record: Record) -> None:
-        self._outcome(record)
-        if isinstance(record, RunStarted):
-            # If we are killed, an earlier run's report must not pass for this one's.
-            with suppress(OSError):
-                if self._path.is_file() and not self._path.is_symlink():
-                    self._path.unlink()
-        elif isinstance(record, RunEnded):
-            text = json.dumps(self._document(record), indent=2, allow_nan=False) + "\n"
-            try:
-                with self._path.open("w") as file:
-                    file.write(text)
-            except OSError as error:
-                self._warn(f"cannot write the report {self._path}: {error.strerror}")
+class Report(Document):
+    def _text(self, end: RunEnded) -> str:
+        return json.dumps(self._document(end), indent=2, allow_nan=False) + "\n"
 
     def _document(self, end: RunEnded) -> dict[str, Any]:
         start = self._outcome.start

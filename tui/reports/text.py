@@ -103,7 +103,7 @@ class TextLog:
             work.append(counted(end.backward_calls, "backward"))
             trained = end.optimizer_steps or end.backward_calls
             self.say(
-                f"{_ending(end)} after {duration(end.duration_s)}: "
+                f"{ending(end)} after {duration(end.duration_s)}: "
                 f"{', '.join(work) if trained else 'no training seen'}, {tally or 'no findings'}",
                 findings[0].severity if findings and end.status != "failed" else end.status,
             )
@@ -201,7 +201,7 @@ class TextLog:
         self.say("  ".join([*parts, f"saved {at_least}{byte_size(backward.saved_bytes)}"]))
 
 
-def _ending(end: RunEnded) -> str:
+def ending(end: RunEnded) -> str:
     details = [end.message] if end.message else []
     if end.signal and (end.status, end.signal) != ("stopped", "SIGINT"):
         memory = end.signal == "SIGKILL" and end.status == "failed"

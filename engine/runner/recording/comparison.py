@@ -119,6 +119,9 @@ class Comparison:
         """The last that was read of that run."""
         return max(self._runs[side].last_steps.values(), default=None)
 
+    def read_to_the_end(self, side: int) -> bool:
+        return self._runs[side].done
+
     def _read(self) -> None:
         runs = self._runs
         while not (runs[0].done and runs[1].done) and not self._settled():

@@ -85,6 +85,16 @@ class Recording:
     def paths(self) -> list[Path]:
         return [source.file.path for source in self._sources]
 
+    @property
+    def created_at(self) -> float:
+        return self._sources[0].file.origin.created_at
+
+    def again(self) -> "Recording":
+        """The same run, to be read from its start."""
+        fresh = copy.copy(self)
+        fresh._open(self.paths)
+        return fresh
+
     def _merge(self, judged: bool) -> None:
         origin = self._sources[0].file.origin
         if self._folder and origin.job:
@@ -202,9 +212,7 @@ class Recording:
 
     def _judge_jointly(self, history: History, follow: bool) -> None:
         """The rules that compare ranks need the records that the summaries stood in for."""
-        again = copy.copy(self)
-        again._open(self.paths)
-        for _, record in again._items(follow):
+        for _, record in self.again()._items(follow):
             if self.stop.is_set():
                 return
             if isinstance(record, Finding) and record.id >= JOINT_IDS:

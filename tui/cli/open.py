@@ -1,0 +1,101 @@
+"""`tui open`: a recorded run in the dashboard, or its log again."""
+
+import os
+import sys
+import time
+from pathlib import Path
+
+import click
+
+from engine.records.run import Output, RunEnded
+from engine.runner.recording import Recording
+from engine.runner.recording.folders import runs_in
+
+from ..reports.text import TextLog
+from ..text import clean
+from .preflight import on_terminal
+from .reading import refusing, tell_notices
+
+PATIENCE_S = 5.0  # for a job that was started just before `--follow`
+POLL_S = 0.1
+MAX_LINE_CHARACTERS = 65_536
+
+
+@click.command()
+@click.argument("path", required=False, type=Path, metavar="[RECORDING]")
+@click.option("--follow", is_flag=True, help="Keep up with a job that is still running.")
+@click.option(
+    "--headless", is_flag=True, help="Log lines, no dashboard. Implied without a terminal."
+)
+def command(path: Path | None, follow: bool, headless: bool) -> None:
+    """Look at a recorded run: a file, the latest run in a folder, or by default the latest of all.
+
+    A folder's files from one job, one for each launcher, are merged.
+    """
+    headless = headless or not on_terminal()
+    with refusing():
+        if follow and path:
+            _await_first_bytes(path)
+        recording = Recording(path)
+        if headless:
+            status = _replay(recording, follow)
+        else:
+            history = recording.load(follow)
+    if headless:
+        sys.exit(status)
+
+    from ..dashboard import show
+
+    try:
+        show(history)
+    finally:
+        recording.stop.set()
+
+
+def _await_first_bytes(path: Path) -> None:
+    """An empty folder is watched for as long as it takes. A missing path may be a typing slip."""
+    deadline = time.monotonic() + PATIENCE_S
+    while not (path.is_dir() or (path.exists() and path.stat().st_size)):
+        if time.monotonic() > deadline:
+            return
+        time.sleep(POLL_S)
+    if path.is_dir() and not runs_in(path, strict=True):
+        click.echo(f"tui: waiting for a recording in {clean(str(path))}", err=True)
+        while not runs_in(path, strict=True):
+            time.sleep(POLL_S)
+
+
+def _replay(recording: Recording, follow: bool) -> int:
+    """Prints what a headless run printed, with the script's text cleaned. Returns its status."""
+    colour = sys.stderr.isatty() and not os.environ.get("NO_COLOR")
+    log = TextLog(lambda line: _print(line, "stderr"), colour=colour)
+    unfinished: dict[tuple[int, str], str] = {}
+
+    def finish_lines() -> None:
+        for (_, stream), text in unfinished.items():
+            _print(clean(text, multiline=True), stream)
+        unfinished.clear()
+
+    recording.verify()
+    for record in recording.records(follow):
+        if isinstance(record, Output):
+            writer = record.rank, record.stream
+            lines, newline, rest = (unfinished.pop(writer, "") + record.text).rpartition("\n")
+            if newline:
+                _print(clean(lines, multiline=True), record.stream)
+            if rest:
+                unfinished[writer] = rest[-MAX_LINE_CHARACTERS:]
+        elif isinstance(record, RunEnded):
+            finish_lines()
+        log(record)
+    finish_lines()
+    if log.outcome.end is None:
+        log.summary()
+    tell_notices(recording)
+    return log.outcome.exit_status("error")
+
+
+def _print(text: str, stream: str) -> None:
+    file = sys.stdout if stream == "stdout" else sys.stderr
+    file.buffer.write(text.encode(file.encoding, "backslashreplace") + b"\n")
+    file.buffer.flush()

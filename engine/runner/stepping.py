@@ -57,7 +57,7 @@ class Stepper:
     def pause(self) -> None:
         self._holding, self._stepping = True, False
         self._queued.clear()
-        for rank in self._ranks - self.paused.keys():
+        for rank in self._ranks:  # one that looks paused may have been resumed since
             self._send(rank, Hold())
 
     def run(self, go: Go, *, to_finding: bool = False) -> None:
@@ -103,7 +103,9 @@ class Stepper:
         if not stragglers or self._clock() - self._paused_at < STRAGGLER_S:
             return
         if self._holding and self._coupled and not self._pinned:
-            self._start(Go(step=self._next_step_end()), stepping=True)
+            # It may be past this step's end already, but not past the next one's.
+            step = max(paused.step for paused in self.paused.values())
+            self._start(Go(step=step + 1), stepping=True)
         else:
             self._arrived()
 
@@ -147,10 +149,11 @@ class Stepper:
             self._pinned.add(paused.rank)
             self._stepping = False
             self._queued.clear()
-        elif not self._holding and not _is_target(paused, self._go):
+        elif not self._holding and len(self._ranks) > 1:
             if self._go.condition:
                 self._pinned.add(paused.rank)
-            self.pause()
+            if self._go.condition or _overshot(paused, self._go):
+                self.pause()
         if self._holding and self._coupled:
             self._catch_up()
         if self.paused.keys() == self._ranks:
@@ -177,7 +180,8 @@ def _position(paused: Paused) -> tuple[int, bool, int]:
     return paused.step, ended, 0 if ended else paused.microbatch
 
 
-def _is_target(paused: Paused, go: Go) -> bool:
-    if paused.backward_calls == go.backward_calls:
-        return True
-    return paused.point == "step" and (paused.step == go.step or go.track is not None)
+def _overshot(paused: Paused, go: Go) -> bool:
+    """Whether the target came too late, so that each rank pauses wherever it happens to be."""
+    if go.backward_calls is not None:
+        return paused.backward_calls > go.backward_calls
+    return go.step is not None and paused.step > go.step

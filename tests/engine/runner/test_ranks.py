@@ -1,0 +1,67 @@
+import pytest
+
+from engine.records.loop import Backward
+from engine.records.run import Hello, Leaving
+from engine.runner.ranks import Ranks
+
+NO_SUCH_PID = 2**30
+
+
+@pytest.fixture
+def ranks(monkeypatch):
+    monkeypatch.delenv("RANK", raising=False)
+    return Ranks()
+
+
+def hello(rank=None):
+    return Hello(pid=NO_SUCH_PID, rank=rank or 0, distributed=rank is not None, world_size=2)
+
+
+def backward(step):
+    return Backward(step=step, microbatch=0, loss=None, grad_norm=None, saved_bytes=None)
+
+
+def test_separate_processes_never_share_a_rank(ranks):
+    assert ranks.join(hello()).number == 0
+    ranks.leave(0)
+    assert [ranks.join(hello()).number for _ in range(2)] == [1, 2]
+
+
+def test_distributed_processes_keep_their_ranks_and_the_lowest_is_counted(ranks):
+    assert [ranks.join(hello(rank)).number for rank in (1, 0, 0)] == [1, 0, 2]
+    for number in (0, 1, 1):
+        ranks.count(number, backward(0))
+    assert ranks.first.backward_calls == 1
+
+
+@pytest.mark.parametrize(
+    ("departures", "expected"),
+    [
+        ([(1, 5, None), (0, 5, "RuntimeError: peer")], "at step 5, rank 1 (pid 1073741824) died"),
+        ([(1, 5, "KeyError: 3"), (0, 5, "RuntimeError: peer")], "1073741824) raised KeyError: 3"),
+        ([(1, 9, ""), (0, 9, "OSError: full")], "raised OSError: full, after rank 1 had exited"),
+        (
+            [(1, 2, ""), (0, 3, "RuntimeError: peer")],
+            "rank 1 (pid 1073741824) was the first to exit",
+        ),
+    ],
+)
+def test_the_rank_that_failed_first_is_blamed(ranks, departures, expected):
+    for number, step, error in departures:
+        ranks.join(hello(number))
+        ranks.count(number, backward(step))
+        if error is not None:
+            ranks.count(number, Leaving(error=error))
+        ranks.leave(number)
+    assert ranks.first_failure().endswith(expected)
+
+
+@pytest.mark.parametrize(
+    ("last", "abandoned"), [(Leaving(error="E"), True), (Leaving(), False), (backward(0), False)]
+)
+def test_ranks_are_shut_down_only_after_a_certain_failure(ranks, last, abandoned):
+    ranks.join(hello(0))
+    ranks.join(hello(1))
+    ranks.count(1, last)
+    ranks.leave(1)
+    assert ranks.abandoned() == abandoned

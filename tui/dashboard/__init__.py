@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -32,9 +33,14 @@ def show(
     Only a quit stops the script. An exception in the dashboard is raised here, once the terminal
     is restored. `overlay` is a second run to draw over the first, and `labels` name the two.
     """
-    from .app import Dashboard
-    from .session import Session
-    from .view import View
+    gc.disable()  # imports make no garbage, and looking for it would delay the first paint
+    try:
+        from .app import Dashboard
+        from .session import Session
+        from .view import View
+    finally:
+        gc.freeze()  # nor need later collections, which hold up keys, walk the modules again
+        gc.enable()
 
     view = View(history, overlay, labels, notice)
     view.cursor = at_step

@@ -14,6 +14,7 @@ from . import keys, theme
 from .pacing import Pacer
 from .session import Session
 from .terminal import forgiving_driver
+from .view import View
 from .widgets.bar import Bar
 from .widgets.prompt import Prompt, Question
 from .workspace import Workspace
@@ -39,9 +40,11 @@ class Dashboard(App[None]):
     def __init__(self, session: Session, closing: Callable[[], bool] | None = None) -> None:
         plain = bool(os.environ.get("NO_COLOR"))
         super().__init__(forgiving_driver(self._lose_terminal), ansi_color=plain or None)
-        self.session, self.view = session, session.view
+        self.session: Session = session
+        self.view: View = session.view
         self.failure: Exception | None = None
-        self.panes = Workspace(session, keys.help_sections(session.controls is not None))
+        sections = keys.help_sections(session.controls is not None)
+        self.panes: Workspace = Workspace(session, sections)
         self.prompt = Prompt(self._answered)
         self._footer = Bar(partial(keys.footer, self), id="footer")
         self._closing_test = closing

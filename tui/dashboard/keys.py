@@ -191,7 +191,7 @@ def footer(d: Dashboard, width: int) -> tuple[list[Item], list[Item]]:
     def item(key: str, text: str) -> Item:
         line: Line = [(f" {key}", "key"), (f" {text} ", "muted")]
         command = _BY_SHOWN.get(key)
-        return line, command and partial(d.perform, command)
+        return line, partial(d.perform, command) if command else None
 
     left, right = [], [item("?", "help"), item("q", "quit")]
     room = width - sum(width_of(line) for line, _ in right)

@@ -121,6 +121,7 @@ class Session:
             self._earlier, self._compared_to = self.view.history, None
             self.repeat_note, self.stopping = None, False
             self.view.watch(history)
+            self.advance()
         self.restarting = False
         if self.quitting and not self.is_over:
             self.stop()

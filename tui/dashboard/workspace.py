@@ -175,8 +175,11 @@ class Workspace(Vertical):
     def toggle_look(self, look: Literal["log", "smooth"]) -> None:
         """Of the chart that has the focus, or else of all on the page."""
         charts = [panel for panel in self.charts.panels if panel.subject]
-        focused = [panel for panel in (*charts, self.twins) if panel.has_focus and panel.subject]
-        self.charts.looks.toggle(look, [p.subject for p in focused or charts if p.subject])
+        focused = [panel.subject for panel in charts if panel.has_focus]
+        if self.twins.has_focus and self.twins.subject:
+            focused = [self.twins.subject]
+        subjects = focused or [panel.subject for panel in charts]
+        self.charts.looks.toggle(look, list(filter(None, subjects)))
 
     def _tab_items(self, width: int) -> tuple[list[Item], list[Item]]:
         page, pages = self.charts.pages

@@ -143,7 +143,9 @@ class Chart:
                 crossed = ("│", "muted") if glyph == " " else (glyph, f"{role} selected")
                 cells = [*cells[:at], crossed, *cells[at + 1 :]]
             label = self._labels.get(y, "")[: max(self.gutter - 1, 0)]
-            lines.append([((label + " ").rjust(self.gutter), "muted"), *_runs(cells)])
+            lines.append(
+                [((label + " ").rjust(self.gutter)[: self.gutter], "muted"), *_runs(cells)]
+            )
         return lines
 
     def axis(self) -> Line:

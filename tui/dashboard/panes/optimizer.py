@@ -52,6 +52,8 @@ class Optimizer(Pane):
             facts.append(counted(step.track_step + 1, "update") if step else "no update yet")
             if check and step and check.step != step.step:
                 facts.append(f"last checked at step {check.step}")
+            if check and 0 < check.checked_updates < check.updates:
+                facts.append(f"{check.checked_updates / check.updates:.0%} checked")
             if track.place:
                 facts.append(view.where(track.place.file, track.place.line))
             rows.append([(track.name, "bold"), ("  " + " · ".join(facts), "muted")])

@@ -37,7 +37,8 @@ class Output(Pane):
             earlier = lines[index - 1] if index else None
             return _rows(lines[index], earlier, gutter, width - 1)
 
-        last_top, rows = len(lines), []
+        last_top = len(lines)
+        rows: list[Line] = []
         while last_top and len(rows) < height:
             last_top -= 1
             rows = rows_of(last_top) + rows

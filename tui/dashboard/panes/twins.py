@@ -99,5 +99,7 @@ def _tensors(twin: Twin, columns: Columns, width: int) -> list[Line]:
         )
         sign = ("", "") if tensor.within else ("✕", "error bold")
         line = fit(columns.row([("  " + tensor.name, ""), *differences, sign]), width)
+        if tensor.note:  # it has no figures
+            line = spread([(f"  {tensor.name}  ", ""), (tensor.note, "muted")], [sign], width)
         lines.append(line if tensor.within else styled(line, "error-row"))
     return lines

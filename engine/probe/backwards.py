@@ -1,0 +1,213 @@
+"""Sees each backward pass, and measures it."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import threading
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from ..records.loop import Backward
+from .catalog import Param
+from .checks import BackwardPass
+from .frames import hide_our_frames, user_place
+from .graph import walk
+from .internals import in_backward, is_recording, never_compiled, transparent
+from .measure import Norms, measure_norms, readable, total
+from .readback import Values
+from .tracks import Track
+
+if TYPE_CHECKING:
+    from .session import Probe
+
+
+class Backwards:
+    def __init__(self, probe: Probe) -> None:
+        self._probe = probe
+        self._open: dict[int, BackwardPass] = {}  # by thread
+
+    def install(self) -> None:
+        run = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
+
+        @functools.wraps(run)
+        @transparent
+        def _engine_run_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
+            if is_compiling():
+                return run(roots, *args, **kwargs)
+            backward = None
+            try:
+                if kwargs.get("accumulate_grad"):
+                    backward = self._enter(roots, args[3] if len(args) > 3 else ())
+                result = run(roots, *args, **kwargs)
+                if backward:
+                    finished, backward = backward, None
+                    self._leave(finished)
+                return result
+            except BaseException as error:
+                hide_our_frames(error)
+                if backward:
+                    self._fail(backward, error)
+                raise
+
+        self._probe.patches.set(torch.autograd, "_engine_run_backward", _engine_run_backward)
+
+    @never_compiled
+    def _enter(self, roots: Sequence[Any], inputs: Sequence[Any]) -> BackwardPass | None:
+        probe = self._probe
+        if not probe.active:
+            return None
+        if in_backward():
+            probe.guarded(None, self._nest, roots)
+            return None
+        if is_recording():
+            probe.unchecked("capture", "steps captured in a CUDA graph, and their replays")
+            return None
+        backward: BackwardPass | None = probe.guarded(None, self._describe, roots, inputs)
+        if backward:
+            probe.enter_step(probe.clock.backward_begins_step(backward.params, backward.tracks))
+            if not probe.guarded(None, self._begin, backward):
+                return None
+            self._open[threading.get_ident()] = backward
+        return backward
+
+    def _describe(self, roots: Sequence[Any], inputs: Sequence[Any]) -> BackwardPass:
+        probe = self._probe
+        probe.connect()
+        probe.tracks.settle()
+        graph = walk(roots)
+        leaves = graph.leaves
+        if inputs:
+            wanted = {id(item) for item in inputs}
+            leaves = [leaf for leaf in leaves if id(leaf) in wanted]
+        tensors = self._parameters_among(leaves)
+        reaches_inputs = len(tensors) < len(leaves)
+        params, tensors = self._resolve(tensors or leaves)  # a loop from scratch has bare tensors
+        tracks = self._tracks_of(params)
+        return BackwardPass(
+            list(roots), graph, params, tensors, tracks, user_place(), reaches_inputs
+        )
+
+    def _parameters_among(self, leaves: list[Tensor]) -> list[Tensor]:
+        find = self._probe.catalog.find
+        return [
+            leaf
+            for leaf in leaves
+            if isinstance(leaf, torch.nn.Parameter)
+            or ((param := find(leaf)) is not None and (param.tracks or param.owner))
+        ]
+
+    def _resolve(self, tensors: list[Tensor]) -> tuple[list[Param], list[Tensor]]:
+        catalog = self._probe.catalog
+        if "torch.distributed.fsdp" in sys.modules:
+            tensors = catalog.shards_for(tensors)
+        params = catalog.resolve(tensors)
+        claimed = self._probe.tracks.claim(params, tensors)
+        loose = [(p, t) for p, t in zip(claimed, tensors, strict=True) if not p.tracks]
+        catalog.announce([param for param, _ in loose], [tensor for _, tensor in loose])
+        return claimed, tensors
+
+    def _tracks_of(self, params: list[Param]) -> list[Track]:
+        tracks = {track: None for param in params for track in param.tracks}
+        for track in tracks:
+            track.reached = True
+            self._probe.tracks.announce(track)
+        return [track for track in tracks if not track.bypassed]
+
+    def _begin(self, backward: BackwardPass) -> bool:
+        probe = self._probe
+        backward.step, backward.microbatch = probe.clock.step, probe.clock.microbatch
+        backward.reevaluation = probe.updates.is_reevaluating
+        losses = [_scalar(root) for root in backward.roots]
+        scale = probe.scaling.scale_of(backward.graph)
+        known = [] if any(loss is None for loss in losses) else losses
+
+        def loss_arrived(values: list[Values]) -> None:
+            numbers = [value.item() for value in values]
+            backward.scale = probe.scaling.scale = None if scale is None else numbers.pop()
+            if numbers:
+                backward.loss = sum(numbers) / (backward.scale or 1.0)
+
+        probe.readback.later([*known, *([] if scale is None else [scale])], loss_arrived)  # type: ignore[list-item]
+        grads = [tensor.grad for tensor in backward.tensors]
+        if any(grad is not None for grad in grads):
+            held = functools.partial(setattr, backward, "held_norms")
+            measure_norms(probe.readback, [readable(grad) for grad in grads], held)
+        probe.readback.flush()
+        probe.scaling.unscaled.clear()
+        backward.feed = probe.feeds.open(backward)
+        probe.notify("before_backward", backward)
+        return True
+
+    def _nest(self, roots: Sequence[Any]) -> None:
+        """A reentrant checkpoint's parameters are in no graph until it runs its own pass."""
+        # On an accelerator that pass runs on one of autograd's threads.
+        backward = self._open.get(threading.get_ident()) or next(iter(self._open.values()), None)
+        if backward is None:
+            return
+        graph = walk(roots)
+        known = set(backward.params)
+        for param, tensor in zip(*self._resolve(self._parameters_among(graph.leaves)), strict=True):
+            if param not in known:
+                backward.params.append(param)
+                backward.tensors.append(tensor)
+        backward.tracks = self._tracks_of(backward.params)
+        if backward.feed:
+            self._probe.feeds.extend(backward.feed, backward.tracks)
+        self._probe.notify("nested_backward", backward, graph)
+
+    @never_compiled
+    def _fail(self, backward: BackwardPass, error: BaseException) -> None:
+        self._open.pop(threading.get_ident(), None)
+        self._probe.guarded(None, self._probe.notify, "backward_failed", backward, error)
+
+    @never_compiled
+    def _leave(self, backward: BackwardPass) -> None:
+        self._open.pop(threading.get_ident(), None)
+        self._probe.guarded(None, self._measure, backward)
+        self._probe.checkpoint("backward")
+
+    def _measure(self, backward: BackwardPass) -> None:
+        probe = self._probe
+        probe.clock.backward_done(backward.tracks)
+        grads = [tensor.grad for tensor in backward.tensors]
+        probe.feeds.note_gradients(backward, grads)
+        probe.notify("after_backward", backward)
+        done = functools.partial(self._report, backward, probe.clock.now_s())
+        probe.gradients.measure(backward.params, grads, done, remember=True)
+
+    def _report(self, backward: BackwardPass, time_s: float, norms: Norms) -> None:
+        probe, scale = self._probe, backward.scale
+        if scale:
+            norms = [None if norm is None else norm / scale for norm in norms]
+        backward.grad_norms = norms
+        ids = [param.id for param in backward.params]
+        if backward.feed:
+            backward.feed.params = {i for i, norm in zip(ids, norms, strict=True) if norm}
+        record = Backward(
+            step=backward.step,
+            microbatch=backward.microbatch,
+            loss=backward.loss,
+            grad_norm=total(norms),
+            saved_bytes=backward.graph.saved_bytes,
+            saved_at_least=bool(backward.graph.blind_spots),
+            tracks=[track.id for track in backward.tracks],
+            loss_scale=scale,
+            time_s=time_s,
+            params=ids,
+            grad_norms=norms,
+        )
+        probe.emit(record)
+        probe.notify("backward_measured", backward)
+        if probe.stepper.condition:
+            names = ("step", "loss", "grad_norm", "saved_bytes")
+            probe.stepper.test_condition({name: getattr(record, name) for name in names})
+
+
+def _scalar(root: Any) -> Tensor | None:
+    tensor = readable(root) if isinstance(root, Tensor) else None
+    return None if tensor is None or tensor.numel() != 1 or tensor.is_complex() else tensor

@@ -1,0 +1,72 @@
+"""The run-wide step counter, and time with the pauses left out."""
+
+import time
+from collections.abc import Sequence
+
+from .catalog import Param
+from .tracks import Track, Tracks
+
+
+class Clock:
+    def __init__(self, tracks: Tracks) -> None:
+        self.step = 0
+        self.microbatch = 0  # backwards done in this step
+        self.backward_calls = 0
+        self.started = False
+        self.paused_s = 0.0
+        self._tracks = tracks
+        self._stepped: set[Track] = set()
+        self._expected: set[Track] | None = None  # those that stepped in the step before
+        self._by_hand = False  # this step's backward feeds no optimizer
+        self._comparisons = 0
+        self._expected_comparisons = 0
+        self._zero_at = time.perf_counter()
+
+    def now_s(self) -> float:
+        return time.perf_counter() - self._zero_at - self.paused_s
+
+    def backward_begins_step(self, params: Sequence[Param], tracks: Sequence[Track]) -> bool:
+        if not tracks:
+            return bool(self._stepped) or (self.microbatch > 0 and self._nothing_to_feed())
+        if self._stepped.issuperset(tracks):
+            return True
+        # An idle or replaced optimizer may hold the same parameters as the one that stepped.
+        held = (param.tracks for param in params if param.tracks)
+        return bool(self._stepped) and not any(map(self._stepped.isdisjoint, held))
+
+    def update_begins_step(self, track: Track) -> bool:
+        return track in self._stepped
+
+    def _nothing_to_feed(self) -> bool:
+        """An optimizer that no graph reaches may be waiting for copies of the gradients."""
+        return all(track.reached or track.bypassed for track in self._tracks)
+
+    def begin_step(self) -> None:
+        if self.started:
+            self.step += 1
+            self._expected = self._stepped
+        else:
+            self._zero_at = time.perf_counter() - self.paused_s
+        self._expected_comparisons = self._comparisons
+        self.started, self._stepped, self._by_hand = True, set(), False
+        self.microbatch = self._comparisons = 0
+
+    def backward_done(self, tracks: Sequence[Track]) -> None:
+        self.microbatch += 1
+        self.backward_calls += 1
+        self._by_hand = not tracks and self._nothing_to_feed()
+
+    def update_done(self, track: Track) -> None:
+        self._stepped.add(track)
+
+    def compared(self) -> None:
+        self._comparisons += 1
+
+    @property
+    def step_looks_complete(self) -> bool:
+        """Only the next step's start can tell for sure, but by then the gradients are cleared. So
+        a pause comes once this step has done all that the one before it did."""
+        if not (self._stepped or self._by_hand) or self._comparisons < self._expected_comparisons:
+            return False
+        expected = self._tracks if self._expected is None else self._expected
+        return all(t in self._stepped or t.bypassed or t.optimizer() is None for t in expected)

@@ -1,0 +1,64 @@
+"""Gradient norms, with no second pass over a large gradient that has not changed."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .catalog import Param
+from .measure import EXACT_ELEMENTS, Norms, measure_norms, readable, sample
+from .readback import Readback
+
+WITNESSES = 256  # elements compared, since a write through `.data` leaves the version as it was
+
+
+@dataclass(slots=True)
+class _Known:
+    identity: tuple[int, int]  # of the gradient: its id and its version
+    witnesses: Tensor
+    norm: float | None = None
+
+
+class Gradients:
+    """Only on the CPU, where a pass over the weights' worth of memory is a real share of a step."""
+
+    def __init__(self, readback: Readback) -> None:
+        self._readback = readback
+        self._known: dict[int, _Known] = {}
+
+    def measure(
+        self,
+        params: Sequence[Param],
+        grads: Sequence[Tensor | None],
+        done: Callable[[Norms], None],
+        remember: bool = False,
+    ) -> None:
+        tensors = [readable(grad) for grad in grads]
+        large = [
+            (index, tensor)
+            for index, tensor in enumerate(tensors)
+            if tensor is not None and tensor.numel() > EXACT_ELEMENTS and tensor is grads[index]
+        ]
+        reused: dict[int, float | None] = {}
+        fresh: dict[int, _Known] = {}
+        for index, tensor in large:
+            if not self._readback.is_immediate(tensor):
+                continue
+            identity, witnesses = (id(tensor), tensor._version), sample(tensor, WITNESSES)
+            known = self._known.get(params[index].id)
+            if remember:
+                fresh[index] = _Known(identity, witnesses.clone())
+            elif known and known.identity == identity and torch.equal(known.witnesses, witnesses):
+                reused[index], tensors[index] = known.norm, None
+        if remember:
+            self._known = {params[index].id: known for index, known in fresh.items()}
+
+        def arrived(norms: Norms) -> None:
+            for index, norm in reused.items():
+                norms[index] = norm
+            for index, known in fresh.items():
+                known.norm = norms[index]
+            done(norms)
+
+        measure_norms(self._readback, tensors, arrived)

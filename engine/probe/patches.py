@@ -1,0 +1,68 @@
+"""Replaces attributes of torch, and can put them all back."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch.compiler import is_compiling
+
+from .frames import hide_our_frames
+from .internals import never_compiled, transparent
+
+never_compiled(hide_our_frames)
+_ABSENT = object()
+
+
+class Patches:
+    def __init__(self) -> None:
+        self._originals: list[tuple[Any, str, Any]] = []
+
+    def set(self, owner: Any, name: str, value: Any) -> None:
+        self._originals.append((owner, name, vars(owner).get(name, _ABSENT)))
+        setattr(owner, name, value)
+
+    def observe(
+        self,
+        owner: Any,
+        name: str,
+        before: Callable[..., Any],
+        after: Callable[[Any, Any], None] | None = None,
+    ) -> None:
+        self.set(owner, name, observed(getattr(owner, name), before, after))
+
+    def undo(self) -> None:
+        while self._originals:
+            owner, name, value = self._originals.pop()
+            if value is _ABSENT:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, value)
+
+
+def observed(
+    function: Callable[..., Any],
+    before: Callable[..., Any],
+    after: Callable[[Any, Any], None] | None = None,
+) -> Callable[..., Any]:
+    """`function`, with `before(*args, **kwargs)` ahead of it. If that returns a token other than
+    None, `after(token, result)` follows. Neither may raise by mistake: see `Probe.guarded`."""
+    never_compiled(getattr(before, "__func__", before))
+    if after:
+        never_compiled(getattr(after, "__func__", after))
+
+    @functools.wraps(function)
+    @transparent
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if is_compiling():
+            return function(*args, **kwargs)
+        try:
+            token = before(*args, **kwargs)
+            result = function(*args, **kwargs)
+            if after and token is not None:
+                after(token, result)
+        except BaseException as error:
+            hide_our_frames(error)
+            raise
+        return result
+
+    return wrapper

@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import math
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, contextmanager
 
 from engine.conditions import parse_condition
 from engine.records.base import Place
@@ -16,7 +16,7 @@ from tui.dashboard.view import View
 
 FILE = "/project/train.py"
 NAMES = ["body.0.weight", "body.0.bias", "body.1.weight", "head.weight"]
-PATIENCE_S = 60
+PATIENCE_S = 120
 
 
 class FakeRun:
@@ -138,6 +138,26 @@ class User:
         line = self.line(text)
         y = self.text().split("\n").index(line)
         await self.pilot.click(offset=(line.index(text), y), times=times)
+
+
+@contextmanager
+def really_running(*argv, **planned):
+    """A real script, which pauses after its first step. It is not recorded."""
+    from engine.records.commands import Go
+    from engine.runner.console import Console
+    from engine.runner.live import LiveRun
+    from engine.runner.plan import RunPlan
+    from engine.runner.streams import Streams
+
+    plan = RunPlan(argv=list(argv), seed=0, first_go=Go(step=0, script_pauses=True), **planned)
+    run = LiveRun(plan, Streams.own_terminal(), Console())
+    run.history = History()
+    run.start([run.history.feed])
+    try:
+        yield run
+    finally:
+        run.stop()
+        run.wait(PATIENCE_S)
 
 
 @asynccontextmanager

@@ -7,6 +7,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from textual import events
 from textual.app import App, ComposeResult
 from textual.binding import Binding
 
@@ -74,8 +75,12 @@ class Dashboard(App[None]):
         self.panes.sync()
         self._footer.sync()
 
+    @property
+    def _is_typing(self) -> bool:
+        return self.prompt.question is not None and len(self.screen_stack) == 1
+
     def on_descendant_focus(self) -> None:
-        if self.prompt.question and not self.prompt.field.has_focus and len(self.screen_stack) == 1:
+        if self._is_typing and self.focused is not self.prompt.field:
             self.prompt.cancel()
         self.repaint()
 
@@ -106,6 +111,12 @@ class Dashboard(App[None]):
     def _expect_news(self) -> None:
         self._pacer.key_pressed()
         self._woken.set()
+
+    async def on_event(self, event: events.Event) -> None:
+        if self._is_typing and isinstance(event, events.Key) and event.is_printable:
+            self.prompt.insert(event.character or "")  # at once, in order with the bound keys
+        else:
+            await super().on_event(event)
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         if action != "command":
@@ -141,7 +152,7 @@ class Dashboard(App[None]):
             self.view.message = (complaint, "error") if complaint else None
         elif self.view.message and self.view.message[1] == "error":
             self.view.message = None
-        if self.prompt.question is None and self.prompt.field.has_focus:
+        if self.prompt.question is None and self.focused is self.prompt.field:
             self.panes.focus_front()
         self._expect_news()
         self.repaint()

@@ -40,14 +40,14 @@ class Workspace(Vertical):
         self._view = view = session.view
         self.header = Header(session)
         self.charts = Charts(view)
-        self.findings = Findings(view)
+        self.findings: Findings = Findings(view)
         self.parameters = Parameters(view, self.inspect)
         self.twins = Twins(view, self.charts.looks)
         self.source = Source(view)
         self.output = Output(view)
         self.python = Python(session)
         self.inspector = Inspector(session)
-        self.help = Help(view, keys)
+        self.help: Help = Help(view, keys)
         self.tabs: list[Pane] = [
             *(self.parameters, Optimizer(view), self.twins, Memory(view), self.source, self.output),
             *([self.python] if session.controls else []),
@@ -102,7 +102,7 @@ class Workspace(Vertical):
         if self._seen[1] > failed or self._seen[2] > asking:
             wanted = self.output
         if wanted and self.alone is None:
-            had_focus, self.tab = self.tab.has_focus, wanted
+            had_focus, self.tab = self.screen.focused is self.tab, wanted
             if had_focus:
                 self._give_focus(wanted)
 
@@ -175,8 +175,8 @@ class Workspace(Vertical):
     def toggle_look(self, look: Literal["log", "smooth"]) -> None:
         """Of the chart that has the focus, or else of all on the page."""
         charts = [panel for panel in self.charts.panels if panel.subject]
-        focused = [panel.subject for panel in charts if panel.has_focus]
-        if self.twins.has_focus and self.twins.subject:
+        focused = [panel.subject for panel in charts if panel is self.screen.focused]
+        if self.twins is self.screen.focused and self.twins.subject:
             focused = [self.twins.subject]
         subjects = focused or [panel.subject for panel in charts]
         self.charts.looks.toggle(look, list(filter(None, subjects)))

@@ -29,7 +29,7 @@ def _item(sign: str, text: str, width: int, role: str = "") -> list[Line]:
 
 
 class Findings(Scroller):
-    BINDINGS = [Binding("enter", "move(0)")]
+    BINDINGS = [Binding("enter", "move(0)", priority=True)]
 
     def __init__(self, view: View) -> None:
         super().__init__()

@@ -43,7 +43,7 @@ SORTS: dict[str, Callable[[Entry], Any]] = {
 class Parameters(Pane):
     TITLE = "Parameters"
     HINTS = (("/", "filter"), ("enter", "inspect"), ("o", "sort"), ("v", "fold"))
-    BINDINGS = [Binding("enter", "open")]
+    BINDINGS = [Binding("enter", "open", priority=True)]
 
     def __init__(self, view: View, inspect: Callable[[ParamRow, int], None]) -> None:
         super().__init__(view)

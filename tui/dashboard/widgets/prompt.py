@@ -1,7 +1,7 @@
 """One line of input, in the footer's place."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from textual.app import ComposeResult
 from textual.binding import Binding
@@ -25,14 +25,22 @@ class Question:
     ask_again: Callable[[str], bool] = lambda answer: False
 
 
+class Field(Input):
+    BINDINGS = [replace(key, priority=True) for key in Binding.make_bindings(Input.BINDINGS)]
+
+
 class Prompt(Horizontal):
-    BINDINGS = [Binding("up", "recall(-1)"), Binding("down", "recall(1)")]
+    BINDINGS = [
+        Binding("enter", "submit", priority=True),
+        Binding("up", "recall(-1)", priority=True),
+        Binding("down", "recall(1)", priority=True),
+    ]
 
     def __init__(self, answered: Callable[[str | None], None]) -> None:
         """`answered` is called after each answer or cancellation, with what was wrong with it."""
         super().__init__()
         self.question: Question | None = None
-        self.field = Input(compact=True, select_on_focus=False)
+        self.field = Field(compact=True, select_on_focus=False)
         self.field.cursor_blink = False  # a paused dashboard has nothing to paint
         self._label = Label()
         self._answered = answered
@@ -64,22 +72,25 @@ class Prompt(Horizontal):
         if self.question and self.question.changed:
             self.question.changed(event.value)
 
-    def on_input_submitted(self, event: Input.Submitted) -> None:
-        question = self.question
+    def insert(self, text: str) -> None:
+        self.field.replace(text, *sorted(self.field.selection))
+
+    def action_submit(self) -> None:
+        question, text = self.question, self.field.value
         if question is None:
             return
-        again = question.ask_again(event.value)
+        again = question.ask_again(text)
         try:
-            question.submit(event.value)
+            question.submit(text)
         except ValueError as error:
             self._answered(str(error))
             return
         earlier = self._earlier.setdefault(question.label, [])
-        if event.value.strip() and earlier[-1:] != [event.value]:
-            earlier[:] = [*earlier[-MAX_REMEMBERED:], event.value]
+        if text.strip() and earlier[-1:] != [text]:
+            earlier[:] = [*earlier[-MAX_REMEMBERED:], text]
         self._back = 0
         if again:
-            self._fill(self.field.value.removeprefix(event.value))
+            self._fill("")
         else:
             self.question = None
         self._answered(None)

@@ -11,12 +11,12 @@ WHEEL_LINES = 3
 
 class Scroller(Panel, can_focus=True):
     BINDINGS = [
-        Binding("up", "move(-1)"),
-        Binding("down", "move(1)"),
-        Binding("pageup", "page(-1)"),
-        Binding("pagedown", "page(1)"),
-        Binding("home", "edge(-1)"),
-        Binding("end", "edge(1)"),
+        Binding("up", "move(-1)", priority=True),
+        Binding("down", "move(1)", priority=True),
+        Binding("pageup", "page(-1)", priority=True),
+        Binding("pagedown", "page(1)", priority=True),
+        Binding("home", "edge(-1)", priority=True),
+        Binding("end", "edge(1)", priority=True),
     ]
 
     def __init__(self, *, id: str | None = None) -> None:

@@ -105,8 +105,8 @@ class Terminal:
         termios.tcsetwinsize(self.fd, (40, 120))
         os.set_blocking(self.fd, False)
         self.seen = bytearray()
-        self.reading = True
         self._open = True
+        self._name = os.ttyname(theirs)
         login = [sys.executable, "-Sc", LOGIN]
         streams = {"stdin": theirs, "stdout": theirs, "stderr": theirs}
         self.process = workspace.start(*args, command=[*login, *command], **streams)
@@ -118,7 +118,7 @@ class Terminal:
         with suppress(OSError):
             while self._open:
                 try:
-                    data = os.read(self.fd, 65536) if self.reading else b""
+                    data = os.read(self.fd, 65536)
                 except BlockingIOError:
                     data = b""
                 self.seen += data
@@ -130,6 +130,12 @@ class Terminal:
 
     def type(self, text):
         os.write(self.fd, text.encode())
+
+    def stall(self):
+        """As Ctrl-S does: from now on every write to the terminal waits."""
+        theirs = os.open(self._name, os.O_RDWR | os.O_NOCTTY)
+        termios.tcflow(theirs, termios.TCOOFF)
+        os.close(theirs)
 
     def hang_up(self):
         self._open = False

@@ -20,7 +20,7 @@ MAX_HELD_S = 1.0  # a process that waits for us must not wait on another rank's 
 class Pipeline:
     def __init__(self, ignores: Sequence[Ignore]) -> None:
         self.sinks: list[Sink] = []
-        self._combiner = ShardCombiner()
+        self._combiner = ShardCombiner(elsewhere="LOCAL_RANK" in os.environ)  # under torchrun
         self._judge = Judge(ignores)
         self._sources: set[str] = set()
         self._held = 0

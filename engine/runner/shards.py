@@ -9,18 +9,23 @@ from msgspec.structs import replace
 
 from ..records.base import Record
 from ..records.loop import Backward, Params, Step
+from ..records.run import Unchecked
 
 MAX_WAITING = 2_000  # records of one rank; past this its partners are taken to be gone
+LOCAL_NORMS = "norms of local shards"
+_LOCAL_NORMS_TEXT = "norms cover this rank's shards only: `tui open` on the folder combines them"
 _TOTALS = {"grad_norms": "grad_norm", "delta_norms": "delta_norm", "weight_norms": "weight_norm"}
 
 
 class ShardCombiner:
     """Holds a rank's record until the same record has come from the ranks with the other shards.
 
-    Each rank's records keep their order. A run without shards passes straight through.
+    Each rank's records keep their order. A run without shards passes straight through, and so
+    does one whose other ranks are `elsewhere`, each with a `tui run` of its own.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, elsewhere: bool = False) -> None:
+        self._elsewhere = elsewhere
         self._partners: dict[int, dict[int, list[int]]] = {}  # rank, parameter: shard ranks
         self._waiting: dict[int, deque[Record]] = {}
         self._local: dict[tuple[int, tuple[Any, ...]], Backward | Step] = {}
@@ -28,6 +33,8 @@ class ShardCombiner:
     def feed(self, record: Record) -> list[Record]:
         if isinstance(record, Params):
             sharded = {p.id: p.shard_ranks for p in record.params if len(p.shard_ranks) > 1}
+            if sharded and self._elsewhere:
+                return [record, Unchecked(key=LOCAL_NORMS, text=_LOCAL_NORMS_TEXT)]
             if sharded:
                 self._partners.setdefault(record.rank, {}).update(sharded)
         if record.rank not in self._partners:

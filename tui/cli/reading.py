@@ -23,7 +23,10 @@ def refusing() -> Iterator[None]:
     except RecordingError as error:
         raise Refusal(str(error)) from None
     except OSError as error:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python's last flush fails again
+        try:
+            sys.stdout.flush()
+        except OSError:  # Python's own last flush would fail too, and say so
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         if isinstance(error, BrokenPipeError):  # as after `| head`
             sys.exit(128 + signal.SIGPIPE)
         raise Refusal(f"{error.filename or 'cannot write'}: {error.strerror}") from None

@@ -129,7 +129,8 @@ class History:
             end = min(high, blurred[:, LAST].max())
             if stores := self._archived(int(max(low, rows[0, FIRST])), int(end), key.rank):
                 exact = overlapping(np.concatenate([_rows(s, key) for s in stores]), low, end)
-                rows = np.concatenate([exact, rows[rows[:, FIRST] > end]])
+                if len(exact):
+                    rows = np.concatenate([exact, rows[rows[:, FIRST] > end]])
         return buckets_of(at_most(rows, max(columns, 2)))
 
     def value(self, key: SeriesKey, step: int | None = None) -> Point | None:

@@ -6,17 +6,64 @@ from collections.abc import Hashable
 from msgspec.structs import replace
 
 from ...records.base import Record
+from ...records.loop import Backward, ParamInfo, Params, Step
 from ...records.run import Finding, Output, RunEnded, RunStarted, Unchecked
 from ...rules import RULES
 from ...rules.judge import Ignore, Judge
+from ..shards import LOCAL_NORMS, ShardCombiner
+from .thinning import without_columns
 
 JOINT_IDS = 1_000_000  # findings made here are numbered from this, clear of the launchers' own
+_NORMS = ("grad_norm", "delta_norm", "weight_norm")
+
+
+class _WholeNorms:
+    """Combines shards' norms, also in records whose columns were thinned away.
+
+    Those go through the combiner with their totals as one column. That is right only if every
+    parameter is sharded over the same ranks; otherwise their norms are given as missing.
+    """
+
+    _ALL = -1  # the id of that column
+
+    def __init__(self) -> None:
+        self._combiner = ShardCombiner()
+        self._layouts: dict[int, set[tuple[int, ...]]] = {}  # by rank
+
+    def feed(self, record: Record) -> list[Record]:
+        layouts = self._layouts.setdefault(record.rank, set())
+        if isinstance(record, Params) and record.params:
+            layouts.update(tuple(p.shard_ranks if p.shard_ranks[1:] else ()) for p in record.params)
+            whole: ParamInfo = replace(record.params[0], id=self._ALL)
+            if len(whole.shard_ranks) > 1:
+                ready = self._combiner.feed(replace(record, params=[*record.params, whole]))
+                return self._cleared(ready)
+        elif isinstance(record, Backward | Step) and not record.params and any(layouts):
+            totals = [name for name in _NORMS if hasattr(record, name)]
+            column = {f"{name}s": [getattr(record, name)] for name in totals}
+            column["params"] = [self._ALL]
+            record = replace(record, **(dict.fromkeys(totals) if len(layouts) > 1 else column))
+        return self._cleared(self._combiner.feed(record))
+
+    def flush(self) -> list[Record]:
+        return self._cleared(self._combiner.flush())
+
+    def _cleared(self, records: list[Record]) -> list[Record]:
+        for index, record in enumerate(records):
+            if isinstance(record, Params):
+                real = [info for info in record.params if info.id != self._ALL]
+                records[index] = replace(record, params=real)
+            elif isinstance(record, Backward | Step) and record.params == [self._ALL]:
+                records[index] = without_columns(record)
+        return records
 
 
 class Merger:
     """`judged`: apply the rules that compare ranks, which no single launcher could."""
 
     def __init__(self, world_size: int, judged: bool) -> None:
+        self.sharded = False  # if so, no one file holds the true norms
+        self._shards = _WholeNorms()
         self._world_size = world_size
         self._judged = judged
         self._judge: Judge | None = None
@@ -35,11 +82,20 @@ class Merger:
             return []
         if isinstance(record, Finding):
             return [self._merged(rank, record)]
+        if isinstance(record, Unchecked) and record.key == LOCAL_NORMS:
+            self.sharded = True
+            return []
         if isinstance(record, Output | Unchecked):
             return [replace(record, rank=record.rank or rank)]
-        return [record, *self._judgement(record)]
+        return self._with_judgements(self._shards.feed(record))
+
+    def _with_judgements(self, records: list[Record]) -> list[Record]:
+        return [item for record in records for item in (record, *self._judgement(record))]
 
     def finish(self, files: int) -> list[Record]:
+        return self._with_judgements(self._shards.flush()) + self._end(files)
+
+    def _end(self, files: int) -> list[Record]:
         """The run has an end if every file has one, or if any launcher failed."""
         ends = [self._ends[rank] for rank in sorted(self._ends)]
         failed = [rank for rank in sorted(self._ends) if self._ends[rank].status == "failed"]

@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from ...records.base import Record
-from ...records.run import Finding, RunEnded
+from ...records.run import Finding, RunEnded, Unchecked
 from ..history import History
+from ..shards import LOCAL_NORMS
 from .archive import FileArchive
 from .file import Cursor, RecordingFile, this_host
 from .folders import runs_in, state_folder
@@ -106,7 +107,7 @@ class Recording:
             for run in runs_in(self._folder):
                 if known & {path.resolve() for path in run}:
                     self._sources += [_Source(path) for path in run if path.resolve() not in known]
-        self._archive.files = [source.file for source in self._sources]
+        self._archive.files = [source.file for source in self._sources if not self._sharded]
 
     def _missing_ranks(self) -> int:
         world_size = self._sources[0].file.origin.world_size
@@ -157,8 +158,14 @@ class Recording:
         for _, rank, (kind, record) in heapq.merge(*reads, key=lambda read: read[0]):
             if self._merger and kind == EntryKind.RECORD:
                 yield from ((kind, merged) for merged in self._merger.feed(rank, record))
-            else:
+            elif not self._sharded:
                 yield kind, record
+        if self._sharded:
+            self._archive.files = []
+
+    @property
+    def _sharded(self) -> bool:
+        return self._merger is not None and self._merger.sharded
 
     def load(self, follow: bool = False) -> History:
         """Ready to draw. What takes longer goes on in the background, until `stop` is set."""
@@ -186,6 +193,8 @@ class Recording:
         indexes = [Index(source.file) for source in self._sources]
         plans = [index.without_tail(-(-TAIL_SEGMENTS // len(indexes))) for index in indexes]
         if not any(spans for spans, _ in plans):
+            return False
+        if self._merger and _holds_shards(indexes[0]):
             return False
         self._merge(judged=False)
         for source, index, (spans, tail) in zip(self._sources, indexes, plans, strict=True):
@@ -217,6 +226,13 @@ class Recording:
                 return
             if isinstance(record, Finding) and record.id >= JOINT_IDS:
                 history.feed(record)
+
+
+def _holds_shards(index: Index) -> bool:
+    """Then its summaries are of this rank's norms alone, and cannot stand for the run's."""
+    places = [place for span in index.cover() for place in index.summary(span.offset).landmarks]
+    records = map(index.file.decode, index.landmarks(places))
+    return any(isinstance(record, Unchecked) and record.key == LOCAL_NORMS for record in records)
 
 
 def _fill(history: History, items: Iterable[Item]) -> None:

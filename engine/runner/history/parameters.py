@@ -15,7 +15,7 @@ _MISSING = -1.0  # no norm is negative
 _LAYOUTS = 64  # lists of ids that are shared between steps
 
 
-class ParamRow(Struct):
+class ParamRow(Struct, gc=False):  # thousands a frame, in no cycle
     """None is a missing value."""
 
     id: int

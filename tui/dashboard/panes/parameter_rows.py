@@ -1,7 +1,7 @@
 """The rows of the parameter table: gathered, filtered, folded by module and sorted."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -13,7 +13,7 @@ from engine.runner.history import ParamRow
 from ..view import View
 
 
-class Entry(Struct):
+class Entry(Struct, gc=False):  # thousands are made each frame, and they form no cycle
     """A parameter, or a module with the totals of its parameters."""
 
     key: int | str  # a parameter's id, or a module's path
@@ -25,7 +25,7 @@ class Entry(Struct):
     estimated: bool
     findings: tuple[Finding, ...]
     param: ParamRow | None = None
-    members: "list[Entry]" = []
+    members: "Sequence[Entry]" = ()
     depth: int = 0
 
     @property
@@ -128,7 +128,7 @@ def _module(path: str, members: list[Entry]) -> Entry:
 
 
 def folded(
-    entries: list[Entry],
+    entries: Sequence[Entry],
     is_open: Callable[[str], bool],
     order: Order,
     path: str = "",

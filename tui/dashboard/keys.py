@@ -183,7 +183,7 @@ def _hints(d: Dashboard) -> list[tuple[str, str]]:
     elif panes.findings.has_focus:
         first += [("↑↓", "select"), ("enter", "jump to it")]
     elif panes.alone:
-        first += own
+        first += [hint for hint in own if hint[0] != "z"]
     return list(dict.fromkeys([*first, *run, *own[:2], *several, *extra, *own, *charts]))
 
 

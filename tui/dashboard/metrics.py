@@ -104,10 +104,11 @@ def series_of(view: View, subject: Subject) -> tuple[list[Series], int]:
     limits = [entry for entry in found if entry[2].metric == "twin_tolerance"]
     data = [entry for entry in found if entry[2].metric != "twin_tolerance"]
     left_out = max(len(data) - MAX_TRACES, 0)
-    if left_out:  # ranks with a finding first, then the newest tracks
+    if left_out:  # ranks with a finding first, then the tracks that stepped last
+        ages = {step.track: step.step for step in view.history.steps(view.cursor, view.table_rank)}
         suspects = {finding.rank for finding in view.findings}
         keys = sorted({key for _, _, key in data}, key=_order)
-        keys.sort(key=lambda key: (key.rank not in suspects, -(key.track or 0)))
+        keys.sort(key=lambda key: (key.rank not in suspects, -ages.get(key.track or 0, -1)))
         kept = set(keys[: MAX_TRACES // len(_runs(view))])
         left_out = len(data) - len(data := [entry for entry in data if entry[2] in kept])
     data.sort(key=lambda entry: _order(entry[2]))
@@ -131,7 +132,10 @@ def _label(history: History, key: SeriesKey, subject: Subject) -> str:
         return f"{key.name} {key.metric.removesuffix('_bytes')}"
     if key.metric in ("twin", "paired_twin"):
         return "distance"
-    return history.label(key) or "no optimizer"
+    label = history.label(key)
+    if key.metric == "lr" and label.endswith(f" {key.name}"):  # a group with no name of its own
+        return f"{label.removesuffix(key.name)}group {key.name}"
+    return label or "no optimizer"
 
 
 def skipped_steps(view: View, columns: int, first: int, last: int) -> list[float]:

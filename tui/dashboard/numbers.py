@@ -8,6 +8,11 @@ from .spans import Span
 
 BARS = "▁▂▃▄▅▆▇█"
 BAD = "✕"
+ROUNDING = 2e-5  # a clipped float32 norm wavers by less; drawn to scale, that would look like news
+
+
+def is_flat(low: float, high: float) -> bool:
+    return math.isclose(low, high, rel_tol=ROUNDING)
 
 
 def shape(dimensions: Sequence[int]) -> str:
@@ -36,7 +41,8 @@ def sparkline(values: Sequence[float | None]) -> str:
             return " "
         if not math.isfinite(value):
             return BAD
-        return BARS[round((value / 2 - low) / (high - low) * (len(BARS) - 2)) if high > low else 0]
+        share = 0 if is_flat(low, high) else (value / 2 - low) / (high - low)
+        return BARS[round(share * (len(BARS) - 2))]
 
     return "".join(map(bar, values))
 

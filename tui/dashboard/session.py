@@ -15,6 +15,8 @@ from .view import View
 Restart = Callable[[int | None], tuple[History, Controls]]
 
 SILENCE_S = 0.7  # after an unfinished line, before we suggest that the script waits for input
+QUIET_S = 10.0
+QUIET_STEPS = 3
 MAX_EXCHANGES = 200
 
 
@@ -27,6 +29,7 @@ class Session:
         self.stopping = False
         self.restarting = False
         self.question: str | None = None  # the line on which the script seems to wait for input
+        self.is_quiet = False  # for so long that it may be in an input() with no prompt
         self.repeat_note: Span | None = None
         self.exchanges: list[tuple[str, int | Evaluation]] = []  # with the request, till answered
         self._earlier: History | None = None
@@ -140,14 +143,16 @@ class Session:
             controls.send_input(text + "\n")
 
     def poll(self) -> bool:
-        """Notices a script that has fallen silent after a question. True if that is news."""
+        """Notices a script that has fallen silent. True if that is news."""
         history, now = self.view.history, time.monotonic()
         if history.version != self._heard[0]:
             self._heard = (history.version, now)
-        silent = now - self._heard[1] >= SILENCE_S
-        busy = not self.is_over and self.view.state.pause is None
-        before, self.question = self.question, history.open_line() if silent and busy else None
-        return self.question != before
+        state, before = self.view.state, (self.question, self.is_quiet)
+        silence_s = 0.0 if self.is_over or state.pause else now - self._heard[1]
+        self.question = history.open_line() if silence_s >= SILENCE_S else None
+        step_s = 1 / state.steps_per_s if state.steps_per_s else 0.0
+        self.is_quiet = silence_s >= max(QUIET_S, QUIET_STEPS * step_s)
+        return (self.question, self.is_quiet) != before
 
     def advance(self) -> None:
         self.view.advance()

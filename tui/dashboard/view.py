@@ -75,6 +75,7 @@ class View:
             news = [finding for finding in self.findings if finding.id not in self._seen]
             self._seen.update(finding.id for finding in news)
             if news:
+                self.cursor = None if self.state.pause else self.cursor
                 self._spotlight(news[0])
 
     @property

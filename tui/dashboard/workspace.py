@@ -30,6 +30,8 @@ from .widgets.panel import Panel
 
 WIDE_CELLS = 150  # from here on there is room for six charts
 TALL_ROWS = 32  # and from here on, for a legend in each
+NOTE_CELLS = 18  # a note beside the tabs is cut to this before their titles are
+TAB_STYLES = ((True, 99), (False, 99), (False, 3))  # with a number or not, and how many letters
 LEGEND_SHARE = 0.45  # of the header's width
 
 
@@ -184,17 +186,15 @@ class Workspace(Vertical):
     def _tab_items(self, width: int) -> tuple[list[Item], list[Item]]:
         page, pages = self.charts.pages
         more: Line = [(" c", "key"), (f" charts {page}/{pages} ", "muted")]
-        right: list[Item] = []
-        if self.tab.note:
-            right.append(([(tail(self.tab.note, width // 2) + " ", "accent")], None))
-        if pages > 1 and not self.alone:
-            right.append((more, partial(self.turn_charts, 1)))
-        for numbered, letters in ((True, 99), (False, 99), (False, 3)):
+        paging: list[Item] = [(more, partial(self.turn_charts, 1))] * (pages > 1 and not self.alone)
+        note = self.tab.note
+        for numbered, letters in TAB_STYLES:
             left = [self._tab_item(pane, numbered, letters) for pane in self.tabs]
-            for ends in (right, right[:1]):
-                if sum(width_of(line) for line, _ in left + ends) <= width:
-                    return left, ends
-        return left, right[:1]
+            room = width - sum(width_of(line) for line, _ in left)
+            if room >= (len(note) + 1 + width_of(more) if numbered else min(len(note), NOTE_CELLS)):
+                break
+        noted: Line = [(tail(note, room - 1) + " ", "accent")] if note else []
+        return left, [(noted, None), *(paging if width_of(noted + more) <= room else [])]
 
     def _tab_item(self, pane: Pane, numbered: bool, letters: int) -> Item:
         number = [(f" {self.tabs.index(pane) + 1}", "muted")] if numbered else []

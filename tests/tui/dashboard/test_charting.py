@@ -70,6 +70,11 @@ def test_a_spike_reaches_the_top_row(smooth):
     assert [x for x, glyph in enumerate(top[3:]) if glyph != " "] == [13]
 
 
+def test_rounding_noise_is_drawn_flat():
+    rows = drawn([0.4999998, 0.4999991, 0.4999996, 0.4999993])
+    assert [row[:3] for row in rows if row.strip()] == ["0.5"]
+
+
 def test_smoothing_flattens_noise():
     noisy = trace([float(step % 2) for step in range(60)])
     rows = Chart([noisy], Look(0, 59, smooth=True), 32, 9).lines()

@@ -2,7 +2,7 @@
 
 import math
 
-from engine.records.loop import Logged, SkippedStep
+from engine.records.loop import Logged, SkippedStep, Step
 from engine.records.run import Unchecked
 from tests.support.dashboard import FakeRun, watching
 
@@ -128,6 +128,19 @@ async def test_tracks_overlay_with_a_legend_or_show_singly():
         await user.sees("track actor", "loss  0.2 ", "head.weight")
         assert "critic" not in user.text() and "body.0.weight" not in user.text()
         assert run.calls == [("next_step", 1)]
+
+
+async def test_of_many_tracks_the_charts_show_those_near_the_cursor():
+    run = FakeRun(tracks=[f"try{n}." for n in range(12)])
+    for step in range(12):
+        run.feed(Step(step=step, track=step, track_step=0, loss=step, grad_norm=1, delta_norm=1))
+    async with watching(run) as user:
+        await user.sees("+4 more", "◇ 11", panel=chart(user, "loss"))
+        await user.press("tab", "z")
+        await user.sees("try4.")
+        assert "try0." not in user.text()
+        await user.answer("g", "1")
+        await user.sees("try0.", "try1.")
 
 
 async def test_ranks_show_together_or_singly():

@@ -35,7 +35,7 @@ async def test_the_table_sorts_filters_and_folds():
         await user.click_on("name")
         assert listed(user) == sorted(NAMES)
         await user.press("slash", *"y*w")
-        await user.sees("matches 2 of 4")
+        await user.sees("/y*w: 2 of 4")
         await user.press("enter")
         assert listed(user) == ["body.0.weight", "body.1.weight"]
         await user.press("escape", "v")

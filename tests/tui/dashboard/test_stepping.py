@@ -178,6 +178,12 @@ async def test_a_script_that_asks_for_input_can_be_answered():
         assert run.calls == [*typed, ("next_microbatch",)]
 
 
+async def test_a_long_silence_points_to_the_input_key(monkeypatch):
+    monkeypatch.setattr("tui.dashboard.session.QUIET_S", 0)
+    async with watching(FakeRun()) as user:
+        await user.sees("If it wants input, press i")
+
+
 async def test_a_recording_has_no_controls():
     run = FakeRun(5)
     async with watching(run, live=False) as user:

@@ -19,7 +19,7 @@ CELLS_A_TICK = 7
 MAX_TICKS = 10
 SMOOTHING_SHARE = 0.04  # of the points on screen: the time constant of the moving average
 MIN_SMOOTHING_POINTS = 3
-MIN_LEGEND_NAME = 6
+MIN_LEGEND_NAME = 9
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,9 @@ class Chart:
             if len(data) > 1 or len(points) == 1:
                 self._tag(points, trace.symbol, (index + 1) / (len(data) + 1))
         for step in look.skipped:
-            self._cells[0][self.column(step)] = (SKIPPED, "warning bold")
+            x = self.column(step)  # in the highest free cell, so that it hides no spike
+            free = (cells for cells in self._cells if cells[x][0] in (" ", SKIPPED))
+            next(free, self._cells[-1])[x] = (SKIPPED, "warning bold")
         for point in (point for trace in data for point in trace.points if point.non_finite):
             self._cells[0][self.column(point.step)] = (BAD, "error bold")
 

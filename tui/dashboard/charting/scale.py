@@ -3,10 +3,11 @@
 import math
 from collections.abc import Callable, Iterable
 
+from ..numbers import is_flat
 from .braille import DOTS_DOWN
 
 ROWS_A_LABEL = 3
-MAX_LABEL_DIGITS = 7  # what float32 can tell apart
+MAX_LABEL_DIGITS = 6  # enough for the narrowest range that is not drawn flat
 
 
 class Scale:
@@ -20,6 +21,8 @@ class Scale:
         self._has_floor = log and bool(finite) and self._least <= 0
         placed = [value for value in finite if value > 0] if log else finite
         self._ends = (min(placed), max(placed)) if placed else None
+        if self._ends and is_flat(*self._ends):
+            self._ends = (self._ends[1], self._ends[1])
         self._top = rows * DOTS_DOWN - 1
         self._bottom = DOTS_DOWN if self._has_floor and rows > 1 else 0
         self._low, self._high = map(self._warp, self._ends or (1.0, 1.0))
@@ -53,7 +56,7 @@ class Scale:
             share = (middle - self._bottom) / (self._top - self._bottom)
             warped = self._low + share * (self._high - self._low)
             values[row] = 10**warped if self._log else warped * 2
-        for digits in range(2, MAX_LABEL_DIGITS + 1):
+        for digits in range(2 if len(values) > 1 else 3, MAX_LABEL_DIGITS + 1):
             texts = {row: text(value, digits) for row, value in values.items()}
             if len(set(texts.values())) == len(texts):
                 break

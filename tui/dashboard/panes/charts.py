@@ -8,6 +8,8 @@ from textual import events
 from textual.app import ComposeResult
 from textual.containers import Grid
 
+from engine.runner.history import Point
+
 from .. import metrics
 from ..charting.braille import DOTS_ACROSS
 from ..charting.chart import SKIPPED, Chart, Look, Trace, legend
@@ -19,7 +21,7 @@ from ..widgets.panel import Panel, framed
 
 MAX_CHARTS = 6
 POINTS_A_CELL = 2 * DOTS_ACROSS  # buckets come in powers of two: this leaves no dot without one
-ROWS_A_LEGEND_ROW = 6
+ROWS_A_LEGEND_ROW = 5
 WHEEL_ZOOM = 1.5
 
 
@@ -56,13 +58,23 @@ class ChartBox:
     def draw(self, subject: Subject, width: int, height: int, focused: bool = False) -> list[Line]:
         view, inner = self._view, width - 2
         window = None if subject.has_own_axis else view.window()
-        traced = (subject, view.frame, view.track, view.rank, window, width)
+        traced = (
+            subject,
+            view.frame,
+            view.track,
+            view.rank,
+            window,
+            width,
+            self._left_out and view.cursor,
+        )
         if traced != self._traced:
             self._traced = traced
             self._series, self._left_out = metrics.series_of(view, subject)
             first, last = window or (None, None)
             self._traces = [s.trace(inner * POINTS_A_CELL, first, last) for s in self._series]
-        values = [self._value(subject, series) for series in self._series]
+        at = None if subject.has_own_axis else view.cursor
+        points = [series.history.value(series.key, at) for series in self._series]
+        values = [self._value(subject, *pair) for pair in zip(self._series, points, strict=True)]
         title: Line = [(subject.title, "bold")]
         key: list[Line] = []
         if len(values) > 1:
@@ -74,8 +86,11 @@ class ChartBox:
             ]
             whole = joined([title, *shown])
             if not any(value in line for line in key for value in values):
-                # The legend had no room for values. A non-finite one matters most.
-                worst = next((entry for entry in shown if "error" in entry[-1][1]), shown[0])
+                # The legend had no room for values. Show a non-finite one, or else the newest.
+                weights = [
+                    (not math.isfinite(p.value), p.step) if p else (False, -1) for p in points
+                ]
+                worst = shown[max(range(len(shown)), key=weights.__getitem__)]
                 title = whole if width_of(whole) <= inner - 2 else joined([title, worst], " ")
         elif values:
             title = joined([title, [values[0]]])
@@ -100,7 +115,7 @@ class ChartBox:
             "log": log,
             "smooth": smooth,
         }
-        note = joined(([(text, "muted")] for text, holds in notes.items() if holds), " ")
+        note = joined(([(text, "muted")] for text, holds in notes.items() if holds), " · ")
         body = key + self.chart.lines(None if subject.has_own_axis else view.cursor)
         axis = self.chart.axis()
         return framed(body, width, height, title, note=note, bottom=axis, focused=focused)
@@ -114,12 +129,9 @@ class ChartBox:
         flags = [(finding.step, mark(finding)) for finding in reversed(self._view.findings)]
         return Look(*window, log, smooth, subject.text, skipped, flags)
 
-    def _value(self, subject: Subject, series: Series) -> Span:
-        point = series.history.value(
-            series.key, None if subject.has_own_axis else self._view.cursor
-        )
+    def _value(self, subject: Subject, series: Series, point: Point | None) -> Span:
         if point is None or not math.isfinite(point.value):
-            return figure(point and point.value)
+            return figure(point.value if point else None)
         sign = metrics.is_approximate(self._view, series)
         return sign + subject.text(point.value, 3), "italic" if sign else "bold"
 

@@ -33,7 +33,13 @@ class Header(Panel):
 
     def inputs(self) -> Hashable:
         session, view = self._session, self._view
-        doing = (session.quitting, session.stopping, session.restarting, session.question)
+        doing = (
+            session.quitting,
+            session.stopping,
+            session.restarting,
+            session.question,
+            session.is_quiet,
+        )
         return view.stamp, view.window(), view.message, doing, session.repeat_note, *self.legend
 
     def draw(self, width: int, height: int) -> list[Line]:
@@ -53,7 +59,7 @@ class Header(Panel):
         counts = [*self._counts(), (" ", "")]
         # Each part has the turn at which it goes when room is short. Those at 0 never go.
         parts: list[tuple[int, Line]] = [
-            (1, [(tail(_script(state), SCRIPT_CELLS), "bold")]),
+            (1, [(tail(_script(state), max(SCRIPT_CELLS, width // 3)), "bold")]),
             (2, [(_devices(state.devices), "muted")]),
             (0, [(f" {word} ", f"{role} badge")]),
             (0, [(f"step {state.step or 0}", "bold")]),
@@ -131,6 +137,8 @@ class Header(Panel):
             return self._pause(state.pause)
         if state.end:
             return [(_ending(state.end), "error" if state.state == "failed" else "muted")]
+        if self._session.is_quiet:
+            return [("No news from the script for a while. If it wants input, press i.", "muted")]
         if state.state == "starting":
             return [("Starting: waiting for the script's first backward pass…", "muted")]
         following = self._session.controls is None and not self._view.ended
@@ -145,7 +153,9 @@ class Header(Panel):
             "script": "At engine.pause",
         }
         parts = [[(points[pause.point], "")]]
-        if pause.reason:
+        if pause.reason == "finding":
+            parts.append([("paused on a finding", "")])
+        elif pause.reason:
             parts.append([(pause.reason, "")])
         backwards = view.history.microbatches(pause.rank)
         if pause.point == "backward" and backwards:
@@ -200,7 +210,7 @@ def _progress(state: RunState) -> str:
 
 def _ending(end: RunEnded) -> str:
     if end.status == "completed":
-        return f"The script ran to its end in {duration(end.duration_s)}."
+        return "The script ran to its end."
     if end.status == "stopped":
         return f"Stopped: {end.message}" if end.message else "The script was stopped."
     how = f"was killed by {end.signal}" if end.signal else f"exited with status {end.exit_code}"

@@ -202,7 +202,12 @@ def _pictures(tensor: TensorView, width: int, height: int) -> list[Line]:
     cells = heat_map(tensor.heat, right - 2, height - 2)
     heading: Line = [("heat map", "bold"), ("  " + shape(tensor.shape), "muted")]
     blocks = [
-        (framed(bars, left, height, title, note=sampled, bottom=ends), left),
+        (
+            framed(
+                bars, left, height, title, note=sampled, bottom=ends if tensor.histogram else None
+            ),
+            left,
+        ),
         (framed(cells, right, height, heading, note=sampled, bottom=key), right),
     ]
     return beside(blocks, height)

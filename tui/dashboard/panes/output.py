@@ -13,7 +13,7 @@ from .pane import Pane
 
 class Output(Pane):
     TITLE = "Output"
-    HINTS = (("i", "type to the script"),)
+    HINTS = (("z", "full screen"), ("i", "type to the script"))
 
     def __init__(self, view: View) -> None:
         super().__init__(view)
@@ -48,7 +48,7 @@ class Output(Pane):
             self.top, rows = last_top, rows[-height:]
         visible = self.visible_range(last_top + height, height)
         if not self._follows:
-            self.note = "End follows the output"
+            self.note = "End: follow again"
             rows = [row for index in visible if index < len(lines) for row in rows_of(index)]
         return self.with_scrollbar(rows[:height], width)
 

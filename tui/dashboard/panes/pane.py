@@ -12,7 +12,7 @@ Row = Line | Callable[[], Line]  # a function is called only if its row is on th
 
 class Pane(Scroller):
     TITLE: ClassVar[str]
-    HINTS: ClassVar[tuple[tuple[str, str], ...]] = ()  # its own keys, for the footer
+    HINTS: ClassVar[tuple[tuple[str, str], ...]] = (("z", "full screen"),)  # for the footer
 
     def __init__(self, view: View) -> None:
         super().__init__()

@@ -104,7 +104,7 @@ class Parameters(Pane):
             max((len(text) for text in {_shape(e) for e in self.rows[:200]}), default=0),
             max((len(self._state(e)[0]) for e in self.rows if e.findings), default=0),
         )
-        found = f"/{self.pattern} matches {len(entries):,} of {len(self._all):,}"
+        found = f"/{self.pattern}: {len(entries):,} of {len(self._all):,}"
         steps = (entry.param.step for entry in self._all if entry.param)
         self._step = max((step for step in steps if step is not None), default=None)
         self.note_origin(self._step, found if self.pattern else "")

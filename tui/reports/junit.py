@@ -5,7 +5,10 @@ from collections.abc import Callable
 from pathlib import Path
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from engine.records.run import Finding, RunEnded
+from engine.records.autograd import GradientChecked
+from engine.records.base import Record
+from engine.records.run import Finding, Hello, RunEnded
+from engine.records.updates import Twin
 from engine.rules import RULES
 
 from ..text import clean, location
@@ -20,6 +23,23 @@ class JUnit(Document):
     def __init__(self, path: Path, fail_on: str, warn: Callable[[str], None]) -> None:
         super().__init__(path, warn)
         self._failing = FAILING[fail_on]
+        self._idle = {  # rules that have had nothing to judge yet, and why
+            "wrong-backward": "no custom function was checked: see --gradcheck",
+            "twin-mismatch": "no twins were declared",
+            "rank-divergence": "this process saw one rank",
+        }
+        self._ranks: set[int] = set()
+
+    def __call__(self, record: Record) -> None:
+        if isinstance(record, GradientChecked):
+            self._idle.pop("wrong-backward", None)
+        elif isinstance(record, Twin) and record.declared:
+            self._idle.pop("twin-mismatch", None)
+        elif isinstance(record, Hello):
+            self._ranks.add(record.rank)
+            if len(self._ranks) > 1:
+                self._idle.pop("rank-divergence", None)
+        super().__call__(record)
 
     def _text(self, end: RunEnded) -> str:
         start, findings = self._outcome.start, self._outcome.findings
@@ -34,6 +54,8 @@ class JUnit(Document):
             case = _case(suite, rule)
             if start and f"{rule}:*" in start.ignores:
                 SubElement(case, "skipped", message="ignored")
+            elif rule in self._idle:
+                SubElement(case, "skipped", message=self._idle[rule])
             elif not (end.backward_calls or end.optimizer_steps):
                 SubElement(case, "skipped", message="no training seen")
         for text in map(clean, self._outcome.unchecked):

@@ -3,9 +3,8 @@
 from .model import History
 from .output import OutputLine
 from .parameters import ParamPoint, ParamRow
-from .points import Metric, SeriesKey
+from .points import Bucket, Metric, Point, SeriesKey
 from .progress import RunState
-from .series import Bucket, Point
 
 __all__ = [
     "Bucket",

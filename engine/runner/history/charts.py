@@ -2,7 +2,7 @@
 
 from ...records.base import Record
 from .points import Key, SeriesKey, samples
-from .series import FIRST, Series, unpacked
+from .series import Series
 
 MAX_A_METRIC = 64  # series of one metric on one rank: more than a legend can show
 MAX_LOGGED = 256
@@ -22,9 +22,11 @@ class Charts:
 
     def add_packed(self, key: Key, packed: bytes) -> None:
         """Takes buckets from a recording's summary."""
+        from .buckets import FIRST, LAST, unpacked
+
         rows = unpacked(packed)
         if len(rows) and (series := self.series.get(key) or self._admit(key, int(rows[0, FIRST]))):
-            series.add_rows(rows)
+            series.add_rows(rows, int(rows[:, LAST].max()))
 
     def _admit(self, key: Key, step: int) -> Series | None:
         metric, rank = key[:2]

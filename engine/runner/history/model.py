@@ -3,9 +3,7 @@
 import math
 import threading
 from collections.abc import Iterable
-from typing import Any, Protocol
-
-import numpy as np
+from typing import TYPE_CHECKING, Any, Protocol
 
 from ...records.autograd import SavedTensors
 from ...records.base import Record
@@ -16,11 +14,13 @@ from ...records.run import Finding
 from ...records.updates import Twin, UpdateChecked
 from .output import OutputLine
 from .parameters import ParamPoint, ParamRow, table, trail
-from .points import Key, Metric, SeriesKey
+from .points import Bucket, Key, Metric, Point, SeriesKey
 from .progress import Progress, RunState
-from .series import FIRST, LAST, NO_ROWS, Bucket, Point, Rows, at_most, buckets_of, overlapping
 from .store import Store
 from .timelines import Entry
+
+if TYPE_CHECKING:
+    from .buckets import Rows
 
 MAX_NOTICES = 50
 LOOKBACK_STEPS = 1_024  # for columns, of which a long recording holds few
@@ -121,16 +121,21 @@ class History:
         self, key: SeriesKey, columns: int, first: int | None = None, last: int | None = None
     ) -> list[Bucket]:
         """At most `columns` (two or more), covering steps `first` to `last`."""
+        from .buckets import FIRST, LAST, at_most, buckets_of, joined, overlapping
+
+        def rows_in(stores: list[Store], end: float) -> "Rows":
+            found = (store.charts.series.get(key) for store in stores)
+            return overlapping(joined(series.rows() for series in found if series), low, end)
+
         low, high = -math.inf if first is None else first, math.inf if last is None else last
         with self._lock:
-            rows = overlapping(_rows(self._store, key), low, high)
+            rows = rows_in([self._store], high)
         blurred = rows[rows[:, LAST] > rows[:, FIRST]]
         if len(blurred) and len(rows) < columns and key.metric != "paired_twin":
             end = min(high, blurred[:, LAST].max())
-            if stores := self._archived(int(max(low, rows[0, FIRST])), int(end), key.rank):
-                exact = overlapping(np.concatenate([_rows(s, key) for s in stores]), low, end)
-                if len(exact):
-                    rows = np.concatenate([exact, rows[rows[:, FIRST] > end]])
+            exact = rows_in(self._archived(int(max(low, rows[0, FIRST])), int(end), key.rank), end)
+            if len(exact):
+                rows = joined([exact, rows[rows[:, FIRST] > end]])
         return buckets_of(at_most(rows, max(columns, 2)))
 
     def value(self, key: SeriesKey, step: int | None = None) -> Point | None:
@@ -248,11 +253,6 @@ class History:
 
 def _age(entry: Entry) -> tuple[int, int]:
     return entry.step, entry.order
-
-
-def _rows(store: Store, key: Key) -> Rows:
-    series = store.charts.series.get(key)
-    return series.rows() if series else NO_ROWS
 
 
 def _point(store: Store, key: Key, step: int | None) -> Point | None:

@@ -3,7 +3,8 @@
 import math
 
 from .model import History
-from .series import OLD_BUCKETS, RECENT_POINTS, Bucket
+from .points import Bucket
+from .series import OLD_BUCKETS, RECENT_POINTS
 
 RTOL = 1e-5  # a few float32 roundings: other data or other weights differ by far more
 ATOL = 1e-8

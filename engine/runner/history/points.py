@@ -36,6 +36,22 @@ class SeriesKey(NamedTuple):
     name: str = ""
 
 
+class Point(NamedTuple):
+    step: int
+    value: float  # may be NaN or Inf
+
+
+class Bucket(NamedTuple):
+    """Steps `first` to `last`. The figures are over the finite values, and None without any."""
+
+    first: int
+    last: int
+    low: float | None
+    high: float | None
+    mean: float | None
+    non_finite: Point | None  # the first NaN or Inf
+
+
 # Plain tuples hash like `SeriesKey`, and cost a fifth as much to make.
 Key = tuple[str, int, int | None, str]
 Sample = tuple[Key, int, float | None]

@@ -17,6 +17,7 @@ from .progress import Progress
 from .timelines import Timelines
 
 MAX_RANKS = 1_024
+MAX_CHECKED_GROUPS = 4_096
 PART_BYTES = 300  # a small nested value, as objects in memory
 
 
@@ -84,7 +85,7 @@ class Store:
         elif isinstance(record, ManualUpdate):
             self._file_columns(record, "manual")
         elif isinstance(record, UpdateChecked):
-            add(("check", rank, record.track), record.step, record, PART_BYTES * len(record.groups))
+            self._file_check(record)
         elif isinstance(record, Twin):
             size = PART_BYTES * len(record.worst) + 36 * len(record.params)
             add(("twin", rank, record.name), record.step, record, size)
@@ -94,6 +95,15 @@ class Store:
         else:
             self.names[rank].observe(record)
             self.notes.feed(record)
+
+    def _file_check(self, check: UpdateChecked) -> None:
+        """A check may cover only some groups. The others keep their last verdict."""
+        key = "check", check.rank, check.track
+        if earlier := self.timelines.latest(key):
+            groups = {group.group: group for group in (*earlier.item.groups, *check.groups)}
+            if len(check.groups) < len(groups) <= MAX_CHECKED_GROUPS:
+                check = replace(check, groups=[groups[number] for number in sorted(groups)])
+        self.timelines.add(key, check.step, check, PART_BYTES * len(check.groups))
 
     def _file_columns(self, record: Backward | Step | ManualUpdate, name: object) -> None:
         if record.params:

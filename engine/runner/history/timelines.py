@@ -81,6 +81,9 @@ class Timelines:
         self._total_bytes += size - self._sizes[key]
         self._sizes[key] = size
 
+    def latest(self, key: TimelineKey) -> Entry | None:
+        return self._lines[key][-1] if key in self._lines else None
+
     def lines(self, kind: str, rank: int) -> Iterator[tuple[Hashable, list[Entry]]]:
         for (its_kind, its_rank, name), line in self._lines.items():
             if its_kind == kind and its_rank == rank:

@@ -67,7 +67,7 @@ class SeriesRows(Struct, frozen=True, array_like=True):
     rank: int
     track: int | None
     name: str
-    rows: bytes  # nine little-endian doubles a bucket, as in `history.series`
+    rows: bytes  # nine little-endian doubles a bucket, as in `history.buckets`
 
 
 class Summary(Struct, frozen=True, kw_only=True):

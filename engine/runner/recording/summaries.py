@@ -14,7 +14,6 @@ from ...records.loop import Params, Track
 from ...records.run import Finding, Hello, RunEnded, RunStarted, Source, Unchecked
 from ...records.updates import Twin, UpdateChecked
 from ..history.charts import Charts
-from ..history.series import at_most
 from .format import MAX_FRAME_BYTES, FrameKind, SeriesRows, Span, Summary, frame
 from .thinning import Columnar, stream_of
 
@@ -104,6 +103,8 @@ class Digest:
                 self._mark(kind, identity, place)
 
     def summary(self, offset: int, earlier: list[Span]) -> Summary:
+        from ..history.buckets import at_most
+
         series = []
         share = MAX_ROWS // max(len(self._charts.series), 1)
         for key, known in self._charts.series.items():

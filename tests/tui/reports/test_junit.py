@@ -3,7 +3,9 @@ from xml.etree import ElementTree
 import pytest
 from msgspec.structs import replace
 
-from engine.records.run import Unchecked
+from engine.records.autograd import GradientChecked
+from engine.records.run import Hello, Unchecked
+from engine.records.updates import Twin
 from engine.rules import RULES
 from tests.support.runs import END, START, finding
 from tui.reports.junit import JUnit
@@ -17,7 +19,13 @@ def suite_of(tmp_path, *records, fail_on="error", start=START, end=END):
 
 
 def test_a_healthy_run_passes_every_rule(tmp_path):
-    suite = suite_of(tmp_path, finding(), finding(withdrawn=True))
+    judged = [
+        Twin(name="t", step=0, max_abs_diff=0.0),
+        GradientChecked(step=0, function="F", passed=True, explicit=True),
+        *(Hello(rank=rank, pid=1) for rank in (0, 1)),
+    ]
+    assert suite_of(tmp_path).find("testcase[@name='twin-mismatch']/skipped") is not None
+    suite = suite_of(tmp_path, *judged, finding(), finding(withdrawn=True))
     assert [case.get("name") for case in suite] == ["script", *(rule.name for rule in RULES)]
     assert not any(len(case) for case in suite)
     assert (suite.get("tests"), suite.get("failures")) == (str(len(suite)), "0")

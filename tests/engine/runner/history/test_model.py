@@ -144,3 +144,10 @@ def test_reading_while_another_thread_feeds():
             row.step is None or row.grad_norm == row.step + row.id for row in history.parameters()
         )
     assert history.state().step == 9_999
+
+
+def test_a_group_left_out_of_a_check_keeps_its_verdict():
+    groups = [GroupCheck(group=1, state="mismatch"), GroupCheck(group=0, state="checked")]
+    history = history_of(UpdateChecked(step=n, track=0, groups=[groups[n]]) for n in (0, 1))
+    assert history.update_checks()[0].groups == groups[::-1]
+    assert history.update_checks(0)[0].groups == groups[:1]

@@ -51,6 +51,8 @@ def load_config(*folders: Path) -> Config:
                 continue  # a slip in a file that says nothing to us is no reason not to run
             if isinstance(tools, dict) and "tui" in tools:
                 return _from_table(tools["tui"], f"{path}: [tool.tui]")
+            if isinstance(tools, dict) and "torch-tui" in tools:
+                return Config(warning=f"{path}: rename [tool.torch-tui] to [tool.tui] to use it")
     return Config()
 
 

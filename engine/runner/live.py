@@ -50,7 +50,7 @@ class LiveRun:
         self.hung_up = False
         self._streams = streams
         self._console = console
-        self._detached = False
+        self._detached = self._swept = False
         self._ending = Ending()
         self._abandoned_at: float | None = None
         self._requests = itertools.count(1)
@@ -134,9 +134,8 @@ class LiveRun:
         self._post(partial(self._streams.type, text.encode(errors="replace")))
 
     def stop(self, reason: str = BY_THE_USER) -> None:
-        if self.exited:
-            return
-        self._ending.stop_reason = self.stop_reason or reason
+        if not self.exited:
+            self._ending.stop_reason = self.stop_reason or reason
         self._stepper.stopping = True
         ask = partial(self._post, partial(self._probes.stop, Stop(self.stop_reason)))
         self._shutdown.begin(ask if self._probes.ranks.connected else None)
@@ -146,7 +145,7 @@ class LiveRun:
         if not self.exited:
             self._ending.interrupted = True
             self._ending.stop_reason = self.stop_reason or "interrupted"
-            self._shutdown.begin(None)
+        self._shutdown.begin(None)
 
     def forward(self, number: int) -> None:
         if self.exited:
@@ -184,9 +183,14 @@ class LiveRun:
             self._wake_write.send(b"!")
 
     def _await_exit(self) -> None:
-        self._process.wait()
-        self._shutdown.ended()
-        self._post(lambda: None)
+        try:
+            code, ranks = self._process.wait(), self._probes.ranks
+            # After a normal end, its background children stay, as they would under python.
+            cut_short = self.stop_reason or code < 0 or (code and ranks.distributed)
+            self._shutdown.script_exited(sweep=bool(cut_short))
+        finally:
+            self._swept = True
+            self._post(lambda: None)
 
     def _serve(self) -> None:
         try:
@@ -195,13 +199,11 @@ class LiveRun:
             for channel in self._streams.channels:
                 self._selector.register(channel.fd, selectors.EVENT_READ, channel)
             next_tick = 0.0
-            while not self.exited:
+            while not self._swept:
                 self._round(TICK_S)
                 if time.monotonic() >= next_tick:
                     next_tick = time.monotonic() + TICK_S
                     self._tick()
-            if self.stop_reason or self._process.returncode < 0 or self._probes.ranks.abandoned():
-                self._tree.sweep()
             for _ in range(LAST_ROUNDS):
                 all_closed = all(channel.closed for channel in self._streams.channels)
                 if not self._round(0 if all_closed else LAST_WAIT_S):
@@ -256,7 +258,7 @@ class LiveRun:
         self._tree.forget_dead()
         if self._detached:
             self._streams.type(END_OF_INPUT)  # nobody is left to answer an `input()`
-        if self.stop_reason:
+        if self.stop_reason or self.exited:
             return
         if self._console.reader_gone and not self.hung_up:
             self.stop("its output was closed")
@@ -274,12 +276,12 @@ class LiveRun:
     def _react(self, record: Record) -> None:
         if isinstance(record, Finding):
             fatal = record.severity in self.plan.stop_on and not record.withdrawn
-            if fatal and not self.stop_reason:
+            if fatal and not self._stepper.stopping:
                 self.stop(f"--fail-fast, at {record.rule}")
         elif isinstance(record, Stopping):
             self._ending.probe_stop_reason = record.reason
             if self._probes.all_stopping(record.rank):
-                self._shutdown.answered()
+                self._shutdown.answered = True
         self._stepper.observe(record)
 
     def _run_started(self) -> RunStarted:

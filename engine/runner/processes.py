@@ -3,14 +3,11 @@
 import os
 import signal
 import subprocess
-import time
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 PROC = Path("/proc")
-SWEEP_PATIENCE_S = 2.0
-SWEEP_POLL_S = 0.02
 _EXIT_CODE_FIELD = 49  # of /proc/PID/stat, counted from the state
 
 
@@ -58,14 +55,6 @@ class ProcessTree:
         self.refresh()
         for group in list(self._groups):
             signal_group(group, number)
-
-    def sweep(self) -> None:
-        """End whatever is left."""
-        for number in (signal.SIGTERM, signal.SIGKILL):
-            self.send(number)
-            deadline = time.monotonic() + SWEEP_PATIENCE_S
-            while self.refresh() and time.monotonic() < deadline:
-                time.sleep(SWEEP_POLL_S)
 
     def written_bytes(self) -> int:
         """How much its members have written to storage; 0 where the system does not say."""

@@ -43,14 +43,11 @@ class Ranks:
     def __init__(self) -> None:
         self.connected: dict[int, Rank] = {}
         self.first: Rank | None = None  # the lowest: its counts are the run's
+        self.distributed = False
         self._used: set[int] = set()
         self._departed: list[Rank] = []
         given = os.environ.get("RANK", "")  # by a torchrun that started us
         self._lowest = int(given) if given.isdecimal() else 0
-
-    @property
-    def distributed(self) -> bool:
-        return any(rank.distributed for rank in (*self.connected.values(), *self._departed))
 
     def join(self, hello: Hello) -> Rank:
         if hello.distributed and hello.rank not in self.connected:
@@ -62,6 +59,7 @@ class Ranks:
         if number in self._used:  # torchrun has restarted its workers
             self._departed.clear()
         self._used.add(number)
+        self.distributed |= hello.distributed
         if self.first and number == self.first.number:
             rank.backward_calls = self.first.backward_calls
             rank.optimizer_steps = self.first.optimizer_steps

@@ -46,5 +46,9 @@ def test_a_slip_is_refused_with_its_file_and_a_suggestion(tmp_path, line, expect
     assert expected in refusal.value.message and str(tmp_path) in refusal.value.message
 
 
+def test_a_table_under_the_distributions_name_is_pointed_out(tmp_path):
+    assert "to [tool.tui]" in load(tmp_path, "[tool.torch-tui]").warning
+
+
 def test_a_file_that_is_not_utf_8_is_said_to_be_unread(tmp_path):
     assert "UTF-8" in load(tmp_path, TABLE, "utf-16").warning

@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from .errors import Refusal, closest
@@ -14,6 +15,13 @@ import sys, torch
 cuda = sys.argv[1] == "cuda"
 print(torch.cuda.device_count() if cuda else int(torch.backends.mps.is_available()))
 """
+
+
+def working_folder() -> Path:
+    try:
+        return Path.cwd()
+    except FileNotFoundError:
+        raise Refusal("the working folder no longer exists") from None
 
 
 def find_script(target: str) -> str:
@@ -94,4 +102,7 @@ def _check_writable(option: str, path: str) -> None:
 
 def on_terminal() -> bool:
     """The dashboard reads keys from stdin, and draws on the terminal of stdout and stderr."""
+    with suppress(OSError):
+        if os.tcgetpgrp(0) not in (0, os.getpgrp()):  # started with `&`: reading would suspend us
+            return False
     return all(map(os.isatty, (0, 1, 2))) and os.environ.get("TERM") != "dumb"

@@ -62,6 +62,7 @@ def command(ctx: click.Context, script: str | None, module: str | None, **option
 
     The script's own arguments go after --, as in: tui run train.py --play -- --lr 3e-4
     """
+    folder = preflight.working_folder()
     if module is not None:
         typed = target = ["-m", module]
     elif script is not None:
@@ -70,7 +71,7 @@ def command(ctx: click.Context, script: str | None, module: str | None, **option
         raise Refusal("give a script, a scenario or -m MODULE. To try one: tui run accum")
     path = None if module is not None else target[0]
     own_folder = [Path(script).resolve().parent] if script and typed == target else []
-    config = load_config(Path.cwd(), *own_folder)
+    config = load_config(folder, *own_folder)
     ignores = [parse_ignore(text, "--ignore") for text in options["ignore"]]
     fail_on = options["fail_on"] or config.fail_on
     first_go = _first_go(options)

@@ -27,6 +27,8 @@ def plain(value: Any) -> Any:
     """As JSON can hold it: with every field of a record, and non-finite numbers as strings."""
     if isinstance(value, float):
         return value if math.isfinite(value) else str(value)
+    if isinstance(value, str):  # a path that is not UTF-8 holds surrogates, which parsers refuse
+        return value.encode(errors="backslashreplace").decode()
     if isinstance(value, list):
         return [plain(item) for item in value]
     if isinstance(value, Struct):

@@ -6,7 +6,7 @@ from typing import Any
 from engine.records.run import RunEnded
 
 from .document import Document
-from .jsonl import finding_fields
+from .jsonl import finding_fields, plain
 
 VERSION = 1
 
@@ -26,7 +26,7 @@ class Report(Document):
             "exit_code": end.exit_code,
             "signal": end.signal,
             "message": end.message,
-            "argv": start.argv if start else None,
+            "argv": plain(start.argv) if start else None,
             "seed": start.seed if start else None,
             "duration_s": round(end.duration_s, 3),
             "backward_calls": end.backward_calls,

@@ -1,7 +1,9 @@
 """A live run driven as the dashboard drives it."""
 
+import itertools
 import os
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -13,6 +15,7 @@ from engine.runner import live, shutdown
 from engine.runner.console import Console
 from engine.runner.live import LiveRun
 from engine.runner.plan import RunPlan
+from engine.runner.processes import ProcessTree
 from engine.runner.streams import Streams
 from tests.support.processes import PATIENCE_S, Workspace, alive, wait_until
 
@@ -135,6 +138,29 @@ def test_a_stop_that_hangs_escalates_by_itself(watch, monkeypatch):
     watched.run.stop()
     assert (watched.end().status, watched.end().signal) == ("stopped", "SIGKILL")
     assert not alive(int(watched.output()))
+
+
+def test_a_script_that_is_still_saving_is_given_more_time(watch, monkeypatch):
+    readings = itertools.count(step=2 * shutdown.SAVING_BYTES)
+
+    def written_bytes(tree):
+        if (total := next(readings)) > 20 * shutdown.SAVING_BYTES:
+            Path("saved").touch()
+            wait_until(lambda: watched.run.exited)
+        return total
+
+    monkeypatch.setattr(ProcessTree, "written_bytes", written_bytes)
+    monkeypatch.setattr(shutdown, "CLEAN_UP_S", 0.0)
+    watched = watch("""
+        try:
+            FakeProbe().train(5)
+        finally:
+            while not os.path.exists("saved"):
+                time.sleep(0.01)
+    """)
+    watched.pause()
+    watched.run.stop()
+    assert (watched.end().status, watched.end().exit_code) == ("stopped", 0)
 
 
 def test_input_and_breakpoint_are_answered_through_the_terminal(watch):

@@ -123,6 +123,29 @@ def test_after_a_dashboard_exception_the_run_goes_on_headless(work, start):
     assert b"x" * 99 in terminal.seen and b"completed after" in terminal.seen
 
 
+def test_a_background_job_is_headless(work, start):
+    work.touch("go")
+    terminal = start(command=["/bin/sh", "-mc", '"$@" & wait $!', "sh", *TUI])
+    assert (terminal.wait(), work.report()["status"]) == (0, "completed")
+    assert LEAVES_THE_DASHBOARD.encode() not in terminal.seen
+
+
+def test_keys_still_answer_under_a_flood_of_invalid_output(work, start):
+    source = """
+        probe = FakeProbe()
+        while True:
+            probe.train(1)
+            sys.stdout.buffer.write((b"\\xff\\x1b[2J" + b"x" * 994 + b"\\n") * 100)
+            if probe.step == 100:
+                Path("flooded").write_text("!")
+    """
+    terminal = start("--play", source=source)
+    terminal.expect("running")
+    work.read("flooded")
+    terminal.type("q")
+    assert (terminal.wait(), work.report()["status"]) == (0, "stopped")
+
+
 def test_sigterm_ends_the_script_and_gives_the_terminal_back(work, start):
     terminal = start("--play")
     terminal.expect("running")

@@ -112,6 +112,24 @@ def test_an_unhandled_sigterm_ends_the_script_and_the_report_is_written(work):
     assert work.report()["signal"] == "SIGTERM"
 
 
+def test_a_worker_may_finish_saving_after_its_parent_is_killed(work):
+    work.write_fake(
+        """
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+        try:
+            Path("pid").write_text(str(os.getpid()))
+            time.sleep(600)
+        finally:
+            print("x" * 10**6)
+        """,
+        "worker.py",
+    )
+    process, _ = start_training(work, source="subprocess.run([sys.executable, 'worker.py'])")
+    process.terminate()
+    done = finish(process)
+    assert (done.returncode, len(done.stdout)) == (143, 10**6 + 1)
+
+
 def test_the_script_trains_on_and_prints_after_we_are_killed(work):
     work.write("an earlier run's", "report.json")
     process, pid = start_training(work, "--record", "run.rec")

@@ -132,6 +132,12 @@ def test_jsonl_holds_the_output_and_the_command_that_repeats_the_run(work):
     assert rows[0]["command"] == repeat.split()
 
 
+def test_a_name_that_is_not_utf_8_still_gives_strict_json(work):
+    done = work.tui("run", work.write(""), "--format", "jsonl", *REPORT, "--", b"caf\xe9")
+    assert json.loads(done.stdout.splitlines()[0])["argv"] == work.report()["argv"]
+    assert (done.returncode, work.report()["argv"][1]) == (0, "caf\\udce9")
+
+
 def test_a_traced_rerun_says_whether_the_losses_repeated(work):
     script = work.write_fake("FakeProbe().train(5)")
     assert b"repeat" not in work.tui("run", script, "--seed", "1").stderr

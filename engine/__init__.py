@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
     import torch
 
-__all__ = ["compare", "device", "gradcheck", "log", "pause", "watch"]
+__all__ = ["compare", "device", "gradcheck", "log", "pause", "register_oracle", "watch"]
 
 _ALIAS = "_torch_tui_engine"
 
@@ -63,3 +63,12 @@ def gradcheck(function: Callable[..., Any], *inputs: Any) -> None:
 def pause(reason: str = "") -> None:
     """Pause here if a dashboard is open."""
     _api().pause(reason)
+
+
+def register_oracle(optimizer_class: type, rule: Callable[..., Any]) -> None:
+    """Check each step of an optimizer class against `rule(weight, grad, state, group)`.
+
+    The rule returns the new weight and a dict of the new state. It is given float64 samples that
+    take numpy's element-wise operations and work out their own tolerance.
+    """
+    _api().register_oracle(optimizer_class, rule)

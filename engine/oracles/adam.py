@@ -10,6 +10,7 @@ from .base import WEIGHT, Form, Inputs, Oracle, Outputs, bias_correction, scaled
 from .rounding import Rounded, lift
 
 RADAM_LEAST_LENGTH = 5  # PyTorch's; below it the variance of the step size is not yet finite
+RADAM_WARM_FACTOR = 0.5  # it approaches 1 for ever, and is past half after some 500 steps
 NADAM_SCHEDULE_BASE = 0.96
 
 
@@ -109,6 +110,11 @@ def radam(step: Inputs) -> Outputs:
     return {WEIGHT: (weight - update).unknown_where(unsure), **stored}
 
 
+def radam_is_warming_up(beta2: float, count: float) -> bool:
+    length = average_length(beta2, count)
+    return length <= RADAM_LEAST_LENGTH or rectification(beta2, length) < RADAM_WARM_FACTOR
+
+
 _REQUIRED = ("lr", "betas", "eps")
 _DECAY = {"weight_decay": 0.0, "maximize": False, "decoupled_weight_decay": False}
 _MOMENTS = ("exp_avg", "exp_avg_sq", "step")
@@ -163,6 +169,7 @@ ORACLES = (
         required=_REQUIRED,
         optional=_DECAY,
         state=_MOMENTS,
+        warming_up=lambda step: radam_is_warming_up(step["betas"][1], step.count),
         kernels=(Form.FLOAT32_SCALARS,),
         variants=(Form.DECOUPLED_DECAY,),
     ),

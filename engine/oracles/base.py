@@ -145,4 +145,5 @@ class Oracle:
     refused: tuple[str, ...] = ()  # options that make it another rule
     kernels: tuple[Form, ...] = ()  # forms that even an installed class may take
     variants: tuple[Form, ...] = ()  # published forms that the user's own class may follow
+    warming_up: Callable[[Inputs], bool] = lambda step: False  # the rule keeps its steps small
     settled: bool = False  # the literature agrees on it, so any other form is a mistake

@@ -13,12 +13,6 @@ REGISTERED: weakref.WeakKeyDictionary[type, Oracle] = weakref.WeakKeyDictionary(
 
 
 def register_oracle(optimizer_class: type, rule: UserRule) -> None:
-    """Check each step of `optimizer_class` against `rule(weight, grad, state, group)`, which
-    returns the new weight and a dict of the new state.
-
-    The arrays are float64 samples that take numpy's element-wise operations and keep track of
-    their own tolerance. `state` is empty before a parameter's first step.
-    """
     if not isinstance(optimizer_class, type):
         given = type(optimizer_class).__name__
         raise TypeError(f"register_oracle takes an optimizer class, not an instance of {given}")

@@ -1,6 +1,7 @@
 """Holds what an optimizer stored against what its oracle expects, and explains a difference."""
 
 import itertools
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,10 +15,11 @@ from .matching import Match, Unmatched
 from .rounding import FLOAT32, Array, Rounded
 
 # On top of the error bound, for kernels that we could not test. The worst error seen on the CPU
-# is about half of the tolerance.
+# is two thirds of the tolerance.
 MARGIN = 1.5
 SCALAR_TOLERANCE = 16 * FLOAT32.eps  # relative; counts and step sizes are stored in float32
 LEAST_FROZEN_ELEMENTS = 16  # fewer could all rest on the bound of a clamp
+CLEARLY_BETTER = 0.7  # in 16 bits two slips may fit; the likelier one yields only to such a fit
 MAX_SLIP_TRIALS = 400  # about 0.1 s, paid only after a mismatch
 
 Mask = NDArray[np.bool_]
@@ -54,8 +56,10 @@ class Comparison:
             ratio = np.where(np.isfinite(ratio + tolerance), ratio, np.nan)
             self.expected[key] = Rounded(output.value, tolerance)
             self.ratios[key] = ratio if ratio.ndim else np.full(size, ratio)
-        self.worst: Array = np.fmax.reduce(list(self.ratios.values()))
-        self.off: Mask = self.worst > 1
+        worst = np.fmax.reduce(list(self.ratios.values()))
+        self.off: Mask = worst > 1
+        # A count that is right says nothing about a weight that is NaN.
+        self.worst: Array = np.where(np.isnan(self.ratios[WEIGHT]) & ~self.off, np.nan, worst)
         self.fits = not self.off.any()
 
 
@@ -105,9 +109,14 @@ class Examiner:
         doubt = self.match.doubt or observed.meddled
         if text := self._not_updated(observed, comparison, rows, bool(doubt)):
             return text
+        best, least_misfit = None, math.inf
         for slip, inputs in itertools.islice(self._trials(observed, elsewhere), MAX_SLIP_TRIALS):
-            if (slip.telling or not doubt) and self._reproduces(slip, inputs, observed, rows):
-                return slip.text
+            if slip.telling or not doubt:
+                misfit = self._misfit(slip, inputs, observed, rows)
+                if misfit < CLEARLY_BETTER * least_misfit:
+                    best, least_misfit = slip, misfit
+        if best:
+            return best.text
         if not doubt and self.match.rewritten and _clamped(observed, comparison):
             doubt = "seems to clamp the weights"
         if doubt:
@@ -122,14 +131,17 @@ class Examiner:
             for slip in slips.candidates(inputs, self.match.oracle.optional, elsewhere):
                 yield slip, inputs
 
-    def _reproduces(self, slip: slips.Slip, inputs: Inputs, observed: Observed, rows: Mask) -> bool:
+    def _misfit(self, slip: slips.Slip, inputs: Inputs, observed: Observed, rows: Mask) -> float:
+        """The typical error over tolerance under that slip; infinite if it does not fit."""
         try:
             with np.errstate(all="ignore"):
                 trial = Comparison(slip.apply(self.match.oracle.rule, inputs), observed)
         except (ArithmeticError, TypeError):  # settings that the rule cannot take
-            return False
-        conclusive = np.isfinite(trial.ratios[WEIGHT][rows])
-        return not trial.off[rows].any() and conclusive.mean() > 0.5
+            return math.inf
+        ratios = trial.ratios[WEIGHT][rows]
+        if trial.off[rows].any() or np.isnan(ratios).mean() > 0.5:
+            return math.inf
+        return float(np.nanmean(ratios))
 
     def _not_updated(
         self, observed: Observed, comparison: Comparison, rows: Mask, doubted: bool

@@ -88,15 +88,16 @@ class Match:
         return settings
 
 
-def match_optimizer(optimizer: Any, is_own: Callable[[type], bool], hooked: bool) -> Match:
-    """`hooked`: step hooks or a patch run code of the user's inside the step that we observe."""
+def match_optimizer(optimizer: Any, is_own: Callable[[type], bool], patched: bool) -> Match:
+    """`patched`: the class's `step` is or wraps a function of the user's."""
     kind = type(optimizer)
-    doubt = "has step hooks" if hooked else ""
     if kind in REGISTERED:
-        return Match(REGISTERED[kind], known=True, registered=True, doubt=doubt)
+        return Match(REGISTERED[kind], known=True, registered=True)
     if oracle := _INSTALLED.get(_qualified(kind)):
         _refuse_options(oracle, optimizer.defaults)
-        return Match(oracle, known=True, doubt=doubt)
+        return Match(oracle, doubt="has a patched step") if patched else Match(oracle, known=True)
+    if any(isinstance(value, _root_class(kind)) for value in vars(optimizer).values()):
+        raise Unmatched("it wraps another optimizer, and only that one's steps are checked")
     if not is_own(kind):
         if kind.__name__ in _NOT_ELEMENT_WISE:
             raise Unmatched("its rule is not element-wise")
@@ -107,13 +108,13 @@ def match_optimizer(optimizer: Any, is_own: Callable[[type], bool], hooked: bool
     for base in kind.__mro__:
         if oracle := _INSTALLED.get(_qualified(base)):
             _refuse_options(oracle, keys)
-            return Match(oracle, doubt=doubt or "is a subclass")
+            return Match(oracle, doubt="is a subclass")
         if not is_own(base) and base.__name__ not in ("Optimizer", "ABC", "Generic", "object"):
             raise Unmatched(f"its base class {_qualified(base)} has no oracle")
-    return _match_by_name(optimizer, keys, doubt)
+    return _match_by_name(optimizer, keys)
 
 
-def _match_by_name(optimizer: Any, keys: set[str], doubt: str) -> Match:
+def _match_by_name(optimizer: Any, keys: set[str]) -> Match:
     oracle, other_words = _named_algorithm(type(optimizer).__name__)
     _refuse_options(oracle, keys, aliases=True)
     understood = {*_option_names(oracle, aliases=True), *COUNT_NAMES}
@@ -125,12 +126,13 @@ def _match_by_name(optimizer: Any, keys: set[str], doubt: str) -> Match:
     ]
     if switch := next(filter(_SWITCHES.search, extra), None):
         raise Unmatched(f"no oracle covers its option {switch}")
+    doubt = ""
     if not all(map(_PLAIN_WORDS.fullmatch, other_words)):
-        doubt = doubt or "has a name of its own"
+        doubt = "has a name of its own"
     elif extra:
-        doubt = doubt or f"has an attribute of its own, {extra[0]}"
+        doubt = f"has an attribute of its own, {extra[0]}"
     elif not oracle.settled:
-        doubt = doubt or f"may follow another published form of {oracle.name}"
+        doubt = f"may follow another published form of {oracle.name}"
     return Match(oracle, rewritten=True, doubt=doubt)
 
 
@@ -157,6 +159,11 @@ def _refuse_options(oracle: Oracle, keys: Iterable[str], aliases: bool = False) 
     for key in sorted(map(str, keys)):
         if key not in understood and not _IDLE_KEYS.fullmatch(key):
             raise Unmatched(f"no oracle covers its option {key}")
+
+
+def _root_class(kind: type) -> type:
+    """torch's Optimizer, without importing torch."""
+    return next((base for base in reversed(kind.__mro__) if base.__name__ == "Optimizer"), kind)
 
 
 def _qualified(kind: type) -> str:

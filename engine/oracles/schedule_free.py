@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from .adam import average_length, rectification
+from .adam import average_length, radam_is_warming_up, rectification
 from .base import WEIGHT, Inputs, Oracle, Outputs, bias_correction
 from .rounding import Rounded, lift
 
@@ -71,6 +71,12 @@ def _update(descend: Callable[[Inputs], Descent], form: str, step: Inputs) -> Ou
     return {WEIGHT: y, "x": x, "y": y, **stored}
 
 
+def _warming_up(step: Inputs) -> bool:
+    if "warmup_steps" in step.settings:
+        return step["k"] < step["warmup_steps"]
+    return radam_is_warming_up(step["betas"][1], step["k"] + 1)
+
+
 def _oracle(base: str, descend: Callable[[Inputs], Descent], form: str, **options: Any) -> Oracle:
     module = "_".join(filter(None, (base, "schedulefree", form))).lower()
     name = f"{base}ScheduleFree{form}"
@@ -82,6 +88,7 @@ def _oracle(base: str, descend: Callable[[Inputs], Descent], form: str, **option
         required=("lr", "k", "r", "weight_sum", "lr_max", "weight_lr_power", *own_settings),
         optional={"weight_decay": 0.0, **options},
         state=("z", "exp_avg_sq", *(("x", "y") if form == "Reference" else ())),
+        warming_up=_warming_up,
     )
 
 

@@ -48,7 +48,7 @@ def _shrunk_without_lr(rule: Rule, step: Inputs) -> Outputs:
 
 def _ascending(rule: Rule, step: Inputs) -> Outputs:
     outputs = rule(step)
-    return {**outputs, WEIGHT: 2 * step.weight - outputs[WEIGHT]}
+    return {**outputs, WEIGHT: 2 * step.decayed()[0] - outputs[WEIGHT]}
 
 
 def _decay_slips(step: Inputs) -> Iterator[Slip]:

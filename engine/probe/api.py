@@ -70,6 +70,12 @@ def compare(name: str, actual: Any, expected: Any, rtol: float | None, atol: flo
         probe.checkpoint("script")
 
 
+def register_oracle(optimizer_class: type, rule: Callable[..., Any]) -> None:
+    from ..oracles.custom import register_oracle
+
+    register_oracle(optimizer_class, rule)
+
+
 def gradcheck(function: Callable[..., Any], inputs: Sequence[Any]) -> None:
     from .gradcheck.explicit import gradcheck
 

@@ -67,7 +67,6 @@ class StaleModel(Record, frozen=True, kw_only=True, tag="stale_model"):
     params: list[int]
     steps: int
     max_abs_diff: float
-    caught_up: bool = False  # they moved after all: the copy is periodic
     place: Place | None = None
 
 

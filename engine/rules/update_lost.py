@@ -24,28 +24,27 @@ away, which means that the copy back after `step()` is missing.
 """
 
     def observe(self, record: UpdatesLost | StaleModel) -> None:
-        if isinstance(record, StaleModel) and record.caught_up:
-            self.withdraw(("stale", record.track))
-        elif not self.context.poisoned.isdisjoint(record.params):
+        if not self.context.poisoned.isdisjoint(record.params):
             return
-        elif isinstance(record, StaleModel):
+        if isinstance(record, StaleModel):
             self._stale(record)
         else:
             self._rounded(record)
 
     def _rounded(self, record: UpdatesLost) -> None:
         shares = list(zip(record.params, record.shares, strict=True))[:LISTED_SHARES]
+        least, most = f"{record.shares[-1]:.0%}", f"{record.shares[0]:.0%}"
+        amount = most if least == most else f"{least} to {most}"
         self.report(
             ("rounded", self.names.optimizer(record.track), record.dtype),
             record.step,
-            f"{record.dtype} rounds away {min(record.shares):.0%} or more of the updates to "
-            f"{self.listed(record.params)}.".replace("100% or more", "100%"),
+            f"{record.dtype} rounds away {amount} of the updates to {self.listed(record.params)}.",
             place=record.place,
             params=record.params,
             evidence=[
                 *(f"{self.names.param(param)}: {share:.1%} lost" for param, share in shares),
                 f"a typical update of {self.names.param(record.params[0])} is "
-                f"{record.typical_update:.2g}, and its values lie {record.typical_spacing:.2g} apart",
+                f"{record.typical_update:.2g}; its values lie {record.typical_spacing:.2g} apart",
             ],
             remedy="Keep these weights in float32 and use autocast, or optimize float32 master "
             "weights and copy them back.",
@@ -53,7 +52,7 @@ away, which means that the copy back after `step()` is missing.
 
     def _stale(self, record: StaleModel) -> None:
         self.report(
-            ("stale", record.track),
+            ("stale", self.names.optimizer(record.track)),
             record.step,
             f"The model no longer follows its master weights: {self.listed(record.params)} stood "
             f"still while {self.names.optimizer(record.track)} moved the masters.",

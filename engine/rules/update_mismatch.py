@@ -28,7 +28,7 @@ If your class differs on purpose, give it an oracle with `engine.register_oracle
         params = [param for param in record.params if param not in self.context.poisoned]
         if not params:
             return
-        rule = "its registered oracle" if record.algorithm == "" else f"{record.algorithm}'s rule"
+        rule = f"the {record.algorithm} rule" if record.algorithm else "its registered oracle"
         message = (
             f"{record.optimizer} did not follow {rule} for {self.listed(params)} "
             f"in group {record.group}: {record.slip or self._difference(record)}."

@@ -45,10 +45,12 @@ class Budget:
         self._active: Sequence[int] = ()
         self._last_checked: dict[int, int] = {}
         self._margin = 0.0
+        self._paying = False  # the latest check came out of the credit
 
     def choose(self, active: Sequence[int], elements: int, regrouped: bool) -> Sequence[int]:
         """Positions in `active`, the ids of the parameters that have a gradient."""
         self.steps += 1
+        self._paying = False
         income = INCOME_A_STEP + INCOME_A_TENSOR * len(active) + INCOME_AN_ELEMENT * elements
         income = min(income, MAX_INCOME)
         self._credit += income
@@ -73,7 +75,8 @@ class Budget:
         return chosen
 
     def charge_batches(self, batches: int) -> None:
-        self._credit = max(self._credit - BATCH_COST * max(batches - 1, 0), -TRACK_ALLOWANCE)
+        if self._paying:
+            self._credit -= BATCH_COST * max(batches - 1, 0)
 
     def _must_check_all(self, active: Sequence[int]) -> bool:
         changed, self._active = active != self._active, active
@@ -90,5 +93,6 @@ class Budget:
 
     def _spend(self, cost: float, income: float) -> None:
         self._credit -= cost
+        self._paying = True
         # A steady rhythm could stay out of phase with a fault on every n-th step.
         self._margin = self._chance.random() * 2 * income

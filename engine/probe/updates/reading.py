@@ -12,6 +12,7 @@ from ...oracles.base import GRAD, WEIGHT, Inputs
 from ...oracles.examiner import Observed
 from ...oracles.matching import COUNT_NAMES, Match, Unmatched
 from ...oracles.rounding import Array, Precision, Rounded, coarsest
+from ..internals import local_shard
 from .sampling import (
     Gather,
     Rows,
@@ -25,6 +26,8 @@ from .sampling import (
 
 _SCALAR_STATE = ("step", "eta", "mu", "mu_product")  # a 0-dim weight's moments look just like them
 _SELF_UPDATING = ("k", "weight_sum", "lr_max")  # settings that schedule-free steps advance
+_BORROWED = ("lr", "weight_decay", "momentum", "betas", "eps")
+MAX_OTHER_GROUPS = 16  # each is a few trials of the oracle
 
 
 class Number(NamedTuple):
@@ -60,8 +63,9 @@ class Side:
 class Row:
     """One sampled parameter. It holds no tensor of the script's."""
 
-    param: int
+    param: int  # its position among the optimizer's
     group: int
+    address: int
     shape: tuple[int, ...]
     is_matrix: bool
     dtype: str
@@ -75,21 +79,22 @@ class Row:
 @dataclass(frozen=True)
 class Batch:
     rows: list[Row]
+    starts: Any  # of each row's elements in the arrays of `observed`
     observed: Observed
-
-    def starts(self) -> Any:
-        return np.cumsum([0, *(row.selection.size for row in self.rows[:-1])])
 
 
 class Reading:
     """Call `before` for each chosen parameter and `close_before`, then the same for after."""
 
-    def __init__(self, optimizer: Any, match: Match, grad_scale: torch.Tensor | None) -> None:
+    def __init__(self, optimizer: Any, match: Match, grad_scale: float | None) -> None:
         self.match = match
         self.rows: list[Row] = []
         self._gather = Gather()
-        self._grad_scale = noted(grad_scale, self._gather)
+        self._grad_scale = grad_scale
         self._settings: dict[int, dict[str, Any]] = {}
+        # Shallow copies, looked into only to explain a mismatch.
+        self._groups = [{**group, "params": None} for group in optimizer.param_groups]
+        self._defaults = dict(getattr(optimizer, "defaults", {}))
         self._settings_after: dict[int, dict[str, Any]] = {}
         self._tensor_betas: set[int] = set()
         self._before: list[torch.Tensor] = []
@@ -115,6 +120,7 @@ class Reading:
         row = Row(
             param,
             group,
+            weight.data_ptr(),
             tuple(weight.shape),
             tensor.dim() > 1,
             dtype_name(weight),
@@ -185,6 +191,24 @@ class Reading:
         else:
             raise Unmatched(f"its {key} is sparse, and the gradient is not")
 
+    def kernel(self, group: int) -> list[str]:
+        return [key for key in ("fused", "foreach") if self._groups[group].get(key)]
+
+    def is_aliased(self, row: Row) -> bool:
+        return any(other is not row and other.address == row.address for other in self.rows)
+
+    def other_settings(self, group: int, names: Sequence[str]) -> dict[str, dict[str, Any]]:
+        """Settings that a faulty step may have used in place of this group's, by whose they are."""
+        nearest = sorted(range(len(self._groups)), key=lambda other: other not in (0, group - 1))
+        sources = {f"group {names[i]}'s": self._groups[i] for i in nearest[:MAX_OTHER_GROUPS]}
+        sources["the default"] = self._defaults
+        if "initial_lr" in self._groups[group]:
+            sources["the initial"] = {"lr": self._groups[group]["initial_lr"]}
+        return {
+            whose: {key: source[key] for key in _BORROWED if _is_plain(source.get(key))}
+            for whose, source in sources.items()
+        }
+
     def batches(self, arrays: Sequence[Array]) -> Iterator[Batch]:
         """Rows that share their group, dtype and counts go to the oracle together."""
         old, new = arrays[: self._before_buckets], arrays[self._before_buckets :]
@@ -199,7 +223,8 @@ class Reading:
             )
             alike.setdefault(key, []).append(row)
         for rows in alike.values():
-            yield Batch(rows, self._observed(rows, old, new))
+            starts = np.cumsum([0, *(row.selection.size for row in rows[:-1])])
+            yield Batch(rows, starts, self._observed(rows, old, new))
 
     def _observed(self, rows: list[Row], old: Sequence[Array], new: Sequence[Array]) -> Observed:
         first = rows[0]
@@ -221,7 +246,7 @@ class Reading:
             if key not in _SELF_UPDATING and resolved(value, new) != settings[key]:
                 raise Unmatched(f"it changes its {key} inside step()")
         if self._grad_scale is not None:
-            grad = grad / resolved(self._grad_scale, old)
+            grad = grad / self._grad_scale
         inputs = Inputs(
             weight=before.pop(WEIGHT),
             grad=grad,
@@ -234,8 +259,12 @@ class Reading:
         return Observed(inputs, {**after, **first.after.numbers}, meddled)
 
 
+def _is_plain(value: Any) -> bool:
+    return all(map(_is_plain, value)) if type(value) is tuple else isinstance(value, int | float)
+
+
 def _is_shared(tensor: torch.Tensor) -> bool:
-    return not hasattr(tensor, "_local_tensor") and tensor.is_shared()
+    return local_shard(tensor) is None and tensor.is_shared()
 
 
 def _is_moment(key: str, value: Any, param: torch.Tensor) -> bool:

@@ -3,13 +3,13 @@
 import math
 import random
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from ...oracles.matching import Unmatched
 from ...oracles.rounding import PRECISIONS, Array, Precision
+from ..internals import local_shard
 
 # Reading costs the same up to about this many, and a fault in 4% of a tensor shows in 99% of reads.
 SAMPLE_ELEMENTS = 128
@@ -51,22 +51,19 @@ class Gather:
         return Ticket(bucket, start, stop)
 
     def tensors(self) -> list[torch.Tensor]:
-        """Copies, in float32 or float64. It lets go of the views."""
-        joined = [torch.cat(pieces) for pieces in self._pieces]
-        self._pieces = []
-        return [t if t.dtype == torch.float64 else t.float() for t in joined]
-
-
-def as_arrays(values: Sequence[Any]) -> list[Array]:
-    return [np.asarray(value, dtype=np.float64) for value in values]
+        """The copies. It lets go of the views."""
+        pieces, self._pieces = self._pieces, []
+        return [torch.cat(bucket) for bucket in pieces]
 
 
 def local_real(tensor: torch.Tensor) -> torch.Tensor:
     """This rank's elements, with a complex number as two real ones."""
     if type(tensor) not in _PLAIN_TYPES:
-        tensor = getattr(tensor, "_local_tensor", tensor)
+        tensor = tensor if (shard := local_shard(tensor)) is None else shard
         if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
             raise Unmatched(f"the elements of a {type(tensor).__name__} cannot be read")
+    if tensor.is_meta or tensor.is_nested:
+        raise Unmatched("meta and nested tensors cannot be read")
     if tensor.is_complex():
         if tensor.is_sparse:
             raise Unmatched("sparse complex tensors are not checked")

@@ -14,7 +14,6 @@ from engine.oracles.base import WEIGHT
 from engine.oracles.examiner import Examiner
 from engine.oracles.matching import match_optimizer
 from engine.probe.updates.reading import Reading
-from engine.probe.updates.sampling import as_arrays
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 EITHER = [False, True]
@@ -80,7 +79,7 @@ STEPS = 9  # RAdam rectifies from its sixth
 
 def examined_step(optimizer, set_grads, chance):
     """The comparisons of one real step. Reading begins when the closure returns."""
-    match = match_optimizer(optimizer, lambda kind: False, hooked=False)
+    match = match_optimizer(optimizer, lambda kind: False, patched=False)
     reading = Reading(optimizer, match, None)
     params = optimizer.param_groups[0]["params"]
 
@@ -96,7 +95,7 @@ def examined_step(optimizer, set_grads, chance):
     with torch.no_grad():
         for row in reading.rows:
             reading.after(optimizer, row, params[row.param])
-        arrays = as_arrays(reading.close_after())
+        arrays = [tensor.double().numpy() for tensor in reading.close_after()]
     examiner = Examiner(match, has_matrix=True)
     return [(b.observed, examiner.compare(b.observed, False)) for b in reading.batches(arrays)]
 

@@ -1,0 +1,88 @@
+"""Which steps, parameters and elements get checked."""
+
+import random
+
+import pytest
+import torch
+from torch import optim
+
+from engine.probe.updates import budget
+from engine.probe.updates.budget import Allowance, Budget
+from engine.probe.updates.sampling import SAMPLE_ELEMENTS, Stride
+from engine.records.updates import UpdateChecked
+from tests.support.optimizers import own_adamw, train
+
+
+def spent_budget(active):
+    spent = Budget(Allowance(), random.Random(0))
+    for step in range(300):
+        spent.choose(active, 0, regrouped=step == 0)
+    return spent
+
+
+def test_the_first_steps_of_a_large_model_are_checked_in_full():
+    fresh, active = Budget(Allowance(), random.Random(0)), list(range(5000))
+    counts = [len(fresh.choose(active, 0, regrouped=step == 0)) for step in range(5)]
+    assert counts[:3] == [5000] * 3 and counts[4] < 500
+
+
+@pytest.mark.parametrize(("tensors", "within_steps"), [(6, 30), (50, 50), (1200, 60)])
+def test_rotation_reaches_every_parameter_soon(tensors, within_steps):
+    active = list(range(tensors))
+    rotating = spent_budget(active)
+    chosen = [rotating.choose(active, 0, False) for _ in range(within_steps)]
+    assert {index for part in chosen for index in part} == set(active)
+    assert sum(map(len, chosen)) < 0.1 * tensors * within_steps
+
+
+def test_a_change_of_groups_or_active_parameters_is_checked_in_full():
+    active = list(range(200))
+    rotating = spent_budget(active)
+    assert len(rotating.choose(active[:150], 0, False)) == 150
+    assert len(rotating.choose(active, 0, False)) == 200
+    assert len(rotating.choose(active, 0, True)) == 200
+    assert len(rotating.choose(active, 0, False)) < 200
+
+
+def test_an_active_set_that_always_changes_falls_back_to_rotation():
+    rotating, chance = spent_budget(list(range(200))), random.Random(1)
+    counts = [len(rotating.choose(chance.sample(range(200), 100), 0, False)) for _ in range(200)]
+    assert budget.SPARE_FULL_CHECKS <= counts.count(100) <= budget.SPARE_FULL_CHECKS + 2
+    assert len(rotating.choose([*range(99), 200], 0, False)) == 100, (
+        "a first step is never left out"
+    )
+
+
+def test_a_late_fault_is_caught_soon_and_the_coverage_is_reported():
+    late = own_adamw("no decay", when=lambda count: count > 400)
+    run = train(lambda model: late(model.parameters()), steps=440)
+    assert 400 <= run.findings[0].step < 440
+    checks = run.of(UpdateChecked)
+    assert [check.step for check in checks[:100]] == list(range(100))
+    (text,) = run.unchecked
+    assert text.startswith(f"{4 * (440 - len(checks)):,} of 1,760 parameter updates")
+
+
+def test_a_group_added_later_is_checked():
+    def unfreeze(step, model, optimizer):
+        if step == 2:
+            optimizer.add_param_group({"params": model[0].parameters(), "lr": 0.3})
+
+    run = train(lambda model: optim.Adam(model[2].parameters()), after_step=unfreeze)
+    assert [len(check.groups) for check in run.of(UpdateChecked)] == [1, 1, 1, 2, 2, 2]
+    assert not run.findings
+
+
+@pytest.mark.parametrize("shape", [(129,), (256, 128), (30, 7, 3), (1000, 1)])
+def test_the_sample_moves_over_the_whole_tensor(shape):
+    chance, numbers = random.Random(0), torch.arange(torch.Size(shape).numel()).reshape(shape)
+    other_layout = numbers.transpose(0, -1).contiguous().transpose(0, -1)
+    seen = set()
+    for _ in range(400):
+        stride = Stride.over(shape, chance)
+        sample = stride.view(numbers).tolist()
+        assert sample == stride.view(other_layout).tolist()
+        assert sample == [stride.position(index) for index in range(SAMPLE_ELEMENTS)]
+        assert len({number % shape[-1] for number in sample}) == min(shape[-1], SAMPLE_ELEMENTS)
+        seen.update(sample)
+    assert len(seen) > 0.5 * numbers.numel() and numbers.numel() - 1 in seen

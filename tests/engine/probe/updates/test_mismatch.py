@@ -1,0 +1,357 @@
+"""Faulty optimizers are caught and explained; those that differ on purpose are not accused."""
+
+import numpy as np
+import pytest
+import pytorch_optimizer
+import schedulefree
+import torch
+from torch import nn, optim
+
+import engine
+from engine.records.updates import UpdateChecked, UpdateMismatch
+from tests.support.optimizers import (
+    UPDATE_CHECKS,
+    backward,
+    make_model,
+    own_adamw,
+    train,
+    two_groups,
+)
+from tests.support.watching import CASES, CORPUS, run_script, watching
+
+SLIPS = {
+    "coupled": "weight decay is coupled",
+    "no decay": "weight decay is missing",
+    "doubled": "weight decay is applied twice",
+    "after": "weight decay is applied after the update",
+    "no bias": "bias correction is missing",
+    "ahead": "bias correction is off by a step: it runs one ahead",
+    "behind": "bias correction is off by a step: it runs one behind",
+    "eps inside": "eps is inside the square root",
+    "first lr": "it uses group body's lr, 0.01, not 0.03",
+    "frozen": "it is not updated at all",
+    "swapped": "the two betas are swapped",
+}
+
+
+def states(run):
+    return {group.state for record in run.of(UpdateChecked) for group in record.groups}
+
+
+def assert_checked(run):
+    assert (run.findings, states(run)) == ([], {"checked"})
+
+
+def assert_unchecked(run, reason):
+    assert run.findings == []
+    assert any(reason in text for text in run.unchecked), run.unchecked
+    assert {group.state for group in run.of(UpdateChecked)[-1].groups} == {"unchecked"}
+
+
+@pytest.mark.parametrize("name", ["AdamW", "ProjectAdamW"])
+@pytest.mark.parametrize("slip", SLIPS)
+def test_each_slip_is_caught_and_named(slip, name):
+    (finding,) = train(lambda model: own_adamw(slip, name)(two_groups(model))).findings
+    assert (finding.rule, finding.severity) == ("update-mismatch", "warning")
+    assert finding.step == (slip == "behind")
+    assert SLIPS[slip] in finding.message
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("slip", ["coupled", "no bias", "first lr", "frozen"])
+def test_slips_show_in_16_bits(slip, dtype):
+    run = train(lambda model: own_adamw(slip)(two_groups(model)), dtype=dtype)
+    assert [SLIPS[slip] in finding.message for finding in run.findings] == [True]
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_the_finding_holds_the_numbers(batched):
+    with watching(checks=UPDATE_CHECKS, batched=batched) as run:
+        model = make_model()
+        optimizer = own_adamw("first lr")(two_groups(model))
+        backward(model)
+        before = model[2].weight.detach().clone()
+        optimizer.step()
+    (record,), (finding,) = run.of(UpdateMismatch), run.findings
+    at = tuple(record.element)
+    grad = model[2].weight.grad[at].item()
+    wanted = before[at].item() * (1 - 0.03 * 0.1) - 0.03 * grad / (abs(grad) + 1e-6)
+    assert (record.before, record.actual) == (before[at].item(), model[2].weight[at].item())
+    assert record.expected == pytest.approx(wanted, rel=1e-9)
+    assert finding.subjects == ["2.weight", "2.bias"]
+    assert "AdamW" in finding.message and "group head" in finding.message
+    assert "times the tolerance" in " ".join(finding.evidence)
+    assert finding.file == __file__
+    assert [group.state for group in run.of(UpdateChecked)[0].groups] == ["checked", "mismatch"]
+
+
+def test_a_stored_moment_is_checked_too():
+    (finding,) = train(lambda model: own_adamw("leaky moment")(model.parameters())).findings
+    assert "exp_avg_sq became" in finding.message and finding.count == 6
+
+
+@pytest.mark.parametrize(("slip", "text"), [("unexplained", "weight became"), ("ascent", "sign")])
+def test_other_differences_count_only_under_a_plain_name(slip, text):
+    (finding,) = train(lambda model: own_adamw(slip, "MyAdamW")(model.parameters())).findings
+    assert text in finding.message
+    run = train(lambda model: own_adamw(slip, "TrustAdamW")(model.parameters()))
+    assert_unchecked(run, "has a name of its own")
+
+
+def test_a_step_that_ignores_the_scheduler():
+    def halve(step, model, optimizer):
+        optimizer.param_groups[0]["lr"] = 0.005 if step >= 3 else 0.01
+
+    run = train(lambda model: own_adamw("default lr")(model.parameters()), after_step=halve)
+    assert [(f.step, "the default lr" in f.message) for f in run.findings] == [(4, True)]
+
+
+@pytest.mark.parametrize("form", [None, "eps hat", "vectors"])
+def test_published_forms_pass(form):
+    assert_checked(train(lambda model: own_adamw(form)(two_groups(model))))
+
+
+@pytest.mark.parametrize("form", ["plain", "average", "velocity"])
+def test_hand_written_momentum_in_its_usual_forms(form):
+    class MomentumSGD(optim.Optimizer):
+        def __init__(self, params):
+            super().__init__(params, {"lr": 0.05, "momentum": 0.9})
+
+        @torch.no_grad()
+        def step(self):
+            share, size = {"plain": (1, -0.05), "average": (0.1, -0.05), "velocity": (-0.05, 1)}[
+                form
+            ]
+            for p in self.param_groups[0]["params"]:
+                self.state[p]["velocity"] = 0.9 * self.state[p].get("velocity", 0) + share * p.grad
+                p += size * self.state[p]["velocity"]
+
+    assert_checked(train(lambda model: MomentumSGD(model.parameters())))
+
+
+@pytest.mark.parametrize("counted_in", ["state", "attribute"])
+def test_textbook_names_and_counts(counted_in):
+    class Adam(optim.Optimizer):
+        def __init__(self, params):
+            super().__init__(params, {"lr": 0.01, "beta1": 0.9, "beta2": 0.99, "eps": 1e-8})
+            self.t = 0
+
+        @torch.no_grad()
+        def step(self):
+            self.t += 1
+            for p in self.param_groups[0]["params"]:
+                state = self.state[p]
+                m = state["m"] = 0.9 * state.get("m", 0) + 0.1 * p.grad
+                v = state["v"] = 0.99 * state.get("v", 0) + 0.01 * p.grad**2
+                p -= 0.01 * m / (1 - 0.9**self.t) / ((v / (1 - 0.99**self.t)).sqrt() + 1e-8)
+                if counted_in == "state":
+                    state["t"] = self.t + 1  # the count of the next step
+
+    assert_checked(train(lambda model: Adam(model.parameters())))
+
+
+def each(optimizer):
+    return [p for group in optimizer.param_groups for p in group["params"]]
+
+
+AROUND_STEP = {
+    "clips": (lambda o: nn.utils.clip_grad_norm_(each(o), 0.1), None),
+    "centralises": (lambda o: [p.grad.sub_(p.grad.mean()) for p in each(o)], None),
+    "scales": (lambda o: [setattr(p, "grad", p.grad * 3) for p in each(o)], None),
+    "clamps": (None, lambda o: [p.clamp_(-0.1, 0.1) for p in each(o)]),
+    "projects": (None, lambda o: [p.div_(p.norm()) for p in each(o)]),
+    "warms up": (lambda o: [g.update(lr=g["lr"] * 1.1) for g in o.param_groups], None),
+}
+
+
+@pytest.mark.parametrize("base", [optim.SGD, optim.AdamW])
+@pytest.mark.parametrize("what", AROUND_STEP)
+def test_a_subclass_may_work_around_the_step(what, base):
+    before, after = AROUND_STEP[what]
+
+    class Custom(base):
+        @torch.no_grad()
+        def step(self):
+            before and before(self)
+            super().step()
+            after and after(self)
+
+    run = train(lambda model: Custom(two_groups(model), weight_decay=0.1))
+    assert_unchecked(run, "the updates of Custom")
+
+
+def test_a_subclass_may_skip_steps():
+    class EveryOther(optim.Adam):
+        calls = 0
+
+        def step(self):
+            self.calls += 1
+            if self.calls % 2:
+                super().step()
+
+    assert_unchecked(train(lambda model: EveryOther(model.parameters())), "from step 1 on")
+
+
+def test_an_own_class_may_clamp():
+    assert_unchecked(train(lambda model: own_adamw("clamp")(model.parameters())), "clamp")
+
+
+def test_step_hooks_run_outside_the_check():
+    def build(model):
+        optimizer = optim.Adam(model.parameters())
+        optimizer.register_step_pre_hook(lambda o, *_: AROUND_STEP["clips"][0](o) and None)
+        optimizer.register_step_post_hook(lambda o, *_: [p.data.mul_(0.9) for p in each(o)])
+        return optimizer
+
+    assert_checked(train(build))
+
+
+def with_state(model):
+    optimizer = own_adamw()(model.parameters())
+    optimizer.state[model[0].weight]["compensation"] = torch.zeros(24, 8)
+    return optimizer
+
+
+UNCHECKED = {
+    "not element-wise": lambda m: optim.Adafactor(m.parameters()),
+    "Muon: its rule is not": lambda m: optim.Muon([m[0].weight]),
+    "radam.RAdam has no oracle": lambda m: pytorch_optimizer.RAdam(m.parameters()),
+    "its option cautious": lambda m: pytorch_optimizer.Lion(m.parameters(), cautious=True),
+    "its option lr_scale": lambda m: own_adamw()([{"params": m.parameters(), "lr_scale": 2}]),
+    "its state compensation": with_state,
+    "not that of a known rule": lambda m: own_adamw(name="Ranger")(m.parameters()),
+    "shared memory": lambda m: optim.SGD(m.share_memory().parameters()),
+}
+
+
+@pytest.mark.parametrize("reason", UNCHECKED)
+def test_what_has_no_oracle_is_listed_and_still_charted(reason):
+    run = train(UNCHECKED[reason])
+    assert_unchecked(run, reason)
+    assert run.steps[-1].delta_norm > 0 and len(run.steps) == 6
+
+
+def test_a_look_alike_with_the_same_keys_is_not_matched():
+    def build(model):
+        optimizer = schedulefree.AdamWScheduleFreePaper(model.parameters())
+        optimizer.train()
+        return optimizer
+
+    assert_unchecked(train(build), "AdamWScheduleFreePaper has no oracle")
+
+
+def test_the_optimizer_inside_a_wrapper_is_checked():
+    def build(model):
+        return pytorch_optimizer.Lookahead(own_adamw("no decay")(model.parameters()), k=2)
+
+    assert train(build).rules == ["update-mismatch"]
+
+
+def test_a_parameter_listed_twice_is_an_error():
+    with pytest.warns(UserWarning, match="duplicate"):
+        run = train(lambda m: optim.SGD([*m.parameters(), m[0].weight], lr=0.1))
+    (finding,) = run.findings
+    assert (finding.severity, finding.subjects) == ("error", ["0.weight"])
+    assert "listed twice" in finding.message
+
+
+@pytest.mark.parametrize("batched", [False, True])
+@pytest.mark.parametrize("fused", [False, True])
+def test_grad_scaler(fused, batched):
+    with watching(checks=UPDATE_CHECKS, batched=batched) as run:
+        model = make_model()
+        optimizer = optim.AdamW(model.parameters(), fused=fused)
+        scaler = torch.amp.GradScaler("cpu", init_scale=2.0**20)
+        for _ in range(10):
+            optimizer.zero_grad()
+            with torch.autocast("cpu", dtype=torch.float16):
+                loss = model(torch.randn(4, 8)).float().square().mean()
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    assert_checked(run)
+    assert 0 < len(run.of(UpdateChecked)) == len(run.steps) < 10
+
+
+def test_nothing_follows_from_a_nan():
+    def poison(step, model, optimizer):
+        if step == 1:
+            model[0].weight.data.fill_(torch.nan)
+
+    run = train(lambda model: optim.AdamW(model.parameters()), after_step=poison)
+    assert not run.of(UpdateMismatch)
+    assert run.of(UpdateChecked)[-1].groups[0].state == "unchecked"
+
+
+def test_checking_leaves_no_trace():
+    with watching(checks=UPDATE_CHECKS):
+        model = make_model()
+        optimizer = optim.SGD(model.parameters())
+        backward(model)
+        rng = torch.get_rng_state()
+        optimizer.step()
+        torch.utils.swap_tensors(model[0].weight, nn.Parameter(torch.zeros(24, 8)))
+    assert not optimizer.state and torch.equal(rng, torch.get_rng_state())
+
+
+def signum_class():
+    class Signum(optim.Optimizer):
+        def __init__(self, params):
+            super().__init__(params, {"lr": 0.01, "beta": 0.9})
+
+        @torch.no_grad()
+        def step(self):
+            for p in each(self):
+                trend = self.state[p].setdefault("trend", torch.zeros_like(p)).lerp_(p.grad, 0.1)
+                p.sub_(trend.sign(), alpha=0.01)
+
+    return Signum
+
+
+def signum(weight, grad, state, group):
+    trend = group["beta"] * state.get("trend", 0) + (1 - group["beta"]) * grad
+    return weight - group["lr"] * np.sign(trend), {"trend": trend}
+
+
+def with_oracle(rule, dtype=torch.float32):
+    kind = signum_class()
+    engine.register_oracle(kind, rule)
+    return train(lambda model: kind(model.parameters()), dtype=dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_registered_oracle(dtype):
+    assert_checked(with_oracle(signum, dtype))
+    (finding,) = with_oracle(
+        lambda w, g, s, group: signum(w, g, s, {**group, "lr": 1}), dtype
+    ).findings
+    assert finding.severity == "error" and "its registered oracle" in finding.message
+
+
+@pytest.mark.parametrize(
+    ("rule", "reason"),
+    [
+        (lambda w, g, state, group: (w - state["missing"], {}), "KeyError"),
+        (lambda w, g, state, group: (w - np.mean(g), {}), "without numpy.mean"),
+        (lambda w, g, state, group: w, "returns (new_weight, new_state)"),
+    ],
+)
+def test_a_broken_oracle_is_listed_with_its_error(rule, reason):
+    assert_unchecked(with_oracle(rule), reason)
+
+
+def test_register_oracle_refuses_wrong_arguments():
+    with pytest.raises(TypeError, match="not an instance of SGD"):
+        engine.register_oracle(optim.SGD(make_model().parameters()), signum)
+    with pytest.raises(TypeError, match="takes a function"):
+        engine.register_oracle(signum_class(), None)
+
+
+@pytest.mark.parametrize(
+    "case", [c for c in CASES if c["suite"].startswith("update-")], ids=lambda c: c["script"]
+)
+def test_corpus_faults_and_their_fixes(case):
+    (finding,) = run_script(CORPUS / case["script"], checks=UPDATE_CHECKS).findings
+    assert (finding.rule, finding.step) == (case["rule"], case["step"])
+    assert case["subject"] in finding.message
+    assert_checked(run_script(CORPUS / case["script"], "--fixed", checks=UPDATE_CHECKS))

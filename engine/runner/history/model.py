@@ -130,8 +130,9 @@ class History:
         low, high = -math.inf if first is None else first, math.inf if last is None else last
         with self._lock:
             rows = rows_in([self._store], high)
-        blurred = rows[rows[:, LAST] > rows[:, FIRST]]
-        if len(blurred) and len(rows) < columns and key.metric != "paired_twin":
+        column_steps = (rows[-1, LAST] - rows[0, FIRST]) / max(columns, 2) if len(rows) else 0
+        blurred = rows[rows[:, LAST] - rows[:, FIRST] > column_steps]
+        if len(blurred) and key.metric != "paired_twin":
             end = min(high, blurred[:, LAST].max())
             exact = rows_in(self._archived(int(max(low, rows[0, FIRST])), int(end), key.rank), end)
             if len(exact):

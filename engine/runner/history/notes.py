@@ -18,7 +18,7 @@ V = TypeVar("V")
 class Notes:
     def __init__(self) -> None:
         self.findings: dict[int, Finding] = {}
-        self.unchecked: dict[str, str] = {}
+        self.unchecked: dict[tuple[int, str], str] = {}
         self.sources: dict[str, str] = {}
         self.answers: dict[int, Inspection | Evaluation] = {}
         self.notices: dict[str, None] = {}
@@ -32,8 +32,9 @@ class Notes:
             else:
                 self.notices[f"Only the first {MAX_FINDINGS:,} findings are shown."] = None
         elif isinstance(record, Unchecked):
-            if record.key in self.unchecked or len(self.unchecked) < MAX_UNCHECKED:
-                self.unchecked[record.key] = record.text
+            key = record.rank, record.key
+            if key in self.unchecked or len(self.unchecked) < MAX_UNCHECKED:
+                self.unchecked[key] = record.text
             else:
                 self.notices[f"Only the first {MAX_UNCHECKED} unchecked items are shown."] = None
         elif isinstance(record, Source):

@@ -47,7 +47,7 @@ class ParamPoint(NamedTuple):
 class Frame(NamedTuple):
     """The columns of one record. A column that the record lacks is empty."""
 
-    index: dict[int, int]  # of each parameter in the columns
+    places: dict[int, int]  # of each parameter in the columns
     grad_norms: "array[float]"
     delta_norms: "array[float]"
     weight_norms: "array[float]"
@@ -125,7 +125,7 @@ def trail(
     for line in lines:
         end = until(line, step)
         start = 0 if limit is None else max(0, end - limit)
-        found += [entry for entry in line[start:end] if param in entry.item.index]
+        found += [entry for entry in line[start:end] if param in entry.item.places]
     points: dict[int, ParamPoint] = {}
     for entry in sorted(found):
         index, *columns, _ = entry.item

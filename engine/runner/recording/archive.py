@@ -10,7 +10,7 @@ from .format import EntryKind, RecordingError
 from .index import Index
 
 MAX_SEGMENTS = 8  # for one question; a wider view is drawn from buckets
-CACHED_SEGMENTS = 16
+CACHED_QUESTIONS = 3  # one paint asks about a range, a step, and the steps before it
 
 
 class FileArchive:
@@ -31,10 +31,14 @@ class FileArchive:
                 self.on_damage(str(error))
                 return []
 
+    @property
+    def _share(self) -> int:
+        return max(2, MAX_SEGMENTS // len(self.files))
+
     def _read(self, file: RecordingFile, first: int, last: int) -> list[Store]:
         index = self._indexes.get(file) or self._indexes.setdefault(file, Index(file))
-        offsets = list(itertools.islice(index.segments(first, last), MAX_SEGMENTS + 1))
-        return [] if len(offsets) > MAX_SEGMENTS else [self._store(file, at) for at in offsets]
+        offsets = list(itertools.islice(index.segments(first, last), self._share + 1))
+        return [] if len(offsets) > self._share else [self._store(file, at) for at in offsets]
 
     def _store(self, file: RecordingFile, offset: int) -> Store:
         store = self._stores.pop((file, offset), None)
@@ -44,6 +48,6 @@ class FileArchive:
                 if record := file.decode(entry):
                     (store.feed if entry.kind == EntryKind.RECORD else store.add_detail)(record)
         self._stores[file, offset] = store
-        if len(self._stores) > CACHED_SEGMENTS:
+        if len(self._stores) > CACHED_QUESTIONS * self._share * len(self.files):
             del self._stores[next(iter(self._stores))]
         return store

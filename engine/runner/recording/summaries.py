@@ -46,7 +46,7 @@ def _landmark(record: Record) -> tuple[str, Hashable] | None:
     if isinstance(record, Finding):
         return "finding", record.id
     if isinstance(record, Unchecked):
-        return "unchecked", record.key
+        return "unchecked", (rank, record.key)
     if isinstance(record, Source):
         return "source", record.file
     if isinstance(record, RunStarted | RunEnded | Hello):

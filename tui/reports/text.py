@@ -108,6 +108,8 @@ class TextLog:
                 findings[0].severity if findings and end.status != "failed" else end.status,
             )
         self._list([self._recap(finding) for finding in findings], "finding")
+        if findings and findings[0].id not in self._told and findings[0].remedy:
+            self.say(f"  {findings[0].rule}: {findings[0].remedy}")
         self._list([f"not checked: {text}" for text in self.outcome.unchecked], "note")
 
     def _list(self, lines: list[str], noun: str) -> None:

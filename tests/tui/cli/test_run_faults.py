@@ -4,7 +4,6 @@ import json
 import os
 import resource
 import signal
-import sys
 from pathlib import Path
 
 import pytest
@@ -189,20 +188,20 @@ def test_a_reader_that_stalls_does_not_hold_up_training(work):
     assert len(finish(process).stdout) == 300_000
 
 
+@pytest.mark.skipif(not Path("/proc/self").exists(), reason="reads /proc")
 def test_100_mb_of_output_pass_through_in_bounded_memory(work):
-    def peak_bytes(megabytes):
-        script = work.write(f"""
-            import sys
-            for _ in range({megabytes} * 10):
+    script = work.write("""
+        import os, sys
+        for blocks in (10, 990):
+            for _ in range(blocks):
                 sys.stdout.buffer.write((b"\\xff" + b"x" * 998 + b"\\n") * 100)
-        """)
-        with work.start("run", script) as process:
-            size = sum(map(len, iter(lambda: process.stdout.read(2**20), b"")))
-            usage = os.wait4(process.pid, 0)[2]
-        assert size == megabytes * 10**6
-        return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-    assert peak_bytes(100) < peak_bytes(1) + 50 * 10**6
+            status = open(f"/proc/{os.getppid()}/status").read()
+            print(status.split("VmHWM:")[1].split()[0], file=open("peaks_kib", "a"), flush=True)
+    """)
+    with work.start("run", script) as process:
+        assert sum(map(len, iter(lambda: process.stdout.read(2**20), b""))) == 100 * 10**6
+    early, late = map(int, work.read("peaks_kib").split())
+    assert late - early < 50_000
 
 
 def test_a_full_disk_gives_one_warning_and_training_goes_on(work):

@@ -37,7 +37,7 @@ def refusal(work, monkeypatch):
     [
         ("run", "give a script"),
         ("run trian.py", "no such file: trian.py. Did you mean 'train.py'?"),
-        ("run acum", "no file or scenario is called 'acum'. Did you mean 'accum'?"),
+        ("run nonfinit", "or scenario is called 'nonfinit'. Did you mean 'nonfinite'?"),
         ("run .", "a folder with no __main__.py"),
         ("run train.py --lr 3e-4", "go after --: tui run train.py -- --lr 3e-4\n"),
         ("run --lr 3e-4 train.py --play", ": tui run train.py --play -- --lr 3e-4\n"),

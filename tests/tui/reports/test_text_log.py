@@ -85,3 +85,4 @@ def test_after_the_dashboard_the_summary_has_the_traceback_and_the_findings():
     log.summary()
     assert len(lines) < 20 and "tui: | ValueError: bad" in lines
     assert "tui:   error non-finite at step 3, train.py:19: What happened." in lines
+    assert lines[-1] == "tui:   non-finite: What to try."

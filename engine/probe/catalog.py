@@ -102,6 +102,15 @@ class Catalog:
         known = self._modules.get(module_id)
         return known[1] if known and known[0]() is not None else None
 
+    def model_of(self, module: nn.Module) -> Model | None:
+        known = self._modules.get(id(module))
+        return known[2] if known and known[0]() is module else None
+
+    def tracks_of(self, module: nn.Module) -> set[Track]:
+        """Those that optimize any of its parameters."""
+        found = filter(None, map(self.find, nn.Module.parameters(module)))
+        return {track for param in found for track in (param.master or param).tracks}
+
     def resolve(self, tensors: Sequence[Tensor], fallbacks: Sequence[str] = ()) -> list[Param]:
         """Their entries, made if need be. `fallbacks` name those that nothing else does."""
         self._sweep()
@@ -175,8 +184,7 @@ class Catalog:
             self._next_search_at = started + (time.perf_counter() - started) / SEARCH_SHARE
 
     def _model_for(self, root: nn.Module) -> Model:
-        known = self._modules.get(id(root))
-        model = self._watched.get(id(root)) or (known and known[2])
+        model = self._watched.get(id(root)) or self.model_of(root)
         if model and model.root() is root:
             return model
         label = naming.variable_names([root]).get(id(root)) or naming.class_name(root)

@@ -63,7 +63,7 @@ def submodules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
 
 
 def own_parameters(module: nn.Module) -> Iterator[tuple[str, Tensor, nn.Module]]:
-    """Each with its name and the module that holds it: an FSDP2 unit holds its children's shards."""
+    """Each with its name and the module that holds it: an FSDP2 unit lists its children's too."""
     registered = vars(module).get("_parameters")
     for name, tensor in registered.items() if registered is not None else ():
         if tensor is not None:

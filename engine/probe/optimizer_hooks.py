@@ -93,7 +93,7 @@ def _enter(
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
     # A step may take a model or a loss in that place.
     has_closure = callable(closure) and not hasattr(closure, "parameters")
-    call = probe.updates.enter(optimizer, has_closure, is_wrapper=inner is not None)
+    call = probe.updates.enter(optimizer, has_closure, args[0] if inner else None)
     if call and call.update and has_closure:
         closure = _Closure(closure, call)
         if len(args) > 1:

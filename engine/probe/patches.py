@@ -10,15 +10,17 @@ from .frames import hide_our_frames
 from .internals import never_compiled, transparent
 
 never_compiled(hide_our_frames)
-_ABSENT = object()
 
 
 class Patches:
     def __init__(self) -> None:
-        self._originals: list[tuple[Any, str, Any]] = []
+        self._undo: list[Callable[[], None]] = []
 
     def set(self, owner: Any, name: str, value: Any) -> None:
-        self._originals.append((owner, name, vars(owner).get(name, _ABSENT)))
+        if name in vars(owner):
+            self.on_undo(functools.partial(setattr, owner, name, vars(owner)[name]))
+        else:
+            self.on_undo(functools.partial(delattr, owner, name))
         setattr(owner, name, value)
 
     def observe(
@@ -30,13 +32,12 @@ class Patches:
     ) -> None:
         self.set(owner, name, observed(getattr(owner, name), before, after))
 
+    def on_undo(self, action: Callable[[], None]) -> None:
+        self._undo.append(action)
+
     def undo(self) -> None:
-        while self._originals:
-            owner, name, value = self._originals.pop()
-            if value is _ABSENT:
-                delattr(owner, name)
-            else:
-                setattr(owner, name, value)
+        while self._undo:
+            self._undo.pop()()
 
 
 def observed(

@@ -35,9 +35,12 @@ def ddp_replicas(module: nn.Module) -> tuple[list[int], list[Tensor]]:
         return [], []
     group = vars(module).get("process_group")
     hooks = [getattr(hook, "__name__", "") for hook, _ in vars(module).get("_comm_hooks", ())]
-    if group is None or not dist.is_initialized() or "post_localSGD_hook" in hooks:
+    if group is None or not dist.is_initialized():
         return [], []
     ranks = sorted(dist.get_process_group_ranks(group))
+    joins = getattr(vars(module).get("_join_config"), "enable", False)
+    if joins or "post_localSGD_hook" in hooks:  # its replicas part by design
+        ranks = [dist.get_rank()]
     ignored = set(vars(module).get("parameters_to_ignore", ()))
     kept = [p for name, p in nn.Module.named_parameters(module.module) if name not in ignored]
-    return (ranks, kept) if len(ranks) > 1 else ([], [])
+    return ranks, kept

@@ -2,14 +2,25 @@
 
 from .checks import Check
 from .gradcheck.flag import GradcheckFlag
+from .loop.clipping import Clipping
+from .loop.device_memory import AcceleratorMemory
+from .loop.discards import Discards
+from .loop.eval_mode import EvalMode
+from .loop.idle import IdleParameters
+from .loop.leaks import GraphLeaks
+from .loop.reuse import GradientReuse
+from .loop.schedule_free import ScheduleFreeMode
+from .loop.unoptimized import ManualUpdates
 from .origin.check import NonFiniteCheck
 from .origin.sites import Sites
+from .redirect import DeviceRedirect
 from .saved import SavedTensorCheck
 from .twins.pairing import Pairing
 from .updates.check import UpdateCheck
 from .updates.masters import MasterCheck
 
 CHECKS: tuple[type[Check], ...] = (
+    DeviceRedirect,
     Sites,
     NonFiniteCheck,
     SavedTensorCheck,
@@ -17,4 +28,13 @@ CHECKS: tuple[type[Check], ...] = (
     UpdateCheck,
     MasterCheck,
     Pairing,
+    GradientReuse,
+    Discards,
+    ManualUpdates,
+    IdleParameters,
+    Clipping,
+    EvalMode,
+    ScheduleFreeMode,
+    GraphLeaks,
+    AcceleratorMemory,
 )

@@ -27,7 +27,7 @@ def seed_on_import(seed: int, runner_pid: int) -> None:
 
 
 def _launched_as_rank() -> bool:
-    """True for torchrun's own children, which inherit no `_TORCH_TUI_RANKED`, but not for theirs."""
+    """True for torchrun's own children, but not for theirs, which inherit `_TORCH_TUI_RANKED`."""
     if "TORCHELASTIC_RUN_ID" not in os.environ or not os.environ.get("RANK", "").isdigit():
         return False
     return os.environ.setdefault("_TORCH_TUI_RANKED", str(os.getpid())) == str(os.getpid())

@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Sequence
+from traceback import extract_tb
 from types import TracebackType
 from typing import Any, TypeVar
 
@@ -135,11 +136,9 @@ class Probe:
             self._listeners[hook] = [(check, getattr(check, hook)) for check in own]
 
     def _failed(self, owner: Check | None, error: Exception) -> None:
-        traceback = error.__traceback__
-        while traceback and traceback.tb_next:
-            traceback = traceback.tb_next
-        at = traceback and f"{os.path.basename(traceback.tb_frame.f_code.co_filename)}"
-        cause = f"{type(error).__name__}: {str(error)[:200]}, in {at}:{traceback and traceback.tb_lineno}"
+        where = extract_tb(error.__traceback__)[-1]
+        line = f"{os.path.basename(where.filename)}:{where.lineno}"
+        cause = f"{type(error).__name__}: {str(error)[:200]}, in {line}"
         if owner is None:
             self._core_failures += 1
             gave_up = self._core_failures >= MAX_CORE_FAILURES

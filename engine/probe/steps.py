@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
+import weakref
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -62,26 +63,28 @@ class Updates:
                 return snapshot.change(index), index in snapshot.sampled
         return None, False
 
-    def enter(self, optimizer: Any, has_closure: bool, is_wrapper: bool) -> Call | None:
+    def enter(self, optimizer: Any, has_closure: bool, wrapper: Any) -> Call | None:
         probe, calls = self._probe, self._thread.calls
         if any(call.optimizer is optimizer and call.update for call in calls) or is_recording():
             return None  # `super().step()`
         call = Call(optimizer)
-        if not probe.guarded(None, self._open, call, has_closure, is_wrapper):
+        if not probe.guarded(None, self._open, call, has_closure, wrapper):
             return None
         if call.update and not has_closure:
             self._begin(call)
         calls.append(call)
         return call
 
-    def _open(self, call: Call, has_closure: bool, is_wrapper: bool) -> bool:
+    def _open(self, call: Call, has_closure: bool, wrapper: Any) -> bool:
         probe, calls = self._probe, self._thread.calls
         probe.connect()
         outer = calls[0] if calls else call
         track = outer.main.track if outer.main else probe.tracks.of(call.optimizer)
         probe.tracks.announce(track)
         tensors = tensors_of(call.optimizer.param_groups)
-        if not is_wrapper:
+        if wrapper is not None:
+            track.wrapper = weakref.ref(wrapper)
+        else:
             self.attempts += 1
             own = track.optimizer() is call.optimizer
             params = track.params if own else probe.catalog.resolve(tensors)
@@ -116,6 +119,8 @@ class Updates:
             if update.outermost:  # a pause comes first: the prompt may change what the checks see
                 probe.checkpoint("before-update")
             probe.guarded(None, probe.notify, "before_update", update)
+            if probe.stepper.alarmed:
+                probe.checkpoint("before-update")
 
     def _read_gradients(self, call: Call, update: Update) -> bool:
         probe = self._probe

@@ -16,9 +16,7 @@ from ..records.base import Place, Record
 from .catalog import Catalog, Param
 from .measure import readable
 
-MAX_REFRESHED = (
-    64  # tracks searched again, newest first, for a parameter that none is known to hold
-)
+MAX_REFRESHED = 64  # the newest tracks are searched again for a parameter that none holds
 
 
 @dataclass(slots=True, eq=False, weakref_slot=True)
@@ -34,6 +32,7 @@ class Track:
     reached: bool = False  # by any backward
     bypassed: bool = False  # its weights move though it is never seen to step
     announced: bool = False
+    wrapper: weakref.ref[Any] | None = None  # what steps it, where that is no optimizer
 
     def groups(self) -> list[dict[str, Any]]:
         return getattr(self.optimizer(), "param_groups", None) or []

@@ -1,4 +1,6 @@
-"""What the loop rules judge. Most are sent only when something unusual happens."""
+"""What the loop rules judge. Each is sent only when something unusual happens."""
+
+from typing import Literal
 
 from .base import Place, Record
 
@@ -9,4 +11,74 @@ class ReusedGradient(Record, frozen=True, kw_only=True, tag="reused_gradient"):
     step: int
     track: int
     params: list[int]
+    cause: Literal["not cleared", "no backward", "another track"]
+    other_track: int | None = None
+    place: Place | None = None  # of the backward that added to them, or else of the step
+
+
+class DiscardedGradient(Record, frozen=True, kw_only=True, tag="discarded_gradient"):
+    """Backwards whose gradients were cleared with no step, and with no weight moved."""
+
+    step: int  # of the first of them
+    track: int
+    track_step: int
+    count: int
+    used: int | None  # the backwards that did feed the step; None if no step has come
+    params: list[int]
+    same_site: bool  # one that fed the step came from the same line
+    inspected: bool  # they were clipped, so the script may have chosen to skip them
+    may_be_read: bool  # the script's source reads `.grad`
+    reaches_inputs: bool
+    place: Place | None = None
+    cleared_at: Place | None = None
+
+
+class IdleParams(Record, frozen=True, kw_only=True, tag="idle_params"):
+    """A track's trainable parameters that no backward reached. It holds until the next one."""
+
+    step: int
+    track: int
+    params: list[int]
+    called: list[int]  # those whose modules did run
+
+
+class ScaledClip(Record, frozen=True, kw_only=True, tag="scaled_clip"):
+    """Gradients were clipped while GradScaler's scale was still on them."""
+
+    step: int
+    track: int
+    limit: float
+    loss_scale: float
+    scale_was_read: bool  # so the limit may allow for it
+    norm_before: float  # both free of the scale
+    norm_after: float
+    place: Place | None = None
+
+
+class TrainedInEvalMode(Record, frozen=True, kw_only=True, tag="trained_in_eval_mode"):
+    """A step came from forwards of a model that an evaluation had left in eval mode."""
+
+    step: int
+    model: str
+    layers: list[str]  # those that behave differently there, as "path (Class)"
+    place: Place | None = None  # of the `eval()` call, or else of the backward
+
+
+class UsedInTrainMode(Record, frozen=True, kw_only=True, tag="used_in_train_mode"):
+    """A model was evaluated or saved with its schedule-free optimizer in train mode."""
+
+    step: int
+    track: int
+    optimizer: str
+    use: Literal["evaluated", "saved"]
+    place: Place | None = None
+
+
+class LiveGraphs(Record, frozen=True, kw_only=True, tag="live_graphs"):
+    """The autograd graphs of many past steps are still alive, after a garbage collection."""
+
+    step: int
+    first_step: int
+    steps: int
+    holders: list[str]  # the script's variables that hold them, where found
     place: Place | None = None

@@ -90,6 +90,8 @@ class ManualUpdate(Record, frozen=True, kw_only=True, tag="manual_update"):
     delta_norms: list[float] = []
     weight_norms: list[float] = []
     estimated: list[int] = []
+    evaluating: list[int] = []  # ids whose modules are in eval mode
+    place: Place | None = None  # of that backward
 
 
 class SkippedStep(Record, frozen=True, kw_only=True, tag="skipped_step"):

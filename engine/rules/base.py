@@ -17,6 +17,9 @@ class Findings(Protocol):
 
     def withdraw(self, rule: str, key: Hashable, rank: int) -> None: ...
 
+    def has(self, rule: str) -> bool:
+        """Whether any rank has a finding of that rule."""
+
 
 @dataclass
 class Context:
@@ -80,6 +83,11 @@ class Rule:
             **fields,
         )
         self.context.findings.add(key, finding)
+
+    @property
+    def is_poisoned(self) -> bool:
+        """After a NaN or Inf, little else about a loop means anything."""
+        return bool(self.context.poisoned) or "non-finite" in self.context.flagged
 
     def withdraw(self, key: Hashable) -> None:
         self.context.findings.withdraw(self.name, key, self.context.rank)

@@ -1,0 +1,1 @@
+"""Checks that gather the evidence for the rules about the training loop."""

@@ -1,0 +1,55 @@
+"""Finds an optimizer's trainable parameters that no backward reaches."""
+
+import weakref
+
+from ...records.evidence import IdleParams
+from ..catalog import Param
+from ..checks import BackwardPass, Check, Update
+from ..tracks import Track
+
+
+class IdleParameters(Check):
+    name = "no-gradient"
+
+    def install(self) -> None:
+        self._sent: weakref.WeakKeyDictionary[Track, tuple[list[int], list[int]]]
+        self._sent = weakref.WeakKeyDictionary()
+        self._reached: list[Param] = []
+        self._called: set[int] = set()
+
+    def step_started(self, step: int) -> None:
+        self._called = set(self.probe.modules.called)
+        self.probe.modules.called.clear()
+
+    def after_backward(self, backward: BackwardPass) -> None:
+        self._reached = backward.params
+
+    def before_update(self, update: Update) -> None:
+        if update.settlement is None:
+            return
+        idle = []
+        if len(update.active) < len(update.params) or 0 in update.grad_norms:
+            norms = dict(zip(update.active, update.grad_norms, strict=True))
+            reached = {param.id for param in self._reached}
+            for feed in (*update.settlement.used, *update.settlement.dropped):
+                reached.update(feed.params or ())
+            idle = [
+                param
+                for index, param in enumerate(update.params)
+                if norms.get(index, 0) == 0
+                and (index not in norms or update.track.reached)
+                and param.id not in reached
+                and update.tensors[index].requires_grad
+            ]
+        state = ([param.id for param in idle], [p.id for p in idle if self._was_called(p)])
+        if state != self._sent.get(update.track, ([], [])):
+            self._sent[update.track] = state
+            self.probe.emit(
+                IdleParams(
+                    step=update.step, track=update.track.id, params=state[0], called=state[1]
+                )
+            )
+
+    def _was_called(self, param: Param) -> bool:
+        owner = id(param.owner and param.owner())
+        return owner in self._called or owner in self.probe.modules.called

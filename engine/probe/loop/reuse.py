@@ -1,0 +1,118 @@
+"""Finds gradients that reach a second optimizer step."""
+
+import weakref
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from ...records.base import Place
+from ...records.evidence import ReusedGradient
+from ..checks import BackwardPass, Check, Update
+from ..feeds import Feed
+from ..tracks import Track
+
+
+@dataclass(slots=True)
+class _Applied:
+    """What a track's last step left behind, by parameter id."""
+
+    marks: dict[int, tuple[int, int]]  # each gradient's id and version
+    norms: dict[int, float | None]
+    carried: set[int] = field(default_factory=set)  # a backward has since added to these
+    carried_at: Place | None = None
+
+
+class GradientReuse(Check):
+    name = "stale-gradient"
+
+    def install(self) -> None:
+        self._applied: weakref.WeakKeyDictionary[Track, _Applied] = weakref.WeakKeyDictionary()
+
+    def before_backward(self, backward: BackwardPass) -> None:
+        for track in backward.tracks:
+            applied = self._applied.get(track)
+            if applied is None:
+                continue
+            if backward.held_norms is None and not applied.carried:
+                if len(backward.params) == len(applied.marks) and len(backward.tracks) == 1:
+                    del self._applied[track]  # the usual case: all of them were cleared
+                    continue
+            held = backward.held_norms or [None] * len(backward.params)
+            for param, tensor, norm in zip(backward.params, backward.tensors, held, strict=True):
+                mark = applied.marks.pop(param.id, None)
+                if not norm:
+                    applied.carried.discard(param.id)
+                elif mark and (mark == _mark(tensor.grad) or self._kept(applied, param, norm)):
+                    applied.carried.add(param.id)
+                    applied.carried_at = applied.carried_at or backward.place
+
+    @staticmethod
+    def _kept(applied: _Applied, param: Any, norm: float) -> bool:
+        """A model's own gradient is not the one that its master weight was given."""
+        before = applied.norms.get(param.id)
+        return bool(param.master_of and before and abs(norm - before) <= 1e-2 * before)
+
+    def before_update(self, update: Update) -> None:
+        if not update.outermost or not update.settlement or update.settlement.replaced:
+            return
+        applied = self._applied.get(update.track)
+        if applied and (applied.carried or applied.marks):
+            self._report_reuse(update, applied)
+        if len(update.settlement.used) > 1:
+            self._report_foreign(update, update.settlement.used)
+
+    def _report_reuse(self, update: Update, applied: _Applied) -> None:
+        carried, repeated = [], []
+        for index, norm in zip(update.active, update.grad_norms, strict=True):
+            param = update.params[index].id
+            if norm and param in applied.carried:
+                carried.append(param)
+            elif norm and norm == applied.norms.get(param) and update.track.reached:
+                if applied.marks.get(param) == _mark(update.tensors[index].grad):
+                    repeated.append(param)
+        if carried:
+            self._emit(update, carried, "not cleared", applied.carried_at)
+        elif repeated and not update.params[update.active[0]].master_of:
+            self._emit(update, repeated, "no backward", update.place)
+
+    def _report_foreign(self, update: Update, used: list[Feed]) -> None:
+        """As when a generator's backward is left in the discriminator's gradients. A track whose
+        every backward is shared, such as a common encoder's, is meant to sum them."""
+        track = update.track
+        if used[-1].tracks != [track]:
+            return
+        for feed in used[:-1]:
+            if feed.fed[0] is not track and feed.params:
+                params = [param.id for param in update.params if param.id in feed.params]
+                self._emit(update, params, "another track", feed.place, feed.fed[0])
+                return
+
+    def _emit(
+        self,
+        update: Update,
+        params: list[int],
+        cause: Literal["not cleared", "no backward", "another track"],
+        place: Place | None,
+        other: Track | None = None,
+    ) -> None:
+        self.probe.emit(
+            ReusedGradient(
+                step=update.step,
+                track=update.track.id,
+                params=params,
+                cause=cause,
+                other_track=other and other.id,
+                place=place,
+            )
+        )
+
+    def after_update(self, update: Update) -> None:
+        if update.outermost:
+            ids = [update.params[index].id for index in update.active]
+            marks = [_mark(update.tensors[index].grad) for index in update.active]
+            self._applied[update.track] = _Applied(
+                dict(zip(ids, marks, strict=True)), dict(zip(ids, update.grad_norms, strict=True))
+            )
+
+
+def _mark(grad: Any) -> tuple[int, int]:
+    return id(grad), -1 if grad is None else grad._version

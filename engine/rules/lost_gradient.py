@@ -1,0 +1,77 @@
+from ..records.evidence import DiscardedGradient
+from ..records.loop import Step
+from ..records.names import MAX_TRACKS
+from .base import Context, Rule
+
+STEPS_IN_A_ROW = 3  # fewer could be a script's own choice to skip a batch
+
+
+class LostGradient(Rule):
+    name = "lost-gradient"
+    summary = "a gradient was cleared before any step used it"
+    reads = (DiscardedGradient, Step)
+    explanation = f"""\
+A backward's gradients were cleared, and none of them had reached an optimizer step or moved a
+weight. The run trains on less data than it computes. This rule fires when that happens:
+
+- on {STEPS_IN_A_ROW} steps in a row, as with `zero_grad()` inside the microbatch loop, or between
+  `backward()` and `step()`;
+- to an unfinished accumulation, as at the end of an epoch;
+- 20 times with no step at all.
+
+It stays quiet for steps that GradScaler or the script skips, a closure's later evaluations,
+two-pass optimizers, gradients that are copied and assigned back, and a separate backward in a
+script that reads `.grad` or differentiates its inputs (Fisher information, saliency, attacks).
+
+Clear the gradients once a step, and step on what is left over at the end of an epoch.
+"""
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._runs: dict[int, tuple[DiscardedGradient, DiscardedGradient]] = {}  # first and last
+        self._starved: Step | None = None  # the latest step that had no gradient at all
+
+    def observe(self, record: DiscardedGradient | Step) -> None:
+        if isinstance(record, Step):
+            self._starved = self._starved if record.params else record
+        elif not self.is_poisoned and not self._has_other_cause(record):
+            if len(self._runs) > MAX_TRACKS:
+                self._runs.clear()
+            first, last = self._runs.get(record.track, (record, record))
+            first = first if record.track_step <= last.track_step + 1 else record
+            self._runs[record.track] = (first, record)
+            if record.used is None:
+                if not record.inspected or not record.track_step:
+                    self._report(record, "Call step() after backward().")
+            elif record.track_step - first.track_step + 1 >= STEPS_IN_A_ROW:
+                self._report(first, "Call zero_grad() once a step, before its first backward.")
+            elif record.same_site and record.count < record.used and not record.inspected:
+                self._report(record, "Step on the leftover microbatches, or carry them over.")
+
+    def _has_other_cause(self, record: DiscardedGradient) -> bool:
+        starved = self._starved
+        if starved and starved.track != record.track and starved.step >= record.step:
+            return True  # it was meant for a track that it cannot reach: that is `no-gradient`
+        if record.same_site:
+            return record.reaches_inputs and record.may_be_read
+        return record.used != 0 and (record.reaches_inputs or record.may_be_read)
+
+    def _report(self, record: DiscardedGradient, remedy: str) -> None:
+        optimizer = self.names.optimizer(record.track)
+        if record.used is None:
+            share = f"{record.count} backwards in a row were"
+        else:
+            share = f"{record.count} of a step's {record.count + record.used} backwards "
+            share += "was" if record.count == 1 else "were"
+        evidence = [f"they reached {self.listed(record.params)}"]
+        if record.place and record.cleared_at:
+            evidence.append(f"backward on line {record.place.line}, cleared on this line")
+        self.report(
+            record.cleared_at or record.place,
+            record.step,
+            f"{share} cleared before {optimizer} used the gradients.",
+            place=record.cleared_at or record.place,
+            params=record.params,
+            evidence=evidence,
+            remedy=remedy,
+        )

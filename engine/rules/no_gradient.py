@@ -1,0 +1,89 @@
+from dataclasses import dataclass, field
+
+from ..records.evidence import IdleParams
+from ..records.loop import Backward, Step
+from ..records.names import MAX_TRACKS
+from .base import Context, Rule
+
+IDLE_STEPS = 20
+
+
+@dataclass(slots=True)
+class _Idleness:
+    """One track's."""
+
+    steps: int = 0  # those with backwards
+    backwards_seen: int = 0
+    since: dict[int, tuple[int, int]] = field(default_factory=dict)  # by parameter: steps, step
+    never_reached: set[int] = field(default_factory=set)
+    reported: set[int] = field(default_factory=set)
+
+
+class NoGradient(Rule):
+    name = "no-gradient"
+    summary = "a parameter is optimized and never gets a gradient"
+    reads = (IdleParams, Backward, Step)
+    explanation = f"""\
+A parameter that requires grad and is in an optimizer was reached by no backward for {IDLE_STEPS}
+steps. Usual causes are `detach()` or `no_grad()` on its only path to the loss, a layer that the
+forward never uses, and a reentrant checkpoint none of whose inputs requires grad.
+
+A parameter that has had gradients counts only while its module still runs, so idle experts and the
+heads of other tasks stay quiet. So do frozen parameters and a `.grad` assigned by hand. The finding
+is withdrawn if the gradients come later.
+
+Follow the parameter's path to the loss. If it is meant to stay fixed, set `requires_grad` to False.
+"""
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._tracks: dict[int, _Idleness] = {}
+        self._backwards = 0
+
+    def observe(self, record: IdleParams | Backward | Step) -> None:
+        if isinstance(record, Backward):
+            self._backwards += 1
+            return
+        if len(self._tracks) > MAX_TRACKS:
+            self._tracks.clear()
+        is_first = record.track not in self._tracks
+        state = self._tracks.setdefault(record.track, _Idleness())
+        if isinstance(record, IdleParams):
+            self._changed(state, record, is_first)
+        elif state.backwards_seen != self._backwards:
+            state.backwards_seen = self._backwards
+            state.steps += 1
+            due = [p for p, (at, _) in state.since.items() if state.steps - at == IDLE_STEPS]
+            if due and not self.is_poisoned and not self._were_replaced(due, record):
+                self._report(state, due, record)
+
+    def _changed(self, state: _Idleness, record: IdleParams, is_first: bool) -> None:
+        idle = set(record.params)
+        state.never_reached = idle if is_first else state.never_reached & idle
+        counted = sorted(state.never_reached.union(record.called))
+        state.since = {p: state.since.get(p, (state.steps, record.step)) for p in counted}
+        if state.reported:
+            state.reported &= idle
+            if not state.reported:
+                self.withdraw(self.names.track(record.track))
+
+    def _were_replaced(self, idle: list[int], step: Step) -> bool:
+        """`not-optimized` has already named the tensors that took their place."""
+        orphans = all(not self.names.params[p].model for p in idle if p in self.names.params)
+        return "not-optimized" in self.context.flagged and (orphans or not step.params)
+
+    def _report(self, state: _Idleness, params: list[int], step: Step) -> None:
+        state.reported.update(params)
+        track = self.names.tracks.get(step.track)
+        ever = "" if state.never_reached.issuperset(params) else ", though their modules still ran"
+        self.report(
+            self.names.track(step.track),
+            state.since[params[0]][1],
+            f"{self.names.optimizer(step.track)} holds {self.listed(params)}, "
+            "which no gradient reaches.",
+            place=track and track.place,
+            params=params,
+            evidence=[f"no backward reached them in {IDLE_STEPS} steps{ever}"],
+            remedy="Look for detach(), no_grad() or a reentrant checkpoint between them and the "
+            "loss, or set requires_grad=False.",
+        )

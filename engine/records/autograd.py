@@ -1,21 +1,64 @@
 """What the autograd graph shows: non-finite values, saved tensors and wrong backwards."""
 
+from typing import Literal
+
 from .base import Part, Place, Record
 from .run import Certainty, Phase
 
 
-class NonFinite(Record, frozen=True, kw_only=True, tag="non_finite"):
-    """A NaN or Inf has reached a loss, gradient, weight or optimizer state."""
+class BadValue(Part, frozen=True, kw_only=True):
+    index: list[int]
+    value: float
 
-    step: int
-    microbatch: int
-    reached: str  # "loss", "gradient", "weight" or "optimizer state"
+
+class TensorSummary(Part, frozen=True, kw_only=True):
+    """A tensor near the origin of a NaN. The range covers its finite values."""
+
+    name: str = ""
+    dtype: str
+    shape: list[int]
+    nans: int = 0
+    positive_infs: int = 0
+    negative_infs: int = 0
+    negatives: int = 0
+    zeros: int = 0
+    low: float | None = None
+    high: float | None = None
+    first_bad: list[BadValue] = []
+    bad_rows: list[int] = []  # the first few, along dimension 0
+    bad_row_count: int = 0
+
+
+# "op": made from finite values. "mask": an op met a deliberate -inf. "block": somewhere inside
+# code that the graph shows as one node. "outside": in a tensor computed with no graph.
+# "scale": GradScaler's overflow, which the script did not let it skip.
+Culprit = Literal["op", "mask", "block", "outside", "data", "weight", "update", "state", "scale"]
+
+
+class NonFinite(Record, frozen=True, kw_only=True, tag="non_finite"):
+    """A NaN or Inf has reached a loss, gradient, weight or optimizer state.
+
+    With `certainty` unknown, `op` and `place` say where it was first seen, not where it arose.
+    """
+
+    step: int = 0
+    microbatch: int = 0
+    reached: str = "loss"  # or "gradient", "weight", "optimizer state", "exit"
     phase: Phase
     certainty: Certainty
-    params: list[int] = []
+    culprit: Culprit = "op"
+    params: list[int] = []  # those that now hold a non-finite gradient or value
+    weight: int | None = None  # the parameter in which it began
     op: str | None = None
     module: str | None = None
     place: Place | None = None
+    output: TensorSummary | None = None
+    inputs: list[TensorSummary] = []
+    notes: list[str] = []
+    repeat: bool = False  # it follows from the last one, and was not looked into
+    scaled: bool = False  # under a GradScaler, which will skip the step
+    traced: bool = False  # in the step of --trace-step
+    maybe_remote: bool = False  # no cause on this rank, whose gradients are shared with others
 
 
 class SavedTensor(Part, frozen=True, kw_only=True):
@@ -37,9 +80,23 @@ class SavedTensors(Record, frozen=True, kw_only=True, tag="saved_tensors"):
     blind_spots: list[str] = []  # why the figure is "at least"
 
 
+class GradientMismatch(Part, frozen=True, kw_only=True):
+    """Two values for the slope of the output along one direction of one input."""
+
+    input: str
+    order: int  # 2 for the backward's own derivative
+    from_backward: float
+    from_differences: float
+    hint: str = ""
+
+
 class GradientChecked(Record, frozen=True, kw_only=True, tag="gradcheck"):
     step: int
     function: str
     passed: bool
     explicit: bool  # by `engine.gradcheck`, not by the flag
     place: Place | None = None
+    mismatches: list[GradientMismatch] = []
+    error: str = ""  # what the backward raised
+    first_order_only: bool = False
+    dtype: str = "float64"  # in which it was checked

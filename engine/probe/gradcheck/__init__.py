@@ -1,0 +1,1 @@
+"""Compares a custom backward with finite differences of its forward."""

@@ -1,0 +1,1 @@
+"""Finds where a NaN or Inf arose. `check.py` is the way in."""

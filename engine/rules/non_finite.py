@@ -1,0 +1,160 @@
+"""A NaN or Inf reached a loss, gradient, weight or optimizer state."""
+
+import math
+import shlex
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from ..records.autograd import NonFinite
+from ..records.loop import SkippedStep, Step
+from ..records.run import RunEnded
+from .base import MAX_SUBJECTS, Context, Rule
+from .wording import origins, remedies
+
+# No gradient that float32 can train on needs so small a scale to fit float16.
+COLLAPSED_SCALE = 2.0**-10
+# A run that ends on this many skips in a row, at a scale below 1, was not going to recover.
+FINAL_SKIPS = 8
+
+
+@dataclass
+class Skips:
+    """The steps that GradScaler has skipped on one track since its last update."""
+
+    first: SkippedStep
+    last: SkippedStep
+    count: int = 0
+    counted: int = 0
+
+
+class NonFiniteRule(Rule):
+    name = "non-finite"
+    summary = "a NaN or Inf reached a loss, gradient, weight or optimizer state, and where it arose"
+    severity = "error"
+    reads = (NonFinite, SkippedStep, Step)
+    explanation = """\
+One finding names the first cause; the later steps that it spoils add to the count. The phase is
+`input` (data or initial weights), `forward`, `backward` or `optimizer`. For a backward origin the
+line is that of the forward op.
+
+The origin is `exact` if the op was seen to take finite values and give bad ones, `inferred` if it
+is the only explanation that fits, and otherwise `unknown`. The finding then gives the
+`--trace-step` command that repeats the run and checks every op of that step.
+
+Masks of -inf, NaN labels that are left out of the loss, and gradient overflows that GradScaler
+absorbs are healthy. A GradScaler that keeps skipping until its scale collapses is reported.
+"""
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._cause: tuple[Hashable, NonFinite] | None = None
+        self._counted_step = -1
+        self._under_scaler: NonFinite | None = None
+        self._remote: NonFinite | None = None
+        self._skips: dict[int, Skips] = {}
+
+    def observe(self, record: NonFinite | SkippedStep | Step) -> None:
+        if isinstance(record, Step):
+            self._stepped(record)
+        elif isinstance(record, SkippedStep):
+            self._skipped(record)
+        elif record.scaled:
+            if not record.repeat and not (self._under_scaler and self._under_scaler.traced):
+                self._under_scaler = record
+        else:
+            self.context.poisoned.update(record.params)
+            self._spoiled(record)
+
+    def finish(self, end: RunEnded) -> None:
+        for skips in self._skips.values():
+            if skips.count >= FINAL_SKIPS and skips.last.loss_scale < 1:
+                self._collapsed(skips)
+        if self._remote and not self.context.findings.has(self.name):
+            self._spoiled(replace(self._remote, maybe_remote=False))
+
+    def _stepped(self, step: Step) -> None:
+        if self._skips.pop(step.track, None) and not self._skips:
+            self._under_scaler = None
+        if self.context.poisoned and step.step > self._counted_step:
+            norms = (step.grad_norm, step.delta_norm, step.weight_norm)
+            if all(norm is None or math.isfinite(norm) for norm in norms):
+                self.context.poisoned.difference_update(step.params)
+
+    def _spoiled(self, record: NonFinite) -> None:
+        is_new_step, self._counted_step = record.step != self._counted_step, record.step
+        if record.maybe_remote:  # the rank on which it arose reports it
+            self._remote = self._remote or record
+            return
+        if not record.repeat:
+            key = (record.phase, record.op, record.place, record.weight)
+            if record.culprit == "data":
+                key = (record.phase, None, None, None)
+            is_new_step |= self._cause is None or key != self._cause[0]
+            self._cause = key, record
+        if self._cause and is_new_step:
+            key, first = self._cause
+            self._report(key, first, first.step, origins.message(first, self._weight(first)))
+
+    def _weight(self, record: NonFinite) -> str | None:
+        return None if record.weight is None else self.names.param(record.weight)
+
+    def _skipped(self, skip: SkippedStep) -> None:
+        skips = self._skips.setdefault(skip.track, Skips(skip, skip))
+        skips.last = skip
+        skips.count += 1
+        if skip.loss_scale <= COLLAPSED_SCALE:
+            self._collapsed(skips)
+
+    def _collapsed(self, skips: Skips) -> None:
+        explained = self._cause is not None and self._counted_step >= skips.first.step
+        if explained or skips.counted == skips.count:
+            return
+        message = (
+            f"GradScaler skipped {skips.count} steps in a row and its scale collapsed from "
+            f"{skips.first.loss_scale:g} to {skips.last.loss_scale:g}, so nothing is being learnt."
+        )
+        cause = self._under_scaler
+        if cause is not None:
+            message += " " + origins.message(cause, self._weight(cause))
+        else:
+            cause = NonFinite(
+                step=skips.last.step, phase="backward", certainty="unknown", place=skips.last.place
+            )
+        self._report("collapse", cause, skips.first.step, message, skips.count - skips.counted)
+        skips.counted = skips.count
+
+    def _report(
+        self, key: Hashable, cause: NonFinite, step: int, message: str, count: int = 1
+    ) -> None:
+        began_in = [] if cause.weight is None else [cause.weight]
+        params = list(dict.fromkeys([*began_in, *cause.params]))
+        names = [self.names.param(param) for param in (began_in or params)[:MAX_SUBJECTS]]
+        remedy = remedies.remedy(cause)
+        if cause.certainty == "unknown" and not cause.traced:
+            remedy = f"To find the exact op, run: {self._trace_command(cause.step)}"
+        self.report(
+            key,
+            step,
+            message,
+            place=cause.place,
+            params=params,
+            subjects=[cause.module] * bool(cause.module) + names,
+            count=count,
+            evidence=origins.evidence(cause),
+            remedy=remedy,
+            phase=cause.phase,
+            op=cause.op,
+            certainty=cause.certainty,
+        )
+
+    def _trace_command(self, step: int) -> str:
+        run = self.context.run
+        words = list(run.command) if run and run.command else ["tui", "run", "SCRIPT"]
+        end = words.index("--") if "--" in words else len(words)
+        if "--trace-step" in words[:end]:
+            words[words.index("--trace-step") + 1] = str(step)
+        else:
+            words[end:end] = ["--trace-step", str(step)]
+        return shlex.join(words)

@@ -75,6 +75,9 @@ class Ledger:
                 ranks = [r for r in finding.ranks if r != rank]
                 self._announce(replace(finding, ranks=ranks, withdrawn=not ranks))
 
+    def has(self, rule: str) -> bool:
+        return any(finding.rule == rule and not finding.withdrawn for finding in self.by_id)
+
     def announce_counts(self) -> None:
         for finding in self.by_id:
             if finding.count != self._announced_counts[finding.id]:

@@ -19,10 +19,10 @@ _PLAIN_WORDS = re.compile(
     "naive|minimal|mini|tiny|toy|vanilla|reference|py|python|torch|fast|flat|fused|foreach|optim|"
     "optimi[sz]er|impl|with|momentum|buggy|broken|bad|wrong|faulty"
 )
-# Keys that choose a kernel or keep books; schedulers and schedule-free classes add some.
+# Keys that choose a kernel or keep books; schedulers and wrappers add some.
 _IDLE_KEYS = re.compile(
     "params|param_names|name|foreach|fused|capturable|differentiable|step|train_mode|scheduled_lr|"
-    "(initial|max|min|swa)_lr|(base|max)_momentum"
+    "counter|(initial|max|min|swa)_lr|(base|max)_momentum"
 )
 _SETTING_ALIASES = {
     "lr": ("learning_rate",),
@@ -102,6 +102,9 @@ def match_optimizer(optimizer: Any, is_own: Callable[[type], bool], patched: boo
         if kind.__name__ in _NOT_ELEMENT_WISE:
             raise Unmatched("its rule is not element-wise")
         raise Unmatched(f"{_qualified(kind)} has no oracle")
+    for name in filter(_SWITCHES.search, vars(optimizer)):
+        if name not in ("decoupled_weight_decay", *_SETTING_ALIASES["decoupled_weight_decay"]):
+            raise Unmatched(f"no oracle covers its option {name}")
     keys = {*optimizer.defaults}
     for group in optimizer.param_groups:  # a label is no option
         keys.update(key for key, value in group.items() if not isinstance(value, str))
@@ -124,8 +127,6 @@ def _match_by_name(optimizer: Any, keys: set[str]) -> Match:
         for name in vars(optimizer)
         if name not in understood and not name.startswith(("_opt", "_warned", "_zero_grad"))
     ]
-    if switch := next(filter(_SWITCHES.search, extra), None):
-        raise Unmatched(f"no oracle covers its option {switch}")
     doubt = ""
     if not all(map(_PLAIN_WORDS.fullmatch, other_words)):
         doubt = "has a name of its own"

@@ -20,7 +20,7 @@ def rprop(step: Inputs) -> Outputs:
     size = np.clip(step.moment("step_size", step["lr"]) * factor, *step["step_sizes"])
     followed = np.where(turned, 0.0, grad)
     product = abs(grad.value * previous.value)
-    underflows = (product > 0) & (product <= weight.precision.smallest)
+    underflows = (agreement.value != 0) & (product <= weight.precision.smallest)
     outputs = {WEIGHT: weight - np.sign(followed) * size, "step_size": size, "prev": followed}
     known = {key: value.unknown_where(underflows) for key, value in outputs.items()}
     return {**known, "step": step.stored_count}

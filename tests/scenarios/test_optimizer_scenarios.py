@@ -41,7 +41,9 @@ def test_param_groups_faults(fault, rules):
 
 
 def test_schedule_free_forms_agree():
-    run = run_script(SCHEDULE_FREE, "--steps", "8", **ON_CPU)
+    torch.compiler.reset()  # other scripts in this process may have compiled a step
+    with torch._dynamo.config.patch(error_on_recompile=False):
+        run = run_script(SCHEDULE_FREE, "--steps", "8", **ON_CPU)
     assert_healthy(run)
     assert len({twin.name for twin in run.of(Twin) if twin.declared}) == 10
 

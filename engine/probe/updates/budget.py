@@ -1,6 +1,6 @@
 """Chooses which parameters of which steps are checked.
 
-Costs are counted in reads of one parameter (about 40 µs), not by the clock, so a run is checked
+Costs are counted in reads of one parameter (50 to 100 µs), not by the clock, so a run is checked
 the same way each time.
 """
 
@@ -14,11 +14,13 @@ BATCH_COST = 8.0  # of each further call of the oracle, for another group or ste
 # What a step earns. Many or large tensors make a step slow, so it can afford more.
 INCOME_A_STEP = 0.6
 INCOME_A_TENSOR = 1 / 32
-INCOME_AN_ELEMENT = 1 / 4_000_000
-MAX_INCOME = 48.0  # about 2 ms
+INCOME_AN_ELEMENT = 1 / 250_000
+MAX_PAYING_ELEMENTS = 3_500_000  # samples of larger tensors miss the cache, and cost more
+MAX_INCOME = 32.0  # 2 to 4 ms
 
-RUN_ALLOWANCE = 3_000.0  # about 0.1 s: a small model is checked in full for its first 150 steps
+RUN_ALLOWANCE = 3_000.0  # about 0.2 s: a small model is checked in full for its first 150 steps
 TRACK_ALLOWANCE = 300.0  # and a later one for its first 15
+SMALL_MODEL_ELEMENTS = 1_000_000  # a larger one earns enough on every step
 
 ROTATION_TENSORS = 24  # at least, where there are that many: fewer would waste the fixed cost
 
@@ -51,8 +53,8 @@ class Budget:
         """Positions in `active`, the ids of the parameters that have a gradient."""
         self.steps += 1
         self._paying = False
-        income = INCOME_A_STEP + INCOME_A_TENSOR * len(active) + INCOME_AN_ELEMENT * elements
-        income = min(income, MAX_INCOME)
+        income = INCOME_A_STEP + INCOME_A_TENSOR * len(active)
+        income = min(income + INCOME_AN_ELEMENT * min(elements, MAX_PAYING_ELEMENTS), MAX_INCOME)
         self._credit += income
         self._spare_checks = min(self._spare_checks + SPARE_CHECKS_A_STEP, SPARE_FULL_CHECKS)
         if regrouped:
@@ -61,7 +63,7 @@ class Budget:
         full_cost = CHECK_COST + len(active)
         if self._must_check_all(active):
             pass
-        elif self._allowance.left >= full_cost:
+        elif elements <= SMALL_MODEL_ELEMENTS and self._allowance.left >= full_cost:
             self._allowance.left -= full_cost
         elif self._credit >= full_cost + self._margin:
             self._spend(full_cost, income)

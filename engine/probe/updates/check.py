@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import random
 import sys
+import threading
 import weakref
 from typing import TYPE_CHECKING, Any
 
@@ -31,6 +32,7 @@ class _Watch:
         self.budget = budget
         self.audit: Audit | None = None
         self.refused = False
+        self.thread = threading.get_ident()
         self.sizes: list[int] = []  # of the groups
         self.ids: list[int] = []
         self.group_of: list[int] = []
@@ -63,6 +65,7 @@ class UpdateCheck(Check):
             self._refuse(watch, _moment(update), str(reason))
 
     def _read_before(self, update: Update, watch: _Watch) -> None:
+        self._refuse_races(update, watch)
         optimizer, active = update.optimizer, update.active
         ids = [param.id for param in update.params]
         sizes = [len(group["params"]) for group in optimizer.param_groups]
@@ -89,6 +92,18 @@ class UpdateCheck(Check):
         watch.checked_updates += len(chosen)
         self._checked_updates += len(chosen)
         update.notes[self] = (watch, reading)
+
+    def _refuse_races(self, update: Update, watch: _Watch) -> None:
+        """In Hogwild training, another thread's step lands between our two readings."""
+        thread = threading.get_ident()
+        if thread == watch.thread and len(update.params[0].tracks) <= 1:
+            return
+        for track in {update.track, *update.params[0].tracks}:
+            for other in self._watches.get(track, {}).values():
+                if other.thread != thread and other.thread in sys._current_frames():
+                    other.refused = True
+                    raise Unmatched("several threads update the same weights")
+        watch.thread = thread
 
     def after_update(self, update: Update) -> None:
         if self not in update.notes:

@@ -26,7 +26,7 @@ def test_the_first_steps_of_a_large_model_are_checked_in_full():
     assert counts[:3] == [5000] * 3 and counts[4] < 500
 
 
-@pytest.mark.parametrize(("tensors", "within_steps"), [(6, 30), (50, 50), (1200, 60)])
+@pytest.mark.parametrize(("tensors", "within_steps"), [(6, 30), (50, 50), (1200, 70)])
 def test_rotation_reaches_every_parameter_soon(tensors, within_steps):
     active = list(range(tensors))
     rotating = spent_budget(active)

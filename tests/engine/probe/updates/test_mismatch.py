@@ -1,5 +1,7 @@
 """Faulty optimizers are caught and explained; those that differ on purpose are not accused."""
 
+import threading
+
 import numpy as np
 import pytest
 import pytorch_optimizer
@@ -190,6 +192,31 @@ def test_a_subclass_may_skip_steps():
                 super().step()
 
     assert_unchecked(train(lambda model: EveryOther(model.parameters())), "from step 1 on")
+
+
+def test_a_subclass_may_exempt_parameters_from_decay():
+    class Selective(optim.AdamW):
+        def __init__(self, params):
+            super().__init__(params)
+            self.no_decay = set()
+
+    assert_unchecked(train(lambda model: Selective(model.parameters())), "its option no_decay")
+
+
+def test_another_threads_step_is_no_mismatch():
+    with watching(checks=UPDATE_CHECKS) as run:
+        model = make_model()
+        rival = optim.SGD(model.parameters(), lr=0.1)
+
+        class SGD(optim.Optimizer):
+            def step(self):
+                thread = threading.Thread(target=rival.step)
+                thread.start()
+                thread.join()
+
+        backward(model)
+        SGD(model.parameters(), {"lr": 0.0}).step()
+    assert_unchecked(run, "several threads")
 
 
 def test_an_own_class_may_clamp():

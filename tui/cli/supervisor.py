@@ -184,7 +184,8 @@ class Supervisor:
         if self._plan.trace_step is not None and (verdict := recording.repeat_verdict(path)):
             log.say(verdict)
         named = self._outputs.record is not None
-        log.say(f"to look again: tui open{f' {shlex.quote(str(path))}' * named}")
+        where = f" {shlex.quote(str(self._recorder.run_path))}" if named else ""
+        log.say(f"to look again: tui open{where}")
 
 
 def _dumb_terminal() -> bool:

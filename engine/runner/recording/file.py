@@ -23,6 +23,7 @@ from .format import (
     MARK,
     MAX_FRAME_BYTES,
     MAX_RECORD_BYTES,
+    MAX_SEGMENT_BYTES,
     PREAMBLE,
     SIGNATURE,
     VERSION,
@@ -130,7 +131,7 @@ class RecordingFile:
             raise self.damaged(offset, "a frame's header fails its checksum")
         _, kind, length, checksum = FRAME_FIELDS.unpack_from(head)
         if length > MAX_FRAME_BYTES:
-            raise self._too_large(offset, "frame", MAX_FRAME_BYTES)
+            raise self.too_large(offset, "frame", MAX_FRAME_BYTES)
         payload = self.read(offset + FRAME_BYTES, length)
         whole = len(payload) == length
         if whole and zlib.crc32(payload) != checksum:
@@ -146,7 +147,7 @@ class RecordingFile:
                 return False
         return True
 
-    def _too_large(self, offset: int, what: str, limit: int) -> RecordingError:
+    def too_large(self, offset: int, what: str, limit: int) -> RecordingError:
         return self.damaged(offset, f"a {what} is larger than the limit of {limit >> 20} MiB")
 
     def inflate(self, stream: "zlib._Decompress", payload: bytes, offset: int) -> bytes:
@@ -155,7 +156,7 @@ class RecordingFile:
         except zlib.error:
             raise self.damaged(offset, "a frame cannot be decompressed") from None
         if len(data) > MAX_FRAME_BYTES:
-            raise self._too_large(offset, "frame", MAX_FRAME_BYTES)
+            raise self.too_large(offset, "frame", MAX_FRAME_BYTES)
         if stream.unused_data:
             raise self.damaged(offset, "a frame goes on after its data")
         return data
@@ -171,7 +172,7 @@ class RecordingFile:
         while at + ENTRY.size <= len(data):
             kind, length = ENTRY.unpack_from(data, at)
             if length > MAX_RECORD_BYTES:
-                raise self._too_large(offset, "record", MAX_RECORD_BYTES)
+                raise self.too_large(offset, "record", MAX_RECORD_BYTES)
             if not length:
                 raise self.damaged(offset, "a record is empty")
             start, at = at + ENTRY.size, at + ENTRY.size + length
@@ -213,7 +214,7 @@ class Cursor:
         self, *, to_the_cut: bool = False, one_segment: bool = False, until: float = math.inf
     ) -> Iterator[Entry]:
         """`to_the_cut` adds the whole entries of an unfinished last frame, and is final."""
-        file = self.file
+        file, inflated_bytes = self.file, 0
         while self.offset < until and (frame := file.frame_at(self.offset)):
             if not (frame.whole or to_the_cut):
                 return
@@ -226,4 +227,7 @@ class Cursor:
                 if self._stream is None:
                     raise file.damaged(offset, "a segment has no beginning")
                 data = file.inflate(self._stream, frame.payload, offset)
+                inflated_bytes += len(data)
+                if one_segment and inflated_bytes > MAX_SEGMENT_BYTES:
+                    raise file.too_large(offset, "segment", MAX_SEGMENT_BYTES)
                 yield from file.split(data, offset, frame.whole)

@@ -23,6 +23,7 @@ ENTRY = struct.Struct("<BI")  # kind, length
 
 MAX_RECORD_BYTES = 4 * 2**20
 MAX_FRAME_BYTES = 8 * 2**20  # compressed or not
+MAX_SEGMENT_BYTES = 16 * 2**20  # inflated
 
 
 class FrameKind(enum.IntEnum):
@@ -76,6 +77,7 @@ class Summary(Struct, frozen=True, kw_only=True):
     parts: list[Span]  # of the level below
     series: list[SeriesRows]
     landmarks: list[tuple[int, int]]  # entries worth reading, by segment offset and index
+    printing: list[int] = []  # the offsets of the last segments that hold output
 
 
 def frame(kind: int, payload: bytes) -> bytes:

@@ -11,6 +11,8 @@ SEARCH_WINDOW_BYTES = 2**18
 SEARCH_BYTES = 32 * 2**20  # several times the largest segment
 MAX_SPANS = 256  # honest summaries list at most 15 for each level
 MAX_LEVEL = 16
+OUTPUT_BYTES = 2**20  # about what a history keeps
+_OUTPUT_TAG = b"\xa4type\xa6output"  # spares decoding the other records
 
 
 class Index:
@@ -58,6 +60,7 @@ class Index:
             and _ordered([*summary.earlier, span], len(PREAMBLE), offset + 1)
             and _ordered(summary.parts, span.start, offset)
             and all(span.start <= segment < offset for segment, _ in summary.landmarks)
+            and all(span.start <= segment < offset for segment in summary.printing)
         ):
             raise file.damaged(offset, "a summary contradicts itself")
         return summary
@@ -102,6 +105,19 @@ class Index:
             for index, entry in zip(range(max(wanted) + 1), entries, strict=False):
                 if index in wanted:
                     yield entry
+
+    def last_output(self, segments: list[int], limit: int) -> list[Entry]:
+        """The entries that may be output, from the last `limit` of these segments."""
+        found: list[Entry] = []
+        size = 0
+        for segment in segments[: -limit - 1 : -1]:
+            entries = Cursor(self.file, segment).entries(one_segment=True)
+            printed = [entry for entry in entries if _OUTPUT_TAG in entry.body[:16]]
+            found[:0] = printed
+            size += sum(len(entry.body) for entry in printed)
+            if size > OUTPUT_BYTES:
+                break
+        return found
 
 
 def _ordered(spans: list[Span], start: int, end: int) -> bool:

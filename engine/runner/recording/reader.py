@@ -11,11 +11,12 @@ from ...records.run import Finding, RunEnded, Unchecked
 from ..history import History
 from ..shards import LOCAL_NORMS
 from .archive import FileArchive
-from .file import Cursor, RecordingFile, this_host
+from .file import Cursor, Entry, RecordingFile, this_host
 from .folders import runs_in, state_folder
 from .format import EntryKind, RecordingError
 from .index import Index
 from .launchers import JOINT_IDS, Merger
+from .summaries import MAX_PRINTING
 from .thinning import Columnar, restored
 
 POLL_S = 0.1
@@ -198,21 +199,27 @@ class Recording:
             return False
         self._merge(judged=False)
         for source, index, (spans, tail) in zip(self._sources, indexes, plans, strict=True):
-            file, source.cursor.offset = source.file, tail
+            source.cursor.offset = tail
+            printing: list[int] = []
             for summary in map(index.checked_summary, spans):
                 for one in summary.series:
                     history.add_buckets((one.metric, one.rank, one.track, one.name), one.rows)
-                for entry in index.landmarks(summary.landmarks):
-                    if not (record := file.decode(entry)):
-                        continue
-                    if entry.kind == EntryKind.DETAIL:
-                        history.add_detail(record)
-                        continue
-                    source.ended |= isinstance(record, RunEnded)
-                    merger = self._merger
-                    for merged in merger.feed(file.origin.rank, record) if merger else [record]:
-                        history.feed(merged, charted=False)
+                self._load_entries(history, source, index.landmarks(summary.landmarks))
+                printing += summary.printing
+            limit = -(-MAX_PRINTING // len(indexes))
+            self._load_entries(history, source, index.last_output(printing, limit))
         return True
+
+    def _load_entries(self, history: History, source: _Source, entries: Iterable[Entry]) -> None:
+        merger, rank = self._merger, source.file.origin.rank
+        for entry in entries:
+            record = source.file.decode(entry)
+            if record and entry.kind == EntryKind.DETAIL:
+                history.add_detail(record)
+            elif record:
+                source.ended |= isinstance(record, RunEnded)
+                for merged in merger.feed(rank, record) if merger else [record]:
+                    history.feed(merged, charted=False)
 
     def _load_rest(self, history: History, follow: bool) -> None:
         _fill(history, self._items(follow))

@@ -23,6 +23,7 @@ class Recorder:
 
     def __init__(self, record: str | None, force: bool, warn: Callable[[str], None]) -> None:
         self.path: Path | None = None
+        self.run_path: Path | None = None  # the folder, if other launchers write there too
         self.archive = FileArchive()
         self._warn = warn
         self._force = force
@@ -86,6 +87,7 @@ class Recorder:
                 fcntl.flock(self._fd, fcntl.LOCK_EX)
         self._writer = Writer(self._write, origin)
         self.path = path
+        self.run_path = path.parent if origin.job and self._in_folder else path
         with contextlib.suppress(OSError, RecordingError):
             self.archive.files.append(RecordingFile(path))
             if self._named:  # so that a bare `tui open` finds it

@@ -10,8 +10,8 @@ from msgspec import msgpack
 
 from ...records.autograd import SavedTensors
 from ...records.base import Record
-from ...records.loop import Params, Track
-from ...records.run import Finding, Hello, RunEnded, RunStarted, Source, Unchecked
+from ...records.loop import DeviceMemory, Logged, Params, SkippedStep, Track
+from ...records.run import Finding, Hello, Output, RunEnded, RunStarted, Source, Unchecked
 from ...records.updates import Twin, UpdateChecked
 from ..history.charts import Charts
 from .format import MAX_FRAME_BYTES, FrameKind, SeriesRows, Span, Summary, frame
@@ -22,10 +22,15 @@ POINTS_A_BUCKET = 32  # in a segment's summary
 MAX_ROWS = 40_000  # in one summary, over all its series
 MAX_NAME_CHARS = 200
 MAX_LANDMARKS = 4_096  # of one kind, in one summary
+MAX_PRINTING = 64  # segments from which output is read on opening
 SAMPLES = 4  # moments of which a higher summary keeps the detail
 
 Landmarks = dict[str, dict[Hashable, tuple[int, int]]]  # kind, identity: segment and index
 _SAMPLE = "sample"
+# Findings and the evidence for them are left out, as their steps may be long past.
+_SHOWN_BY_STEP = (
+    Columnar | SkippedStep | Logged | DeviceMemory | UpdateChecked | Twin | SavedTensors | Output
+)
 
 
 def _landmark(record: Record) -> tuple[str, Hashable] | None:
@@ -63,6 +68,7 @@ class Digest:
         self.parts: list[Span] = []
         self._charts = Charts()
         self._landmarks: Landmarks = {}
+        self._printing: list[int] = []
         self._first_step, self._last_step = 0, -1
 
     def add_record(self, record: Record, index: int, charted: bool) -> None:
@@ -70,9 +76,10 @@ class Digest:
             self._charts.feed(record)
         if landmark := _landmark(record):
             self._mark(*landmark, (self.start, index))
-        step = getattr(record, "step", None)
-        if step is not None and not isinstance(record, Finding):  # its step may be long past
-            self._cover(step, step)
+        if isinstance(record, Output):
+            self._printing = [self.start]
+        if isinstance(record, _SHOWN_BY_STEP):
+            self._cover(record.step, record.step)
 
     def _mark(self, kind: str, identity: Hashable, place: tuple[int, int]) -> None:
         marks = self._landmarks.setdefault(kind, {})
@@ -92,6 +99,7 @@ class Digest:
     def add_part(self, part: "Digest", span: Span, series: list[SeriesRows]) -> None:
         slot = len(self.parts) * SAMPLES // FAN_OUT
         self.parts.append(span)
+        self._printing = (self._printing + part._printing)[-MAX_PRINTING:]
         self._cover(span.first_step, span.last_step)
         for one in series:
             self._charts.add_packed((one.metric, one.rank, one.track, one.name), one.rows)
@@ -117,7 +125,12 @@ class Digest:
         places = sorted(place for marks in self._landmarks.values() for place in marks.values())
         span = Span(offset, self.level, self.start, self._first_step, self._last_step)
         return Summary(
-            span=span, earlier=earlier, parts=self.parts, series=series, landmarks=places
+            span=span,
+            earlier=earlier,
+            parts=self.parts,
+            series=series,
+            landmarks=places,
+            printing=self._printing,
         )
 
 

@@ -21,7 +21,7 @@ LOOKBACK_BYTES = 8 * 2**20
 MAX_FINDINGS = 100  # that get this treatment
 MAX_STREAMS = 10_000
 HELD_BYTES = 2 * 2**20  # of records that a reader holds back, in case their columns follow
-_COLUMNS = ("params", "grad_norms", "delta_norms", "weight_norms", "estimated")
+_COLUMNS = ("params", "grad_norms", "delta_norms", "weight_norms", "estimated", "evaluating")
 
 
 def without_columns(record: Columnar) -> Columnar:

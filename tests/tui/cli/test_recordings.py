@@ -5,6 +5,7 @@ import io
 import json
 import math
 import os
+import random
 import sys
 from pathlib import Path
 
@@ -16,9 +17,11 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from engine.records.loop import Backward, Logged, ManualUpdate, Params, SkippedStep
 from engine.records.run import Output
 from engine.runner.recording import Recording, thinning
+from tests.support.fuzzing import with_odd_values
 from tests.support.processes import Terminal, Workspace, finish
 from tests.support.runs import END, START, definitions, finding, run, step_records, write
 from tui.cli import cli
+from tui.reports import exports
 
 FIXTURE = Path(__file__).parents[2] / "fixtures" / "format1.tui"
 
@@ -212,3 +215,12 @@ def test_export_into_a_closed_pipe_ends_quietly(here):
     process.stdout.readline()
     process.stdout.close()
     assert finish(process).stderr == b""
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("FUZZ_CASES", "20"))))
+def test_no_command_crashes_on_records_with_odd_values(seed):
+    Path("a.tui").write_bytes(with_odd_values(FIXTURE, random.Random(seed)))
+    assert tui("open", "a.tui").exit_code in (0, 1)
+    assert tui("diff", "a.tui", FIXTURE).exit_code in (0, 1)
+    for name in exports.FORMATS:
+        assert tui("export", "a.tui", "--to", name).exit_code == 0

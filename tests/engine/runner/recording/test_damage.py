@@ -23,20 +23,11 @@ from engine.runner.recording.format import (
     FrameKind,
     frame,
 )
+from tests.support.fuzzing import deflated, mutated, segment, with_odd_values
 from tests.support.runs import END, START, finding, run, write
 
 FUZZ_CASES = int(os.environ.get("FUZZ_CASES", "150"))
 FIXTURE = Path(__file__).parents[3] / "fixtures" / "format1.tui"
-
-
-def deflated(data):
-    stream = zlib.compressobj()
-    return stream.compress(data) + stream.flush(zlib.Z_SYNC_FLUSH)
-
-
-def segment(*bodies, kind=1):
-    entries = b"".join(ENTRY.pack(kind, len(body)) + body for body in bodies)
-    return frame(FrameKind.SEGMENT, deflated(entries))
 
 
 def look_at_everything(path):
@@ -148,45 +139,11 @@ def test_what_a_later_release_adds_is_passed_over(tmp_path):
     assert recording.notices() == ["a.tui: records that this release cannot read: 1."]
 
 
-ODD_VALUES = [
-    0,
-    -1,
-    2**64 - 1,
-    -(2**63),
-    float("nan"),
-    float("inf"),
-    1e308,
-    "",
-    "²",
-    None,
-    [],
-    b"x",
-]
-
-
-def mutated(value, rng):
-    if isinstance(value, bytes) and value and rng.random() < 0.8:
-        at = rng.randrange(len(value))
-        return value[:at] + rng.choice([b"\xff\x7f", b"\xf0\x7f", b""]) + value[at + 2 :]
-    if not value or not isinstance(value, dict | list) or rng.random() < 0.1:
-        return rng.choice(ODD_VALUES)
-    key = rng.choice(list(value) if isinstance(value, dict) else range(len(value)))
-    value[key] = mutated(value[key], rng)
-    return value
-
-
 def test_fuzzed_records_open_or_are_refused(tmp_path):
     """The checksums are right, so that the changes reach the decoder and the history."""
-    bodies = [encode(record) for record in Recording(FIXTURE).records()]
     rng, opened = random.Random(1), 0
     for _ in range(FUZZ_CASES):
-        changed = list(bodies)
-        for index in rng.sample(range(len(bodies)), 12):
-            changed[index] = msgpack.encode(mutated(msgpack.decode(bodies[index]), rng))
-        if rng.random() < 0.3:
-            changed[index] = mutated(changed[index] + b"\0", random.Random(index)) or b"\0"
-        bodies_only = [body for body in changed if isinstance(body, bytes)]
-        (tmp_path / "a.tui").write_bytes(PREAMBLE + segment(*bodies_only))
+        (tmp_path / "a.tui").write_bytes(with_odd_values(FIXTURE, rng, malformed=0.3))
         try:
             opened += bool(look_at_everything(tmp_path / "a.tui"))
         except RecordingError as error:

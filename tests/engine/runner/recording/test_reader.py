@@ -36,12 +36,14 @@ def test_a_run_opened_from_summaries_shows_what_the_live_run_did(tmp_path, minia
         finding(step=1, params=[1]),
         Source(file="/t.py", text="x"),
         Unchecked(key="k", text="t"),
+        Output(text="early\n", step=1),
     ]
     changes = {1: {"loss": math.nan}, steps // 3 + 1: {"loss": 99.0}}
     records = list(run(steps, changes=changes, extra={1: notes, 2: [finding(step=1, count=2)]}))
     live, opened = history_of(records), Recording(write(tmp_path / "a.tui", records)).load()
     for question in ("findings", "unchecked", "tracks", "parameters", "series", "steps", "notices"):
         assert getattr(opened, question)() == getattr(live, question)(), question
+    assert opened.output() == live.output()
     assert opened.source("/t.py") == "x"
     state = opened.state()
     assert (state.state, state.first_step, state.step, state.run) == (

@@ -202,7 +202,9 @@ class Catalog:
         )
         for path, module in paths.values():
             self._modules[id(module)] = (weakref.ref(module), path, model)
-        for name, tensor, holder in sorted(held, key=lambda e: order.get(id(e[2]), len(order))):
+        # A registered name wins over one from a plain list, such as DDP's or an RNN's own index.
+        ranked = sorted(held, key=lambda e: ("[" in e[0], order.get(id(e[2]), len(order))))
+        for name, tensor, holder in ranked:
             if param := waiting.pop(id(tensor), None):
                 param.id = param.id if param.id >= 0 else next(self._ids)
                 param.name, param.model = naming.join(paths[id(holder)][0], name), model

@@ -12,6 +12,7 @@ from .internals import fsdp_pairs
 
 # Wrappers' own attributes, which the user never wrote.
 _WRAPPED = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_forward_module"}
+_REGISTRIES = {"_modules", "_parameters", "_buffers"}
 _PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict)
 _MAX_LISTED = 1024  # a longer plain list holds data, not layers
@@ -38,11 +39,7 @@ def _children(module: nn.Module, unregistered: bool) -> Iterator[tuple[str, nn.M
 
 def _in_plain_containers(module: nn.Module, kind: type) -> Iterator[tuple[str, Any]]:
     for name, value in list(vars(module).items()):
-        if name in ("_modules", "_parameters", "_buffers") or type(value) not in (
-            list,
-            tuple,
-            dict,
-        ):
+        if name in _REGISTRIES or type(value) not in (list, tuple, dict):
             continue
         items = value.items() if type(value) is dict else enumerate(value)
         for key, item in itertools.islice(items, _MAX_LISTED):

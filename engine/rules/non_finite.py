@@ -61,8 +61,7 @@ absorbs are healthy. A GradScaler that keeps skipping until its scale collapses 
         elif isinstance(record, SkippedStep):
             self._skipped(record)
         elif record.scaled:
-            if not record.repeat and not (self._under_scaler and self._under_scaler.traced):
-                self._under_scaler = record
+            self._under_scaler = record  # the latest: at a high scale any op may overflow
         else:
             self.context.poisoned.update(record.params)
             self._spoiled(record)

@@ -1,4 +1,4 @@
-"""Scripts that make a NaN. Each marks its line: `# origin: PHASE, step N[, OP[, traced]]`."""
+"""Scripts that make a NaN. Above its line, each has `# origin: PHASE, step N[, OP[, traced]]`."""
 
 import re
 import runpy
@@ -35,7 +35,7 @@ class Origin:
 def origin_of(script):
     lines = enumerate(script.read_text().splitlines(), 1)
     ((line, mark),) = [(number, mark) for number, text in lines if (mark := MARK.search(text))]
-    return Origin(line, mark[1], int(mark[2]), mark[3], bool(mark[4]))
+    return Origin(line + 1, mark[1], int(mark[2]), mark[3], bool(mark[4]))
 
 
 def run(script, *args, **options):

@@ -14,7 +14,7 @@ from torch import Tensor
 from ...records.autograd import NonFinite
 from . import nodes
 from .nodes import Node
-from .ops import DISCARDS, LINEAR, SINGULAR
+from .ops import DISCARDS, LINEAR
 from .values import level, readable, unobserved
 
 Gradients = Sequence[Tensor | None]
@@ -32,7 +32,9 @@ def every_candidate(graph: Sequence[Node]) -> list[int]:
 
 def likely_candidates(graph: Sequence[Node]) -> list[int]:
     """The positions of the nodes that are worth a hook on every step."""
-    chosen = {node for node in graph if _is_singular(node)}
+    if any(map(nodes.is_float16, graph)):  # with no scaler, any product or cast can overflow
+        return [i for i, node in enumerate(graph) if nodes.op(node) not in _NEVER_SPOIL]
+    chosen = {node for node in graph if nodes.can_fail(node)}
     front = [node for node in graph if nodes.op(node) in DISCARDS]
     distance = dict.fromkeys(front, 0)
     for node in front:
@@ -44,24 +46,6 @@ def likely_candidates(graph: Sequence[Node]) -> list[int]:
             if nodes.op(parent) not in _NEVER_SPOIL:
                 chosen.add(parent)
     return [i for i, node in enumerate(graph) if node in chosen]
-
-
-def _is_singular(node: Node) -> bool:
-    if nodes.is_opaque(node):
-        return True
-    op = nodes.op(node)
-    if op == "pow":
-        exponent = nodes.saved_settings(node).get("exponent")
-        return not (isinstance(exponent, int | float) and exponent >= 1)
-    if op == "div":  # by a constant, the forward value would have been bad already
-        divisor = nodes.saved_tensors(node).get("other")
-        return (
-            not isinstance(divisor, Tensor)
-            or divisor.dim() > 0
-            or divisor.dtype != torch.float64
-            or divisor.requires_grad
-        )
-    return op in SINGULAR
 
 
 class GradientWatch:

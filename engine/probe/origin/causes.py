@@ -19,11 +19,12 @@ from . import nodes
 from .backward import Gradients
 from .forward import Blame, blame
 from .nodes import Edge, Node
+from .ops import SINGULAR
 from .replay import Operand, Replay
 from .sites import SiteMap
 from .source import outside, syntax
 from .source.outside import Frames, Variables
-from .source.slicing import Suspect, suspects_of_callable
+from .source.slicing import Suspect, suspects_of_callable, suspects_of_line
 from .tracing import OpTrace
 from .values import HALF_TYPES, Level, level, looks_like_mask, readable, summarize
 
@@ -41,7 +42,7 @@ class Inquiry:
     sites: SiteMap
     frames: Frames
     trace: OpTrace | None
-    model_inputs: set[int]  # the ids of the tensors last passed to a model
+    model_inputs: set[int]  # the storages of the tensors last passed to a model
 
     @functools.cached_property
     def variables(self) -> Variables:
@@ -54,7 +55,11 @@ class Inquiry:
             return traced, found
         cause = self._describe(found, replay)
         if cause.certainty == "unknown" and not traced:
-            cause = self._by_source(found, tensor, cause) or cause
+            cause = (
+                self._by_source(found, tensor, cause)
+                or self._by_line(replay, found, cause)
+                or cause
+            )
         return (traced if traced and cause.certainty == "unknown" else cause), found
 
     def _by_source(self, found: Blame, root: Tensor, cause: NonFinite) -> NonFinite | None:
@@ -70,6 +75,28 @@ class Inquiry:
         ops = (cause.op, "div") if cause.op == "reciprocal" else (cause.op,)
         line = outside.single_line([s for s in suspects if s.kind != "op" or s.op in ops], cause)
         return line and replace(cause, certainty="inferred", place=line.place, notes=[])
+
+    def _by_line(self, replay: Replay, found: Blame, cause: NonFinite) -> NonFinite | None:
+        """For a tensor with no graph that no variable holds: reads the line that it came in on."""
+        site = self.sites.site(found.node)
+        if (
+            found.kind not in ("constant", "dropped")
+            or cause.culprit != "outside"
+            or not site.place
+        ):
+            return None
+        in_graph = {
+            (self.sites.site(node).place, "div" if op == "reciprocal" else op)
+            for node in replay.saved
+            if (op := nodes.op(node)) in SINGULAR
+        }
+        found_suspects = suspects_of_line(
+            site.place, outside.users(self.frames), self.sites.modules(site)
+        )
+        suspects = {s for s in found_suspects if not s.guarded and (s.place, s.op) not in in_graph}
+        if self.variables.holds_bad_data():  # it may have come in as an argument
+            suspects.add(Suspect("data"))
+        return outside.verdict(suspects, cause)
 
     def _in_compiled_code(self, node: Node) -> set[Suspect]:
         site = self.sites.site(node)
@@ -155,7 +182,7 @@ class Inquiry:
             tensor = readable(item)
             if tensor is None or item.requires_grad or not level(tensor) or looks_like_mask(tensor):
                 continue
-            if self._is_model_input(item) or self.variables.being(tensor, in_graph=False):
+            if self._is_model_input(tensor) or self.variables.being(tensor, in_graph=False):
                 return self.constant(item, unknown)
         block = replace(unknown, culprit="block")
         if nodes.is_compiled(node):
@@ -169,7 +196,7 @@ class Inquiry:
         return block
 
     def _is_model_input(self, tensor: Tensor) -> bool:
-        return id(tensor) in self.model_inputs or id(tensor._base) in self.model_inputs
+        return outside.address(tensor) in self.model_inputs
 
     def constant(self, tensor: Tensor, seen: NonFinite, from_before: bool = False) -> NonFinite:
         """`from_before`: a traced step has shown that none of its ops made it."""
@@ -190,7 +217,7 @@ class Inquiry:
             output=summarize(values, "tensor"),
             inputs=[],
         )
-        cause = outside.explain(self.variables.holding(values), seen, self._is_model_input(tensor))
+        cause = outside.explain(self.variables.holding(values), seen, self._is_model_input(values))
         if from_before and cause.certainty == "unknown":
             note = "it was there before this step began: in the data, or left by an earlier step"
             return replace(cause, phase="input", notes=[note])

@@ -51,7 +51,7 @@ class NonFiniteCheck(Check):
         reporter.sites = self.probe.check(Sites) or reporter.sites
         if (step := self.probe.settings.trace_step) is not None:
             reporter.window = TraceWindow(self.probe, reporter.sites, step, reporter.failed)
-            reporter.advance_trace()
+            reporter.window.entering()
 
     def uninstall(self) -> None:
         while self._passes:
@@ -64,14 +64,16 @@ class NonFiniteCheck(Check):
             for given in (*args, *kwargs.values()):
                 if type(given) is Tensor and not given.requires_grad:
                     self._reporter.model_inputs.append(weakref.ref(given))
-        self._reporter.advance_trace()
+        if self._reporter.window:
+            self._reporter.window.entering()
 
     def root_left(self, module: Module, output: Any) -> None:
         if type(output) is Tensor and not output.requires_grad:
             self._reporter.model_outputs.append(weakref.ref(output))
 
     def step_started(self, step: int) -> None:
-        self._reporter.advance_trace()
+        if self._reporter.window:
+            self._reporter.window.entering()
 
     def before_backward(self, backward: BackwardPass) -> None:
         reporter = self._reporter
@@ -118,6 +120,8 @@ class NonFiniteCheck(Check):
         self._first_new_node = sequence_nr()
         if work := self._passes.get(id(backward)):
             work.close()
+        if self._reporter.window:
+            self._reporter.window.advance()
 
     def backward_failed(self, backward: BackwardPass, error: BaseException) -> None:
         self.after_backward(backward)
@@ -147,7 +151,6 @@ class NonFiniteCheck(Check):
             reporter.ongoing = False
             if max(filter(None, backward.grad_norms), default=0.0) > EXPLODING_NORM:
                 self._close_watches = 1
-        reporter.advance_trace()
 
     def _bad_gradients(
         self, backward: BackwardPass, work: Pass | None, gradient: Any, params: list[int]
@@ -165,15 +168,21 @@ class NonFiniteCheck(Check):
     def _report(
         self, cause: NonFinite | None, backward: BackwardPass, reached: str, params: list[int]
     ) -> None:
-        self._reporter.report(cause, backward.step, backward.microbatch, reached, params)
+        step = backward.step
+        if cause and cause.phase == "optimizer" and backward.microbatch == 0:
+            step = max(step - 1, 0)  # the weight was written after that step's backward
+        self._reporter.report(cause, step, backward.microbatch, reached, params)
 
     def before_update(self, update: Update) -> None:
         if update.outermost:
             self._updates.before(update)
 
+    def after_update(self, update: Update) -> None:
+        if self._reporter.window:
+            self._reporter.window.advance(updated=True)
+
     def update_measured(self, update: Update) -> None:
         self._updates.measured(update)
-        self._reporter.advance_trace()
 
     def update_skipped(self, track: Track) -> None:
         if (self.probe.scaling.scale or 1.0) < 1:  # the rule may be about to report a collapse

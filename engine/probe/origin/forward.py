@@ -114,19 +114,36 @@ def _settle(
             return replace(here, kind="lost")
         if op in FILLS:
             return replace(here, kind="dropped", doubts=(node,))
+        if again is None and not _all_inputs_kept(replay, node):
+            return replace(here, kind="lost")
         return replace(here, exact=again is not None or op in SINGULAR)
     masks = [guess for guess in doubts if nodes.op(guess) in ADDS_MASK]
     if masks and op in SOFTMAXES and value.level == Level.NAN:
         return replace(here, kind="mask", exact=False, doubts=doubts)
     if masks and looks_like_mask(value.tensor) and (op not in SINGULAR or op in SOFTMAXES):
         return Blame("mask", masks[0], value.tensor, exact=False)
-    if op in SINGULAR and not (op.startswith("exp") and value.level == Level.NAN):
+    if _could_give(op, value, operands):
         return replace(here, exact=False, doubts=doubts)
     return Blame("dropped", doubts[0], value.tensor, exact=False, doubts=doubts)
 
 
+def _all_inputs_kept(replay: Replay, node: Node) -> bool:
+    constants = sum(parent is None for parent, _ in node.next_functions)
+    return constants == 0 or bool(replay.saved.get(node))
+
+
+def _could_give(op: str, output: Value, operands: list[Operand]) -> bool:
+    """For some finite value of the inputs that were guessed."""
+    if op == "div":
+        divisor = operands[-1].value
+        return divisor is not None and (bool(divisor.guesses) or not divisor.tensor.all())
+    if op.startswith("exp"):
+        return output.level == Level.INF
+    return op in SINGULAR and op not in SOFTMAXES and not op.endswith(("norm", "dist"))
+
+
 def _only_suspect(replay: Replay, here: Blame, region: list[Node]) -> Blame:
-    suspects = [node for node in region if _could_be_origin(node)]
+    suspects = [node for node in region if nodes.can_fail(node)]
     if len(suspects) > 1:
         # Hooks, FSDP and the like wrap values in Functions that keep nothing and change nothing.
         suspects = [node for node in suspects if not _passes_through(replay, node)] or suspects
@@ -140,10 +157,6 @@ def _only_suspect(replay: Replay, here: Blame, region: list[Node]) -> Blame:
     if any(o.value is None and o.edge is None for o in replay.operands(node)):
         return replace(here, kind="lost")
     return Blame("op", node, here.tensor, replay.operands(node), exact=False)
-
-
-def _could_be_origin(node: Node) -> bool:
-    return nodes.is_opaque(node) or nodes.op(node) in SINGULAR
 
 
 def _passes_through(replay: Replay, node: Node) -> bool:

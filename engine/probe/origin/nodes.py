@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .ops import op_of_node
+from .ops import SINGULAR, op_of_node
 
 Node = Any
 Edge = tuple[Node, int]  # one output of the op that a node stands for
 
 _RAW, _PLAIN = "_raw_saved_", "_saved_"
 _OPAQUE_CLASSES = ("CppFunction", "CppNode")
+_PRODUCTS = ("mm", "addmm", "bmm", "convolution")
 _UINT64 = 1 << 64
 
 
@@ -66,6 +67,23 @@ def is_custom(node: Node) -> bool:
 def is_opaque(node: Node) -> bool:
     """It stands for code that the graph does not show."""
     return is_custom(node) or type(node).__name__ in _OPAQUE_CLASSES
+
+
+def can_fail(node: Node) -> bool:
+    """Its op, or that op's backward, can give NaN or Inf from values of ordinary size."""
+    name = op(node)
+    if name == "pow":
+        exponent = saved_settings(node).get("exponent")
+        return not (isinstance(exponent, int | float) and exponent >= 1 and exponent % 1 == 0)
+    if name == "div":  # a Python number is saved as a 64-bit scalar on the CPU
+        divisor = saved_tensors(node).get("other")
+        if type(divisor) is Tensor and divisor.dim() == 0 and divisor.is_cpu:
+            return divisor.element_size() < 8 or divisor.requires_grad or not divisor.item()
+    return name in SINGULAR or is_opaque(node)
+
+
+def is_float16(node: Node) -> bool:
+    return op(node) in _PRODUCTS and node._input_metadata[0].dtype == torch.float16
 
 
 def is_reentrant_checkpoint(node: Node) -> bool:

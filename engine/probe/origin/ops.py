@@ -43,7 +43,7 @@ SINGULAR = names("""
     linalg_solve_ex linalg_solve_triangular linalg_lstsq linalg_matrix_exp standard_gamma
 """)
 
-_WORD_START = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")
+_WORD_START = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z0-9])(?=[A-Z][a-z])")
 
 
 @functools.lru_cache(maxsize=4096)

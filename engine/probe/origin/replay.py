@@ -137,12 +137,15 @@ class Replay:
             for name, edge in zip(names, edges, strict=True)
             if edge[0] is not None
         }
+        if known is None and not nodes.is_opaque(node):
+            return [*found.values(), *_constants(saved)]
         for name in known.tensors if known else ():
             item = saved.get(name)
             if name in found or name.startswith("running_") and _is_training(node):
                 continue
-            if isinstance(item, float):
-                item = torch.tensor(item, dtype=torch.float64)
+            if name == "other" and isinstance(item, int | float | Tensor):
+                item = torch.as_tensor(item)  # a count, or a Python number
+                item = item if item.is_floating_point() or item.is_complex() else item.float()
             if (tensor := readable(item)) is not None:
                 found[name] = Operand(name, None, Value(tensor))
             elif isinstance(item, Packed) and name in names:
@@ -208,6 +211,17 @@ class Replay:
                 positional.append(item)
         result = known.overload(*positional, **keywords)
         return result if isinstance(result, Tensor) else result[edge[1]], guessed
+
+
+def _constants(saved: dict[str, Any]) -> list[Operand]:
+    """For an op with no known signature: whatever it saved that is neither input nor result."""
+    return [
+        Operand(name, None, Value(tensor))
+        for name, item in nodes.flattened(saved)
+        if not name.startswith(_RESULT_NAMES)
+        and (tensor := readable(item)) is not None
+        and not item.requires_grad
+    ]
 
 
 def _is_training(node: Node) -> bool:

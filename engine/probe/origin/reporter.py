@@ -15,7 +15,8 @@ from ..catalog import Param
 from .causes import Inquiry
 from .nodes import Node
 from .sites import Layout, Sites
-from .source.outside import Frames, live_frames
+from .source.outside import Frames, address, live_frames
+from .values import readable
 from .window import TraceWindow
 
 if TYPE_CHECKING:
@@ -45,17 +46,12 @@ class Reporter:
     def is_traced(self, step: int) -> bool:
         return self.window is not None and self.window.step == step
 
-    def advance_trace(self) -> None:
-        if self.window:
-            self.window.advance()
-
     def inquire(
         self, graph: Sequence[Node] = (), layout: Layout | None = None, frames: Frames | None = None
     ) -> Inquiry:
         window = self.window
         is_fresh = window is not None and abs(self.probe.clock.step - window.step) <= 1
-        inputs = {id(held()) for held in self.model_inputs}
-        inputs -= {id(None), *(id(held()) for held in self.model_outputs)}
+        inputs = _addresses(self.model_inputs) - _addresses(self.model_outputs)
         trace = window.trace if window and is_fresh else None
         sites = self.sites.map_of(graph, layout)
         return Inquiry(self.probe, sites, frames or live_frames(), trace, inputs)
@@ -83,3 +79,7 @@ class Reporter:
     ) -> None:
         when = {"step": step, "microbatch": microbatch, "traced": self.is_traced(step)}
         self.probe.emit(replace(cause, reached=reached, params=params, **when))
+
+
+def _addresses(tensors: Iterable[weakref.ref[Tensor]]) -> set[int]:
+    return {address(values) for held in tensors if (values := readable(held())) is not None}

@@ -259,10 +259,13 @@ class SiteMap:
             return Site(None, module, tuple(modules or ()), place_at(line[0], -line[1]))
         return Site(line and place_at(*line), module, tuple(modules or ()))
 
+    def modules(self, site: Site) -> list[Module]:
+        root = self._sites.probe.catalog.roots.get(site.modules[0]) if site.modules else None
+        return [m for m in (root.modules() if root is not None else ()) if id(m) in site.modules]
+
     def compiled_code(self, site: Site, functions: Iterable[Any]) -> Any:
         """The module, or the one of these functions, that was compiled to make a node."""
-        root = self._sites.probe.catalog.roots.get(site.modules[0]) if site.modules else None
-        wrapped = [m for m in (root.modules() if root is not None else ()) if id(m) in site.modules]
+        wrapped = self.modules(site)
         if site.compiled is None:  # a library's module, such as Sequential
             return next((m for m in reversed(wrapped) if "_orig_mod" in m._modules), None)
         candidates = [(m, type(m).forward) for w in wrapped[::-1] for m in w.modules()]

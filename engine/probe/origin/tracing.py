@@ -102,7 +102,12 @@ class OpTrace(TorchDispatchMode):
                 inputs = _inputs(func, args, kwargs)
         except Exception as error:
             self._give_up(error)
-        result = func(*args, **kwargs)
+        try:
+            result = func(*args, **kwargs)
+        except Exception as error:
+            if inputs is not None:  # the traceback is to end at the script's call, as it would
+                error.__traceback__ = None
+            raise
         try:
             if inputs is not None:
                 self._check(func, inputs, args[0] if result is None and args else result)

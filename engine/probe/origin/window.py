@@ -36,21 +36,32 @@ class TraceWindow:
     def reached(self) -> bool:
         return self._thread is not None
 
-    def advance(self) -> None:
-        """Modes belong to a thread, and autograd undoes a change made during its pass."""
+    def advance(self, updated: bool = False) -> None:
+        """After a backward or an update. Only the next backward can tell that a step has ended."""
         clock = self._probe.clock
-        if in_backward() or self._ended:
-            return
-        next_step = clock.step + clock.step_looks_complete
-        if next_step > self.step and clock.step >= self.step:
+        if clock.step == self.step - 1 and (updated or clock.step_looks_complete):
+            self._open()
+
+    def entering(self) -> None:
+        """At a module call, or at a step's first backward."""
+        clock = self._probe.clock
+        is_complete = clock.step_looks_complete
+        if clock.step + is_complete == self.step:
+            self._open()
+        elif clock.step > self.step:
             self.close()
-        elif next_step == self.step and self._thread != threading.get_ident():
+        elif clock.step == self.step and len(list(self._probe.tracks)) <= 1:
+            self.close()  # of several tracks, one that steps only now and then may yet have its turn
+
+    def _open(self) -> None:
+        """Modes belong to a thread, and autograd undoes a change made during its pass."""
+        if not self._ended and self._thread != threading.get_ident() and not in_backward():
             self._thread = threading.get_ident()
             self.trace.start()
             self._sites.force(True)
 
     def close(self) -> None:
-        if self._thread is not None and not self._ended:
+        if self._thread is not None and not self._ended and not in_backward():
             self._ended = True
             self.trace.stop()
             self._sites.force(False)

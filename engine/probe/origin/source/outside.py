@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ....records.autograd import NonFinite
 from ...frames import is_user_file, variables
-from ..values import bad_rows, level, readable, summarize
+from ..values import bad_rows, level, looks_like_mask, readable, summarize
 from .slicing import Suspect, suspects_of_variable
 from .variables import tensors_in
 
@@ -74,6 +74,9 @@ class Variables:
             values = None if variable.tensor.requires_grad else readable(variable.tensor)
             if values is not None and level(values):
                 yield variable, values
+
+    def holds_bad_data(self) -> bool:
+        return any(not looks_like_mask(values) for _, values in self._bad())
 
     def holding(self, tensor: Tensor) -> list[Variable]:
         """Those that hold this tensor, or else are bad in the same places, as a cast of it is."""
@@ -151,6 +154,10 @@ def explain(holders: list[Variable], unknown: NonFinite, is_model_input: bool) -
     only_passed_on = all(suspect.kind == "argument" for suspect in suspects)
     if only_passed_on and is_model_input and (suspects or not holders):
         suspects = {Suspect("data")}
+    return verdict(suspects, unknown) or unknown
+
+
+def verdict(suspects: set[Suspect], unknown: NonFinite) -> NonFinite | None:
     suspects = {suspect for suspect in suspects if suspect.kind != "argument"}
     if suspects and all(s.kind == "data" or (s.kind == "op" and not s.each_step) for s in suspects):
         data = replace(unknown, phase="input", culprit="data", certainty="inferred", op=None)
@@ -159,7 +166,7 @@ def explain(holders: list[Variable], unknown: NonFinite, is_model_input: bool) -
             return made if all(s.kind == "op" for s in suspects) else data
         places = {suspect.place for suspect in suspects}
         return replace(data, place=places.pop() or data.place) if len(places) == 1 else data
-    return single_line(suspects, replace(unknown, culprit="op")) or unknown
+    return single_line(suspects, replace(unknown, culprit="op"))
 
 
 def single_line(suspects: Collection[Suspect], cause: NonFinite) -> NonFinite | None:

@@ -7,9 +7,10 @@ finite value, and what is left are the suspects. Nothing is executed.
 import ast
 import builtins
 import inspect
+import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any, Literal
 
 import numpy
@@ -99,6 +100,32 @@ def suspects_of_variable(frames: list[tuple[FrameType, int]], name: str) -> froz
     return _Slicer().variable(scope, name, line).suspects
 
 
+def suspects_of_line(
+    place: Place, frames: list[tuple[FrameType, int]], modules: list[nn.Module]
+) -> frozenset[Suspect]:
+    """For a line in a live frame, or in a function that has returned, such as a module's."""
+    node = syntax.scope_at(place.file, place.line)
+    statement = node and syntax.statement_at(node, place.line)
+    scope = None
+    for index, (frame, line) in enumerate(frames):
+        file = place_at(frame.f_code.co_filename, 0).file
+        if file == place.file and syntax.scope_at(file, line) is node and node is not None:
+            each_step = in_loop(frames[index + 1 :])
+            scope = Scope(file, node, frame.f_globals, variables(frame), line, each_step)
+            break
+    namespaces = (vars(m) for m in list(sys.modules.values()) if type(m) is ModuleType)
+    namespaces_in_use = (*(frame.f_globals for frame, _ in frames), *namespaces)
+    names = next((n for n in namespaces_in_use if n.get("__file__") == place.file), None)
+    if node is None or statement is None or (scope is None and names is None):
+        return _one("unknown").suspects
+    if scope is None:
+        owners = [m for m in modules if not type(m).__module__.startswith("torch.")]
+        scope = Scope(
+            place.file, node, names or {}, {"self": owners[-1]} if owners else {}, None, True
+        )
+    return _Slicer().expression(scope, statement, statement.lineno).suspects
+
+
 def suspects_of_callable(callee: Any) -> frozenset[Suspect]:
     """What could have spoiled the result of a function or module that was given finite values."""
     return _Slicer().invocation(callee, MISSING, Invocation(each_step=True)).suspects
@@ -186,7 +213,7 @@ class _Slicer:
             return self._children(scope, node, line)
         place = place_at(scope.file, getattr(node, "lineno", line))
         if kind := syntax.literal(node):
-            return Trail(frozenset({Suspect("data" if kind == "nan" else "unknown", place)}))
+            return Trail(frozenset({Suspect("unknown" if kind == "mask" else "data", place)}))
         if isinstance(node, ast.Compare) or getattr(node, "attr", None) in _ALWAYS_FINITE:
             return Trail()
         if isinstance(node, ast.Tuple) and part is not None and part < len(node.elts):

@@ -75,6 +75,12 @@ def statements(scope: ast.AST) -> Iterator[tuple[ast.stmt, range]]:
                     )
 
 
+def statement_at(scope: ScopeNode, line: int) -> ast.expr | None:
+    """The expression of the simple statement on that line."""
+    around = (s for s, _ in statements(scope) if line in lines_of(s) and not hasattr(s, "body"))
+    return getattr(next(around, None), "value", None)
+
+
 def loops_at(scope: ScopeNode, line: int) -> list[range]:
     loops = (lines_of(s) for s, _ in statements(scope) if isinstance(s, ast.For | ast.While))
     return [lines for lines in loops if line in lines]
@@ -192,10 +198,12 @@ def is_guarded(operand: ast.expr | None) -> bool:
 
 
 def literal(node: ast.expr) -> str | None:
-    """ "nan" or "inf" for `float("nan")`, `math.inf` and the like."""
-    text = None
+    """For `float("nan")`, `math.inf` and the like: "mask" if it is -inf, and otherwise "value"."""
+    if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub):
+        return literal(node.operand) and "mask"
+    text = ""
     if isinstance(node, ast.Attribute):
         text = node.attr
     elif isinstance(node, ast.Call) and call_name(node) == "float" and node.args:
-        text = str(getattr(node.args[0], "value", "")).lower().lstrip("+-")
-    return text if text in ("nan", "inf") else None
+        text = str(getattr(node.args[0], "value", "")).lower()
+    return {"nan": "value", "inf": "value", "-inf": "mask"}.get(text)

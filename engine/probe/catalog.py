@@ -24,7 +24,7 @@ from .placement import ddp_replicas, shard_and_replica_ranks
 if TYPE_CHECKING:
     from .tracks import Track
 
-FREE_SEARCHES = 30  # after these, a script that keeps making models gets a share of the time
+FREE_SEARCHES = 10  # after these, a script that keeps making models gets a share of the time
 SEARCH_SHARE = 0.02
 MIN_SWEEP_SIZE = 2048
 MAX_LABELS = 10_000
@@ -159,15 +159,12 @@ class Catalog:
         self._name_parts(module, model, known)
 
     def _define(self, unknown: dict[int, Tensor], fallbacks: dict[int, str]) -> None:
-        started = time.perf_counter()
-        thorough = self._searches < FREE_SEARCHES or started > self._next_search_at
         watched = [root for m in self._watched.values() if (root := m.root()) is not None]
-        candidates = [*self.roots.values(), *(naming.all_modules() if thorough else ())]
+        candidates = self._modules_near(unknown)
         fresh = {key: Param(-1, "") for key in unknown}
         waiting = dict(fresh)
         for root in (*watched, *naming.models_among(candidates)):
-            inside = (t for _, m in naming.submodules(root) for _, t, _ in naming.own_parameters(m))
-            if any(id(tensor) in waiting for tensor in inside):
+            if waiting and any(id(tensor) in waiting for tensor in _held(root)):
                 self._name_parts(root, self._model_for(root), waiting)
         names = naming.variable_names(unknown[key] for key in waiting) if waiting else {}
         for key, param in waiting.items():
@@ -179,9 +176,18 @@ class Catalog:
                 if id(tensor) in fresh:
                     fresh[id(tensor)].replica_ranks = ranks
         self._params.update(fresh)
-        if thorough:
-            self._searches += 1
-            self._next_search_at = started + (time.perf_counter() - started) / SEARCH_SHARE
+
+    def _modules_near(self, unknown: dict[int, Tensor]) -> list[nn.Module]:
+        """Those that were called; and all, for a model or wrapper that never is, if time allows."""
+        called = list(self.roots.values())
+        covered = unknown.keys() <= {id(tensor) for root in called for tensor in _held(root)}
+        started = time.perf_counter()
+        if self._searches >= (1 if covered else FREE_SEARCHES) and started < self._next_search_at:
+            return called
+        everything = naming.all_modules()
+        self._searches += 1
+        self._next_search_at = started + (time.perf_counter() - started) / SEARCH_SHARE
+        return everything + called
 
     def _model_for(self, root: nn.Module) -> Model:
         model = self._watched.get(id(root)) or self.model_of(root)
@@ -221,6 +227,10 @@ class Catalog:
                 k: known for k, known in self._modules.items() if known[0]() is not None
             }
             self._sweep_size = max(MIN_SWEEP_SIZE, 2 * (len(self._params) + len(self._modules)))
+
+
+def _held(root: nn.Module) -> Iterable[Tensor]:
+    return (t for _, part in naming.submodules(root) for _, t, _ in naming.own_parameters(part))
 
 
 def _describe(param: Param, tensor: Tensor) -> ParamInfo:

@@ -1,5 +1,6 @@
 """Tells the user's own code from libraries and from ours."""
 
+import ctypes
 import functools
 import os
 import sys
@@ -81,7 +82,11 @@ def variables(frame: FrameType) -> dict[str, Any]:
         return {}
     snapshot = frame.f_locals
     copy = dict(snapshot)
-    if frame.f_trace is None:  # a tracer writes the dict back into the frame
+    if frame.f_trace is None:
+        snapshot.clear()
+    elif getattr(frame.f_trace, "__module__", "").startswith(__package__):  # pdb is using its own
+        # This marks the dict as unused; or else our line tracer would fill it again.
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
         snapshot.clear()
     return copy
 

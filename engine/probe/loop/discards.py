@@ -1,9 +1,6 @@
 """Finds backwards whose gradients are cleared before anything uses them."""
 
-import functools
-import linecache
 import math
-import re
 import weakref
 from typing import Any
 
@@ -12,9 +9,10 @@ import torch
 from ...records.evidence import DiscardedGradient
 from ..checks import BackwardPass, Check, Update
 from ..feeds import Feed
-from ..frames import user_frames, user_place
+from ..frames import user_place
 from ..measure import Norms, measure_norms, readable
 from ..tracks import Track
+from .reading import may_read_gradients
 
 WITHOUT_STEP = 20  # discarded backwards after which no step is waited for
 BYPASSES = 3  # times that weights move with no step, after which the optimizer counts as unused
@@ -103,8 +101,7 @@ class Discards(Check):
 
     def _emit(self, track: Track, lost: list[Feed], used: list[Feed] | None) -> None:
         first = lost[0]
-        files = {frame.f_code.co_filename for frame in user_frames()}
-        files.update(feed.place.file for feed in lost if feed.place)
+        cleared_at = next(filter(None, (feed.notes.get("cleared_at") for feed in lost)), None)
         self.probe.emit(
             DiscardedGradient(
                 step=first.step,
@@ -115,10 +112,10 @@ class Discards(Check):
                 params=[param.id for param in track.params if param.id in (first.params or ())],
                 same_site=any(feed.place == first.place for feed in used or ()),
                 inspected=any("clipped" in feed.notes for feed in lost),
-                may_be_read=any(map(_reads_gradients, files)),
+                may_be_read=may_read_gradients(first.place, cleared_at),
                 reaches_inputs=all("reaches_inputs" in feed.notes for feed in lost),
                 place=first.place,
-                cleared_at=next(filter(None, (f.notes.get("cleared_at") for f in lost)), None),
+                cleared_at=cleared_at,
             )
         )
 
@@ -132,9 +129,3 @@ def _lost(dropped: list[Feed]) -> list[Feed]:
 
 def _differ(a: float, b: float) -> bool:
     return abs(a - b) > ROUNDING * max(a, b)
-
-
-@functools.lru_cache(maxsize=256)
-def _reads_gradients(file: str) -> bool:
-    code = (line.partition("#")[0] for line in linecache.getlines(file))
-    return any(re.search(r"(?<!autograd)\.grad\b", line) for line in code)

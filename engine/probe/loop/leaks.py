@@ -67,13 +67,20 @@ class GraphLeaks(Check):
             self.probe.emit(
                 LiveGraphs(
                     step=backward.step,
-                    first_step=live[0],
+                    first_step=_start_of_growth(live),
                     steps=len(live),
                     holders=list(holders),
                     place=place,
                 )
             )
         self._limit *= 2  # each look costs a collection
+
+
+def _start_of_growth(live: list[int]) -> int:
+    """A graph or two that were kept long before are no part of the leak."""
+    gaps = [later - earlier for earlier, later in itertools.pairwise(live)]
+    usual = sorted(gaps)[len(gaps) // 2]
+    return next(step for step, gap in zip(live, gaps, strict=False) if gap <= usual)
 
 
 def _holders(old_step: int) -> Iterator[tuple[str, Place | None]]:

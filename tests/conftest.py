@@ -1,0 +1,19 @@
+import gc
+import sys
+
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def _isolated(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.getbasetemp() / "state"))
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)
+        torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _quick_collections():
+    """The probe searches the collector's objects, of which imports alone make a million."""
+    gc.collect()
+    gc.freeze()

@@ -118,6 +118,7 @@ class User:
     async def until(self, condition):
         deadline = asyncio.get_running_loop().time() + PATIENCE_S
         while not condition():
+            assert self.app.failure is None
             assert asyncio.get_running_loop().time() < deadline, self.text()
             await asyncio.sleep(0.01)
 

@@ -184,7 +184,7 @@ def _hints(d: Dashboard) -> list[tuple[str, str]]:
         first += [("↑↓", "select"), ("enter", "jump to it")]
     elif panes.alone:
         first += [hint for hint in own if hint[0] != "z"]
-    return list(dict.fromkeys([*first, *run, *own[:2], *several, *extra, *own, *charts]))
+    return list(dict.fromkeys([*first, *run, *several, *own[:2], *extra, *own, *charts]))
 
 
 def footer(d: Dashboard, width: int) -> tuple[list[Item], list[Item]]:
@@ -197,8 +197,7 @@ def footer(d: Dashboard, width: int) -> tuple[list[Item], list[Item]]:
     room = width - sum(width_of(line) for line, _ in right)
     for hint in _hints(d):
         entry = item(*hint)
-        room -= width_of(entry[0])
-        if room < 0:
-            break
-        left.append(entry)
+        if width_of(entry[0]) <= room:
+            room -= width_of(entry[0])
+            left.append(entry)
     return left, right

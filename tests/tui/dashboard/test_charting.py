@@ -105,6 +105,7 @@ def test_a_legend_gives_up_values_before_names():
     ]
     assert plain(legend(entries, 40, 1)) == ["● accumulated 0.5  ■ full batch 0.7"]
     assert plain(legend(entries, 27, 1)) == ["● accumulated ■ full batch"]
+    assert len(legend(entries, 4, 5)) == 2
 
 
 def test_ticks_are_round_steps_inside_the_window():

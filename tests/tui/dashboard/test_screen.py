@@ -1,17 +1,24 @@
 """The screen as a whole: sizes, themes, the palette, help, and text from the script."""
 
+import asyncio
+import math
+import random
 from pathlib import Path
+
+import pytest
+from textual import events
 
 from engine.records.autograd import SavedTensor, SavedTensors
 from engine.records.inspection import Inspection
 from engine.records.loop import Logged
-from engine.records.run import Output, Source, Unchecked
+from engine.records.run import Output, Resumed, Source, Unchecked
 from engine.records.updates import TensorDistance, Twin
 from tests.support.dashboard import FILE, FakeRun, watching
 from tui.dashboard import keys
 from tui.dashboard.spans import chopped, fit, width_of, wrap
 
 ODD = "h[cls][/bold]\x1b[2J\x1b]0;x\x07\x08界"
+TURNS = 150
 SHOWN = "h[cls][/bold]"
 
 
@@ -120,3 +127,38 @@ def test_wide_characters_never_push_a_line_out_of_its_cells():
         rows = chopped(line, width)
         assert all(width_of(row) <= width for row in rows + wrap("界" * 9 + " a b", width))
         assert sum(map(width_of, rows)) == width_of(line)
+
+
+@pytest.mark.parametrize("seed", range(2))
+async def test_no_order_of_keys_news_and_sizes_breaks_it(seed):
+    rng = random.Random(seed)
+    run = odd_run() if seed % 2 else FakeRun(ranks=2, tracks=("a", "b"))
+    run.loss = lambda step: rng.choice([1.0, 0.0, -3.0, 1e300, math.nan, math.inf])
+    names = [c.keys.split(",")[0] for c in keys.COMMANDS if c.keys != "q"]
+    names += ["up", "down", "enter", "home", "end", "pagedown", "escape", "escape"]
+    news = [
+        lambda: run.train(rng.choice([1, 30])),
+        lambda: run.train(1) or run.halt(rng.choice(["step", "backward", "script"])),
+        lambda: run.feed(Resumed()),
+        lambda: run.find(
+            rng.randrange(40),
+            id=rng.randrange(3),
+            rank=rng.randrange(2),
+            params=[rng.randrange(6)],
+            line=rng.choice([None, 1, 500]),
+            withdrawn=rng.random() < 0.3,
+        ),
+    ]
+    async with watching(run, restart=lambda step: (run.history, run)) as user:
+        for turn in range(TURNS):
+            if turn % 4 == 0:
+                rng.choice(news)()
+                user.app.session.advance()
+            if turn % 50 == 49:
+                await user.pilot.resize_terminal(rng.randrange(5, 170), rng.randrange(4, 50))
+            user.app.post_message(events.Key(rng.choice(names), None))
+            await asyncio.sleep(0.001)
+        await user.pilot.resize_terminal(80, 24)
+        await user.press("escape")
+        await user.sees(f"step {run.step}", "q quit")
+        assert user.app.failure is None

@@ -215,4 +215,5 @@ def legend(entries: Sequence[tuple[Trace, Span]], width: int, rows: int) -> list
         lines = flow(*choice)
         if len(lines) <= rows and all(width_of(line) <= width for line in lines):
             return lines
-    return [*lines[: rows - 1], [*lines[rows - 1], (" …", "muted")]]
+    *whole, last = lines[:rows]
+    return [*whole, [*last, (" …", "muted")]]

@@ -56,7 +56,8 @@ class Scale:
             share = (middle - self._bottom) / (self._top - self._bottom)
             warped = self._low + share * (self._high - self._low)
             values[row] = 10**warped if self._log else warped * 2
-        for digits in range(2 if len(values) > 1 else 3, MAX_LABEL_DIGITS + 1):
+        narrow = high / 2 - low / 2 < max(abs(low), abs(high)) / 4
+        for digits in range(3 if narrow else 2, MAX_LABEL_DIGITS + 1):
             texts = {row: text(value, digits) for row, value in values.items()}
             if len(set(texts.values())) == len(texts):
                 break

@@ -8,7 +8,7 @@ from textual.binding import Binding
 
 from engine.records.run import Finding
 
-from ..spans import Line, spread, styled, width_of, wrap
+from ..spans import Line, spread, styled, tail, width_of, wrap
 from ..view import View, mark
 from ..widgets.panel import framed
 from ..widgets.scroller import Scroller
@@ -114,7 +114,8 @@ class Findings(Scroller):
     def _place(self, finding: Finding, width: int) -> list[Line]:
         if finding.file is None:
             return []
-        return _wrapped(self._view.where(finding.file, finding.line), width, "accent")
+        where = self._view.where(finding.file, finding.line)
+        return [[(INDENT + tail(where, width - len(INDENT)), "accent")]]
 
     def _in_full(self, finding: Finding, width: int) -> list[Line]:
         lines = [*_wrapped(finding.message, width), *self._place(finding, width)]
@@ -123,19 +124,20 @@ class Findings(Scroller):
             for code in source.split("\n")[finding.line - 1 : finding.line]:
                 lines += _wrapped(code.strip(), width, "italic")
         ranks = ", ".join(map(str, finding.ranks))
+        told = " ".join([finding.message, *finding.evidence])
         facts = {
             f"{finding.severity}, seen {finding.count:,} times": finding.count > 1,
             f"rank{'s' * (len(finding.ranks) > 1)} {ranks}": bool(ranks),
             f"in {finding.test}": bool(finding.test),
-            f"phase {finding.phase}": bool(finding.phase),
-            f"op {finding.op}": bool(finding.op),
-            f"origin {finding.certainty}": bool(finding.certainty),
+            f"phase {finding.phase}": (finding.phase or "") not in told,
+            f"op {finding.op}": (finding.op or "") not in told,
+            f"origin {finding.certainty}": (finding.certainty or "") not in told,
         }
         if known := [text for text, holds in facts.items() if holds]:
             lines += _wrapped(" · ".join(known), width, "muted")
         for evidence in finding.evidence:
             lines += _item("•", evidence, width)
-        if any(subject not in finding.message for subject in finding.subjects):
+        if any(subject not in told for subject in finding.subjects):
             lines += _item("•", "concerns " + ", ".join(finding.subjects), width, "muted")
         if finding.remedy:
             lines += _item("→", finding.remedy, width, "good")

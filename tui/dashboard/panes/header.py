@@ -152,11 +152,10 @@ class Header(Panel):
             "step": f"After step {pause.step}",
             "script": "At engine.pause",
         }
-        parts = [[(points[pause.point], "")]]
+        texts = [points[pause.point], pause.reason]
         if pause.reason == "finding":
-            parts.append([("paused on a finding", "")])
-        elif pause.reason:
-            parts.append([(pause.reason, "")])
+            texts = ["On a finding" + f", {texts[0].lower()}" * (pause.point != "script")]
+        parts = [[(text, "")] for text in texts if text]
         backwards = view.history.microbatches(pause.rank)
         if pause.point == "backward" and backwards:
             parts.append([("loss ", "muted"), figure(backwards[-1].loss)])
@@ -212,6 +211,7 @@ def _ending(end: RunEnded) -> str:
     if end.status == "completed":
         return "The script ran to its end."
     if end.status == "stopped":
-        return f"Stopped: {end.message}" if end.message else "The script was stopped."
+        why = end.message or "stopped"
+        return f"The script was {why}." if why.startswith("stopped") else f"Stopped: {why}."
     how = f"was killed by {end.signal}" if end.signal else f"exited with status {end.exit_code}"
     return f"The script {how}" + (f": {end.message}" if end.message else ".")

@@ -62,6 +62,7 @@ class Memory(Pane):
         summary = [
             [(f"{owner}: " if owner else "", "bold"), (total, "bold"), (" saved", "")],
             *([(f"{label} ", "muted"), (byte_size(n), "")] for label, n in parts.items() if n > 0),
+            [(f"in step {graph.step}", "muted")],
         ]
         rows: list[Row] = [joined(summary, " · ")]
         for reason in graph.blind_spots:

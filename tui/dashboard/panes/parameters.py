@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Hashable
+from itertools import groupby
 from typing import Any
 
 from textual import events
@@ -10,7 +11,7 @@ from textual.binding import Binding
 from engine.runner.history import ParamRow
 
 from ...text import counted
-from ..numbers import figure, shape, sparkline
+from ..numbers import BAD, figure, shape, sparkline
 from ..spans import Line, Span, fit, styled
 from ..view import View, mark
 from ..widgets.columns import Column, Columns
@@ -168,7 +169,7 @@ class Parameters(Pane):
     def _line(self, index: int, width: int) -> Line:
         entry, overlaid = self.rows[index], self.view.overlay is not None
         other = self._others.get(entry.name)
-        cells = [
+        cells: list[Span | Line] = [
             self._label(entry),
             (_shape(entry), "muted"),
             (entry.param.info.dtype if entry.param else "", "muted"),
@@ -195,13 +196,16 @@ class Parameters(Pane):
             return f"{indent}  {entry.name}", ""
         return f"{indent}{'▾' if self._is_open(entry.name) else '▸'} {entry.name[:-1]}", "bold"
 
-    def _trend(self, entry: Entry) -> Span:
+    def _trend(self, entry: Entry) -> Line:
         cells = self._columns.widths.get(self._titles.index("trend"))
         if not cells or not entry.param:
-            return "", ""
+            return []
         history, cursor = self.view.history, self.view.cursor
         points = history.parameter_history(entry.param.id, entry.rank, cursor, cells)
-        return sparkline([point.grad_norm for point in points]), "series-0"
+        bars = sparkline([point.grad_norm for point in points])
+        return [
+            ("".join(run), "error" if bad else "series-0") for bad, run in groupby(bars, BAD.__eq__)
+        ]
 
     def _state(self, entry: Entry) -> Span:
         if worst := entry.worst:

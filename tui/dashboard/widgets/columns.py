@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from ..spans import Line, Span, fit, tail
 
 GAP = 2
+LUXURY = 5  # columns at least this spare give way to a whole name
+WHOLE_NAME_CELLS = 48
 
 
 @dataclass(frozen=True)
@@ -22,8 +24,10 @@ class Columns:
     def __init__(self, columns: Sequence[Column], width: int) -> None:
         self._columns = columns
         self.widths = {index: column.width for index, column in enumerate(columns)}
+        cut = sum(max(min(c.grow_to, WHOLE_NAME_CELLS) - c.width, 0) for c in columns if c.keep_end)
         for index in sorted(self.widths, key=lambda index: -columns[index].spare):
-            if self.used() > width and columns[index].spare:
+            spare = columns[index].spare
+            if spare and self.used() + cut * (spare >= LUXURY) > width:
                 del self.widths[index]
         for index in self.widths:
             wanted = columns[index].grow_to - self.widths[index]

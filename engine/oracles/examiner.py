@@ -18,7 +18,7 @@ from .rounding import FLOAT32, Array, Rounded
 # is two thirds of the tolerance.
 MARGIN = 1.5
 SCALAR_TOLERANCE = 16 * FLOAT32.eps  # relative; counts and step sizes are stored in float32
-LEAST_FROZEN_ELEMENTS = 16  # fewer could all rest on the bound of a clamp
+CLAMP_BOUNDS = 2  # weights with no more distinct values than this may rest on a clamp
 CLEARLY_BETTER = 0.7  # in 16 bits two slips may fit; the likelier one yields only to such a fit
 MAX_SLIP_TRIALS = 400  # about 0.1 s, paid only after a mismatch
 
@@ -32,6 +32,10 @@ class Observed:
     before: Inputs
     after: Mapping[str, Any]  # the weight and the state, as arrays and plain numbers
     meddled: str = ""  # what else step() changed, which may be why the rule does not fit
+
+    @property
+    def moved(self) -> Mask:
+        return self.after[WEIGHT] != self.before.weight.value
 
 
 class Comparison:
@@ -101,13 +105,15 @@ class Examiner:
         comparison: Comparison,
         rows: Mask,
         elsewhere: Mapping[str, Mapping[str, Any]],
+        stepped: bool,
     ) -> str:
         """The slip that reproduces the elements `rows` of the tensors that failed, or "".
 
-        Raises `Unmatched` where the difference may be meant.
+        `stepped`: some weight of the optimizer has moved. Raises `Unmatched` where
+        the difference may be meant.
         """
         doubt = self.match.doubt or observed.meddled
-        if text := self._not_updated(observed, comparison, rows, bool(doubt)):
+        if text := self._not_updated(observed, comparison, rows, bool(doubt), stepped):
             return text
         best, least_misfit = None, math.inf
         for slip, inputs in itertools.islice(self._trials(observed, elsewhere), MAX_SLIP_TRIALS):
@@ -144,22 +150,22 @@ class Examiner:
         return float(np.nanmean(ratios))
 
     def _not_updated(
-        self, observed: Observed, comparison: Comparison, rows: Mask, doubted: bool
+        self, observed: Observed, comparison: Comparison, rows: Mask, doubted: bool, stepped: bool
     ) -> str:
-        weight = observed.before.weight.value
-        moved = observed.after[WEIGHT] != weight
+        moved = observed.moved
         off = comparison.ratios[WEIGHT] > 1
         if not off.any() or (off & moved).any():
             return ""
         if moved[rows].any():
             return "" if doubted else "a part of it is not updated at all"
-        if doubted:  # a subclass may skip a step, but then it leaves the moments alone too
+        if doubted:  # a subclass may skip a step, but then nothing moves; or clear a gradient
             moments_moved = any(
                 (new != observed.before.moment(key).value)[rows].any()
                 for key, new in observed.after.items()
                 if key != WEIGHT and np.ndim(new)
             )
-            if not moments_moved or len(np.unique(weight[rows])) < LEAST_FROZEN_ELEMENTS:
+            clamped = len(np.unique(observed.after[WEIGHT][rows])) <= CLAMP_BOUNDS
+            if observed.meddled or clamped or not (stepped or moments_moved):
                 return ""
         return "it is not updated at all"
 
@@ -167,4 +173,5 @@ class Examiner:
 def _clamped(observed: Observed, comparison: Comparison) -> bool:
     """Whether only weights are off, and all of those rest on a lower or an upper bound."""
     off = comparison.ratios[WEIGHT] > 1
-    return bool((off == comparison.off).all()) and len(np.unique(observed.after[WEIGHT][off])) <= 2
+    values = np.unique(observed.after[WEIGHT][off])
+    return bool((off == comparison.off).all()) and len(values) <= CLAMP_BOUNDS

@@ -111,7 +111,10 @@ def match_optimizer(optimizer: Any, is_own: Callable[[type], bool], patched: boo
     for base in kind.__mro__:
         if oracle := _INSTALLED.get(_qualified(base)):
             _refuse_options(oracle, keys)
-            return Match(oracle, doubt="is a subclass")
+            overrides = patched or any(
+                is_own(own) and "_init_group" in vars(own) for own in kind.__mro__
+            )
+            return Match(oracle, doubt="is a subclass" if overrides else "")
         if not is_own(base) and base.__name__ not in ("Optimizer", "ABC", "Generic", "object"):
             raise Unmatched(f"its base class {_qualified(base)} has no oracle")
     return _match_by_name(optimizer, keys)

@@ -131,14 +131,14 @@ def _greater(a: Rounded, b: Rounded, or_equal: bool = False) -> Rounded:
     return Rounded(1.0 * holds, 1.0 * (abs(gap) < a.error + b.error), _joint(a, b))
 
 
-def _where(condition: Rounded, a: Rounded, b: Rounded) -> Rounded:
+def where(condition: Rounded, a: Rounded, b: Rounded) -> Rounded:
     holds = condition.value != 0
     either = abs(a.value - b.value) + a.error + b.error
     error = np.where(condition.error > 0, either, np.where(holds, a.error, b.error))
     return Rounded(np.where(holds, a.value, b.value), error, _joint(a, b))
 
 
-def _maximum(a: Rounded, b: Rounded) -> Rounded:
+def maximum(a: Rounded, b: Rounded) -> Rounded:
     precision = _joint(a, b)
     value = np.maximum(a.value, b.value)
     error = np.maximum(a.error, b.error) + precision.eps * abs(value) + precision.smallest
@@ -146,7 +146,7 @@ def _maximum(a: Rounded, b: Rounded) -> Rounded:
 
 
 def _minimum(a: Rounded, b: Rounded) -> Rounded:
-    return _negative(_maximum(_negative(a), _negative(b)))
+    return _negative(maximum(_negative(a), _negative(b)))
 
 
 _OPERATIONS: dict[np.ufunc, Callable[..., Rounded]] = {
@@ -164,11 +164,11 @@ _OPERATIONS: dict[np.ufunc, Callable[..., Rounded]] = {
     np.greater_equal: lambda a, b: _greater(a, b, or_equal=True),
     np.less: lambda a, b: _greater(b, a),
     np.less_equal: lambda a, b: _greater(b, a, or_equal=True),
-    np.maximum: _maximum,
+    np.maximum: maximum,
     np.minimum: _minimum,
 }
 _FUNCTIONS: dict[Any, Callable[..., Rounded]] = {
-    np.where: _where,
-    np.clip: lambda a, low, high: _minimum(_maximum(a, low), high),
+    np.where: where,
+    np.clip: lambda a, low, high: _minimum(maximum(a, low), high),
     np.zeros_like: lambda a: Rounded(np.zeros_like(a.value), 0.0, a.precision),
 }

@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from .base import WEIGHT, Inputs, Oracle, Outputs
+from .rounding import lift, where
 
 
 def rprop(step: Inputs) -> Outputs:
@@ -18,7 +19,7 @@ def rprop(step: Inputs) -> Outputs:
     turned = agreement < -0.5
     factor = np.where(agreement > 0.5, grow, np.where(turned, shrink, 1.0))
     size = np.clip(step.moment("step_size", step["lr"]) * factor, *step["step_sizes"])
-    followed = np.where(turned, 0.0, grad)
+    followed = where(turned, lift(0.0), grad)
     product = abs(grad.value * previous.value)
     underflows = (agreement.value != 0) & (product <= weight.precision.smallest)
     outputs = {WEIGHT: weight - np.sign(followed) * size, "step_size": size, "prev": followed}

@@ -9,7 +9,7 @@ import numpy as np
 from ...oracles.base import WEIGHT
 from ...oracles.examiner import Comparison, Examiner
 from ...oracles.matching import Unmatched
-from ...oracles.rounding import Array
+from ...oracles.rounding import Array, lift
 from ...records.base import Place
 from ...records.updates import GroupCheck, UpdateMismatch, UpdatesLost
 from . import lost
@@ -66,22 +66,22 @@ class Audit:
             result.inconclusive += int(np.isnan(worst).sum())
         result.groups = [_group_check(group, parts) for group, parts in by_group.items()]
         if failed := [(batch, comparison) for batch, comparison in judged if not comparison.fits]:
+            self._slip = (
+                self._explain(reading, judged, moment) if self._slip is None else self._slip
+            )
             result.mismatch = self._mismatch(reading, failed, moment)
         elif self._slip is None:
             result.lost = self._lost(judged, moment)
         return result
 
     def _refuse_absent_state(self, batch: Batch, comparison: Comparison) -> None:
-        observed = batch.observed
-        if comparison.absent and (observed.after[WEIGHT] != observed.before.weight.value).any():
+        if comparison.absent and batch.observed.moved.any():
             raise Unmatched(f"it keeps no {comparison.absent[0]} in optimizer.state")
 
     def _mismatch(self, reading: Reading, failed: list[Judged], moment: Moment) -> UpdateMismatch:
         failed.sort(key=lambda part: -part[1].off.sum())
         rows = [row for part in failed for row in _failed_rows(*part)]
         batch, comparison = failed[0]
-        if self._slip is None:
-            self._slip = self._explain(reading, batch, comparison, moment)
         row = rows[0]
         start = batch.starts[batch.rows.index(row)]
         span = slice(start, start + row.selection.size)
@@ -107,19 +107,18 @@ class Audit:
             expected=at(comparison.expected[quantity].value),
             actual=at(batch.observed.after[quantity]),
             tolerance=at(comparison.expected[quantity].error),
-            before=None if before is None else at(getattr(before, "value", before)),
+            before=None if before is None else at(lift(before).value),
             element=_element(row, sampled) if np.ndim(batch.observed.after[quantity]) else None,
             elements_off=int(comparison.off[span].sum()),
             elements=row.selection.size,
             also=[key for key in off if key != quantity],
-            slip=self._slip,
+            slip=self._slip or "",
             kernel=", ".join([*reading.kernel(row.group), row.dtype, row.device]),
             place=moment.place,
         )
 
-    def _explain(
-        self, reading: Reading, batch: Batch, comparison: Comparison, moment: Moment
-    ) -> str:
+    def _explain(self, reading: Reading, judged: list[Judged], moment: Moment) -> str:
+        batch, comparison = max(judged, key=lambda part: part[1].off.sum())
         rows = _failed_rows(batch, comparison)
         if moment.ids.count(moment.ids[rows[0].param]) > 1:
             return "it is listed twice, so each step updates it twice"
@@ -129,7 +128,8 @@ class Audit:
         sizes = [row.selection.size for row in batch.rows]
         mask = np.repeat([row.param in failing for row in batch.rows], sizes)
         elsewhere = reading.other_settings(rows[0].group, moment.group_names)
-        return self.examiner.explain(batch.observed, comparison, mask, elsewhere)
+        stepped = any(other.observed.moved.any() for other, _ in judged)
+        return self.examiner.explain(batch.observed, comparison, mask, elsewhere, stepped)
 
     def _lost(self, judged: list[Judged], moment: Moment) -> UpdatesLost | None:
         stuck: list[tuple[int, str, lost.Sums]] = []

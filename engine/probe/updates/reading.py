@@ -240,7 +240,8 @@ class Reading:
         }
         settings = {key: resolved(v, old) for key, v in self._settings[first.group].items()}
         grad, meddled = before.pop(GRAD), ""
-        if not np.array_equal(after.pop(GRAD, grad.value), grad.value) and self._grad_scale is None:
+        kept = after.pop(GRAD, ())  # absent if step() cleared it
+        if self._watch_meddling and not (self._grad_scale or np.array_equal(kept, grad.value)):
             meddled = "changes the gradients inside step()"
         for key, value in self._settings_after.get(first.group, {}).items():
             if key not in _SELF_UPDATING and resolved(value, new) != settings[key]:

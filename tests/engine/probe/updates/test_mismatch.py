@@ -194,6 +194,26 @@ def test_a_subclass_may_skip_steps():
     assert_unchecked(train(lambda model: EveryOther(model.parameters())), "from step 1 on")
 
 
+def test_a_subclass_that_leaves_one_tensor_out():
+    class Tiled(optim.SGD):
+        def step(self):
+            kept = each(self)[2].detach().clone()
+            super().step()
+            each(self)[2].data.copy_(kept)
+
+    (finding,) = train(lambda model: Tiled(model.parameters(), lr=0.1)).findings
+    assert finding.subjects == ["2.weight"] and "not updated at all" in finding.message
+
+
+def test_a_subclass_may_freeze_a_tensor():
+    class Thawing(optim.AdamW):
+        def step(self):
+            each(self)[0].grad = None
+            super().step()
+
+    assert_unchecked(train(lambda model: Thawing(model.parameters())), "is a subclass")
+
+
 def test_a_subclass_may_exempt_parameters_from_decay():
     class Selective(optim.AdamW):
         def __init__(self, params):

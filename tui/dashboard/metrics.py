@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import groupby
 
 from engine.runner.history import Bucket, History, SeriesKey
 
@@ -75,7 +76,12 @@ class Series:
     def trace(self, columns: int, first: int | None, last: int | None) -> Trace:
         buckets = self.history.buckets(self.key, columns, first, last)
         limit = self.key.metric == "twin_tolerance"
-        return Trace(self.name, list(map(_point, buckets)), self.colour, limit)
+        points = list(map(_point, buckets))
+        if self.key.metric == "saved_bytes":  # of a step's microbatches, the largest is what counts
+            steps = groupby(points, lambda point: point.step)
+            peaks = ((step, max(point.high for point in run)) for step, run in steps)
+            points = [Point(step, peak, peak, peak) for step, peak in peaks]
+        return Trace(self.name, points, self.colour, limit)
 
 
 def _runs(view: View) -> list[tuple[History, str]]:
@@ -117,7 +123,7 @@ def series_of(view: View, subject: Subject) -> tuple[list[Series], int]:
     alone = len(set(labels)) == 1 and len(data) > 1
     series = []
     for colour, ((history, run, key), label) in enumerate(zip(data, labels, strict=True)):
-        parts = (run, "" if alone else label, f"rank {key.rank}" if several_ranks else "")
+        parts = ("" if alone else label, f"rank {key.rank}" if several_ranks else "", run)
         series.append(Series(history, key, " ".join(filter(None, parts)), colour))
     series += [Series(history, key, "tolerance", 0) for history, _, key in limits[:1]]
     return series, left_out

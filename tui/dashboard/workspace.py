@@ -32,7 +32,6 @@ WIDE_CELLS = 150  # from here on there is room for six charts
 TALL_ROWS = 32  # and from here on, for a legend in each
 NOTE_CELLS = 18  # a note beside the tabs is cut to this before their titles are
 TAB_STYLES = ((True, 99), (False, 99), (False, 3))  # with a number or not, and how many letters
-LEGEND_SHARE = 0.45  # of the header's width
 
 
 class Workspace(Vertical):
@@ -77,9 +76,7 @@ class Workspace(Vertical):
         self._follow_events()
         self._arrange_panes()
         cramped = self.alone is None and self.size.height < TALL_ROWS
-        self.header.legend = self.charts.share_legend(
-            round(self.size.width * LEGEND_SHARE) * cramped
-        )
+        self.header.legend = self.charts.share_legend(self.size.width - 1 if cramped else 0)
         if self.alone is self.inspector:
             self.inspector.fetch()
         panels = [self.header, *self.charts.panels, self.findings, *self._panes, self._tab_bar]

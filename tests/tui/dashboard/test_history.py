@@ -154,6 +154,13 @@ async def test_ranks_show_together_or_singly():
         assert "rank 1" in user.line("paused")
 
 
+async def test_a_long_legend_is_shown_once_and_whole_on_a_small_screen():
+    a, b = (FakeRun(3, tracks=("generator", "discriminator")) for _ in range(2))
+    async with watching(a, (80, 24), live=False, overlay=b.history) as user:
+        await user.sees("● generator A  ■ generator B  ▲ discriminator A  ◆ discriminator B")
+        assert user.text().count("generator A") == 1
+
+
 async def test_a_second_run_is_overlaid():
     a, b = FakeRun(10), FakeRun(14, loss=lambda step: 3.0)
     viewed = {"overlay": b.history, "labels": ("old", "new"), "notice": "They part at step 0."}

@@ -22,6 +22,7 @@ BADGES: dict[str, Span] = {
 SCRIPT_CELLS = 24
 METER_CELLS = 12
 MAX_NOTE_ROWS = 4
+LEGEND_SHARE = 0.45  # of the width: a longer legend gets a row of its own
 
 
 class Header(Panel):
@@ -49,6 +50,8 @@ class Header(Panel):
             self._situation(width),
             *notes[:MAX_NOTE_ROWS],
         ]
+        if width_of(self.legend) > width * LEGEND_SHARE:
+            lines.append([(" ", ""), *self.legend])
         if len(lines) != height:
             self.styles.height = len(lines)
         return lines
@@ -110,7 +113,8 @@ class Header(Panel):
         if first > view.first or last < view.last:
             right.append([(f"steps {first}–{last}", "accent")])
         left = self._news()
-        right.append([] if left else self.legend)
+        if not left and width_of(self.legend) <= width * LEGEND_SHARE:
+            right.append(self.legend)
         if view.cursor is not None:
             past: Line = [(f" viewing step {view.cursor} ", "accent badge")]
             left = joined([past, left or [("Esc returns to the latest", "muted")]])

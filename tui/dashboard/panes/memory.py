@@ -68,7 +68,7 @@ class Memory(Pane):
         for reason in graph.blind_spots:
             rows += wrap(f"? cannot see: {reason}", width, "warning")
         wide = width >= THREE_ACROSS_CELLS
-        part = (width - 2 * GAP) * 3 // 10 if wide else (width - GAP) // 2
+        part = (width - 2 * GAP) * 27 // 100 if wide else (width - GAP) // 2
         blocks = [
             (_totals("module", graph.tensors, lambda t: t.module or OUTSIDE, part), part),
             (_totals("op", graph.tensors, lambda t: t.op, part), part),

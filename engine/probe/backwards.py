@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import sys
 import threading
 from collections.abc import Sequence
@@ -19,16 +20,18 @@ from .frames import hide_our_frames, user_place
 from .graph import walk
 from .internals import in_backward, is_recording, never_compiled, transparent
 from .measure import Norms, measure_norms, readable, total
-from .readback import Values
 from .tracks import Track
 
 if TYPE_CHECKING:
     from .session import Probe
 
+_NONE = type(None)
+
 
 class Backwards:
     def __init__(self, probe: Probe) -> None:
         self._probe = probe
+        self._last: tuple[list[Any], list[Param], list[Track]] = ([], [], [])
         self._open: dict[int, BackwardPass] = {}  # by thread
 
     def install(self) -> None:
@@ -84,12 +87,20 @@ class Backwards:
         if inputs:
             wanted = {id(item) for item in inputs}
             leaves = [leaf for leaf in leaves if id(leaf) in wanted]
-        tensors = self._parameters_among(leaves)
+        # While optimizers hold them all, the same ids are the same parameters.
+        key = [probe.tracks.version, *map(id, leaves)]
+        known, params, tracks = self._last
+        tensors = leaves
+        if key != known:
+            tensors = self._parameters_among(leaves)
+            params, tensors = self._resolve(tensors or leaves)  # a loop from scratch has no others
+            tracks = self._tracks_of(params)
+            if all(p.tracks and not p.master_of for p in params) and key[1:] == [*map(id, tensors)]:
+                self._last = (key, params, tracks)
         reaches_inputs = len(tensors) < len(leaves)
-        params, tensors = self._resolve(tensors or leaves)  # a loop from scratch has bare tensors
-        tracks = self._tracks_of(params)
+        live = [track for track in tracks if not track.bypassed]
         return BackwardPass(
-            list(roots), graph, params, tensors, tracks, user_place(), reaches_inputs
+            list(roots), graph, list(params), list(tensors), live, user_place(), reaches_inputs
         )
 
     def _parameters_among(self, leaves: list[Tensor]) -> list[Tensor]:
@@ -116,27 +127,25 @@ class Backwards:
         for track in tracks:
             track.reached = True
             self._probe.tracks.announce(track)
-        return [track for track in tracks if not track.bypassed]
+        return list(tracks)
 
     def _begin(self, backward: BackwardPass) -> bool:
         probe = self._probe
         backward.step, backward.microbatch = probe.clock.step, probe.clock.microbatch
         backward.reevaluation = probe.updates.is_reevaluating
-        losses = [_scalar(root) for root in backward.roots]
+        scalars: list[Any] = [_scalar(root) for root in backward.roots]
         scale = probe.scaling.scale_of(backward.graph)
-        known = [] if any(loss is None for loss in losses) else losses
+        scalars = [] if _NONE in map(type, scalars) else scalars
 
-        def loss_arrived(values: list[Values]) -> None:
-            numbers = [value.item() for value in values]
+        def loss_arrived(numbers: list[float]) -> None:
             backward.scale = probe.scaling.scale = None if scale is None else numbers.pop()
             if numbers:
                 backward.loss = sum(numbers) / (backward.scale or 1.0)
 
-        probe.readback.later([*known, *([] if scale is None else [scale])], loss_arrived)  # type: ignore[list-item]
+        probe.readback.numbers(scalars if scale is None else [*scalars, scale], loss_arrived)
         grads = [tensor.grad for tensor in backward.tensors]
-        if any(grad is not None for grad in grads):
-            held = functools.partial(setattr, backward, "held_norms")
-            measure_norms(probe.readback, [readable(grad) for grad in grads], held)
+        if set(map(type, grads)) - {_NONE}:
+            measure_norms(probe.readback, grads, functools.partial(setattr, backward, "held_norms"))
         probe.readback.flush()
         probe.scaling.unscaled.clear()
         backward.feed = probe.feeds.open(backward)
@@ -155,7 +164,7 @@ class Backwards:
             if param not in known:
                 backward.params.append(param)
                 backward.tensors.append(tensor)
-        backward.tracks = self._tracks_of(backward.params)
+        backward.tracks = [t for t in self._tracks_of(backward.params) if not t.bypassed]
         if backward.feed:
             self._probe.feeds.extend(backward.feed, backward.tracks)
         self._probe.notify("nested_backward", backward, graph)
@@ -187,7 +196,7 @@ class Backwards:
         backward.grad_norms = norms
         ids = [param.id for param in backward.params]
         if backward.feed:
-            backward.feed.params = {i for i, norm in zip(ids, norms, strict=True) if norm}
+            backward.feed.params = set(itertools.compress(ids, norms))
         record = Backward(
             step=backward.step,
             microbatch=backward.microbatch,

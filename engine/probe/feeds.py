@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..records.base import Place
+from .catalog import Param
 from .checks import BackwardPass, Update
 from .tracks import Track
 
@@ -32,7 +33,7 @@ class Account:
 
     pending: list[Feed] = field(default_factory=list)
     dropped: list[Feed] = field(default_factory=list)  # their gradients were cleared
-    grad_ids: dict[int, int] = field(default_factory=dict)  # the `.grad` objects that they left
+    left: tuple[list[Param], list[int]] = ([], [])  # the ids of the last one's `.grad` objects
 
 
 @dataclass(slots=True)
@@ -51,7 +52,7 @@ class Feeds:
     def __init__(self) -> None:
         self.latest: Feed | None = None
         self._accounts: weakref.WeakKeyDictionary[Track, Account] = weakref.WeakKeyDictionary()
-        self._loose = Account()  # backwards that reached no track
+        self._loose: list[Feed] = []  # the latest step's backwards that reached no track
 
     def account(self, track: Track) -> Account:
         return self._accounts.get(track) or self._accounts.setdefault(track, Account())
@@ -66,7 +67,9 @@ class Feeds:
                 self._drop_cleared(track, backward)
         self.extend(feed, tracks)
         if not tracks:
-            _append(self._loose.pending, feed)
+            if self._loose and self._loose[-1].step != feed.step:
+                self._loose.clear()
+            _append(self._loose, feed)
         return feed
 
     def extend(self, feed: Feed, tracks: list[Track]) -> None:
@@ -77,9 +80,9 @@ class Feeds:
                 _append(self.account(track).pending, feed)
 
     def note_gradients(self, backward: BackwardPass, grads: list[Any]) -> None:
-        ids = {p.id: id(grad) for p, grad in zip(backward.params, grads, strict=True)}
+        left = (backward.params, list(map(id, grads)))
         for track in backward.tracks:
-            self.account(track).grad_ids = ids
+            self.account(track).left = left
 
     def _drop_cleared(self, track: Track, backward: BackwardPass) -> None:
         # A model's gradients may be cleared as soon as they are copied for its master weights.
@@ -101,6 +104,11 @@ class Feeds:
     def settle(self, update: Update) -> Settlement:
         """Called when the step's gradients are known."""
         account = self._accounts.pop(update.track, None) or Account()
+        if len(account.pending) == 1 and not account.dropped and all(update.grad_norms):
+            if len(update.active) == len(update.params):  # the usual step
+                account.pending[0].waiting -= 1
+                account.pending[0].fed.append(update.track)
+                return Settlement(account.pending, [], False)
         norms = zip(update.active, update.grad_norms, strict=True)
         given = {update.params[index].id for index, norm in norms if norm != 0}
         used, dropped = [], account.dropped
@@ -109,16 +117,16 @@ class Feeds:
             cleared = feed.params and given.isdisjoint(feed.params)
             ours = not cleared or not {p.id for p in update.params}.isdisjoint(feed.params or ())
             (dropped if cleared and ours else used).append(feed)
-        replaced = bool(dropped) and any(
-            id(update.tensors[index].grad) != account.grad_ids.get(update.params[index].id)
-            for index in update.active
-            if update.params[index].id in given and update.params[index].id in account.grad_ids
+        left = dict(zip(*account.left, strict=True)) if dropped else {}
+        replaced = any(
+            id(tensor.grad) != left[param]
+            for param, tensor in zip(update.params, update.tensors, strict=True)
+            if param in left and param.id in given
         )
         if replaced:  # assigned by hand, from copies of what was cleared
             used, dropped = [*(feed for feed in dropped if not feed.fed), *used], []
         if given and not used:
-            used = [feed for feed in self._loose.pending if feed.step == update.step]
-        self._loose.pending = [feed for feed in self._loose.pending if feed.step == update.step]
+            used = [feed for feed in self._loose if feed.step == update.step]
         for feed in used:
             feed.fed.append(update.track)
         return Settlement(used, dropped, replaced)

@@ -34,12 +34,15 @@ class Gradients:
         done: Callable[[Norms], None],
         remember: bool = False,
     ) -> None:
-        tensors = [readable(grad) for grad in grads]
         large = [
-            (index, tensor)
-            for index, tensor in enumerate(tensors)
-            if tensor is not None and tensor.numel() > EXACT_ELEMENTS and tensor is grads[index]
+            (index, grad)
+            for index, grad in enumerate(grads)
+            if type(grad) is Tensor and grad.numel() > EXACT_ELEMENTS and readable(grad) is grad
         ]
+        if not large:
+            measure_norms(self._readback, grads, done)
+            return
+        tensors = list(grads)
         reused: dict[int, float | None] = {}
         fresh: dict[int, _Known] = {}
         for index, tensor in large:

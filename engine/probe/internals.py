@@ -1,6 +1,7 @@
 """The private torch APIs on which the probe's core rests."""
 
 import functools
+import gc
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -64,9 +65,14 @@ def is_recording() -> bool:
 
 
 def unobserved(function: Callable[..., Any], *args: Any) -> Any:
-    """Call with no grad and no autocast, and unseen by the script's own modes and subclasses."""
-    grad_was_enabled = _C.is_grad_enabled()
+    """Call with no grad and no autocast, and unseen by the script's own modes and subclasses.
+
+    The collector waits too: it would age a graph's thousands of short-lived objects, and so bring
+    on full collections.
+    """
+    grad_was_enabled, was_collecting = _C.is_grad_enabled(), gc.isenabled()
     _C._set_grad_enabled(False)
+    gc.disable()
     try:
         with _C.DisableTorchFunction():
             if _C._len_torch_dispatch_stack() or _C._is_any_autocast_enabled():
@@ -75,6 +81,8 @@ def unobserved(function: Callable[..., Any], *args: Any) -> Any:
             return function(*args)
     finally:
         _C._set_grad_enabled(grad_was_enabled)
+        if was_collecting:
+            gc.enable()
 
 
 def loss_scale(scaler: Any) -> torch.Tensor | None:

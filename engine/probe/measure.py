@@ -1,4 +1,4 @@
-"""Norms and weight changes of many tensors at once."""
+"""Norms and samples of many tensors at once."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 
 from .internals import local_shard
+from .packing import pack, packed_norms
 from .readback import Readback, Values
 
-# An exact delta needs a copy of the weight. Larger tensors, and all past the budget, are sampled.
-EXACT_ELEMENTS = 1 << 18
-EXACT_BUDGET_ELEMENTS = 1 << 22
+EXACT_ELEMENTS = 1 << 18  # a larger tensor is costly enough to copy or read that it is sampled
 SAMPLE_ELEMENTS = 4096  # a norm from this many is typically within 2%
 
 Norms = list[float | None]
@@ -37,7 +36,9 @@ def readable(tensor: Tensor | None) -> Tensor | None:
 
 
 def total(norms: Iterable[float | None]) -> float | None:
-    known = [norm for norm in norms if norm is not None]
+    known: Any = list(norms)
+    if None in known:
+        known = [norm for norm in known if norm is not None]
     if not known:
         return None
     combined = math.hypot(*known)
@@ -47,7 +48,30 @@ def total(norms: Iterable[float | None]) -> float | None:
 def measure_norms(
     readback: Readback, tensors: Sequence[Tensor | None], done: Callable[[Norms], None]
 ) -> None:
-    """L2 norms of `readable` tensors. A norm is non-finite only if an element is."""
+    """L2 norms; None for what is not `readable`. One is non-finite only if an element is."""
+    packed = None if readback.always_batch else pack(tensors)
+    if packed is None:
+        _measure_each(readback, tensors, done)
+        return
+    norms, rest = packed_norms(*packed), packed[0].others
+    if math.inf in norms:
+        rest = [index for index, norm in enumerate(norms) if norm is None or norm == math.inf]
+
+    def rest_arrived(values: Norms) -> None:
+        for index, norm in zip(rest, values, strict=True):
+            norms[index] = norm
+        done(norms)
+
+    if rest:
+        _measure_each(readback, [tensors[index] for index in rest], rest_arrived)
+    else:
+        readback.then(lambda: done(norms))
+
+
+def _measure_each(
+    readback: Readback, given: Sequence[Tensor | None], done: Callable[[Norms], None]
+) -> None:
+    tensors = [readable(tensor) for tensor in given]
     kinds: dict[tuple[Any, Any], list[int]] = {}
     for index, tensor in enumerate(tensors):
         if tensor is not None:
@@ -71,6 +95,9 @@ def measure_norms(
 
 
 def _norm_vector(tensors: list[Tensor], dtype: torch.dtype) -> Tensor:
+    if dtype is torch.float32 and tensors[0].is_cpu and all(t.is_contiguous() for t in tensors):
+        flat = (tensor.view(-1) for tensor in tensors)  # as quick as `norm`, and more accurate
+        return torch.stack([torch.dot(vector, vector) for vector in flat]).sqrt_()
     wider = torch.float32 if dtype in _HALF else None
     return torch.stack(torch._foreach_norm(tensors, 2, dtype=wider))
 
@@ -97,54 +124,3 @@ def sample(tensor: Tensor, elements: int = SAMPLE_ELEMENTS) -> Tensor:
     if span != count:  # a slice with gaps
         return tensor.reshape(-1)[::stride]
     return tensor.as_strided(((count - 1) // stride + 1,), (stride,))
-
-
-class Snapshot:
-    """Copies of `readable` weights, or of samples of them, from which to measure their change."""
-
-    def __init__(self, weights: Sequence[Tensor]) -> None:
-        sizes = [weight.numel() for weight in weights]
-        limit = EXACT_ELEMENTS
-        while (
-            limit > SAMPLE_ELEMENTS and sum(n for n in sizes if n <= limit) > EXACT_BUDGET_ELEMENTS
-        ):
-            limit //= 2
-        self.sampled = [index for index, size in enumerate(sizes) if size > limit]
-        self._sizes = sizes
-        self._copies = [view.clone() for view in self._views(weights)]
-
-    def _views(self, weights: Sequence[Tensor]) -> list[Tensor]:
-        views = list(weights)
-        for index in self.sampled:
-            views[index] = sample(views[index])
-        return views
-
-    def fits(self, weights: Sequence[Tensor]) -> bool:
-        """False if the weights were resized or moved since."""
-        return [weight.numel() for weight in weights] == self._sizes and all(
-            view.shape == copy.shape and view.device == copy.device
-            for view, copy in zip(self._views(weights), self._copies, strict=True)
-        )
-
-    def change(self, index: int) -> Tensor:
-        """After `measure`: one weight's change, or that of its sample."""
-        return -self._copies[index]
-
-    def measure(
-        self,
-        readback: Readback,
-        weights: Sequence[Tensor],
-        done: Callable[[list[float], list[float]], None],
-    ) -> None:
-        """`done` gets the norms of the changes and of the weights. It works only once."""
-        copies = self._copies
-        if copies:
-            torch._foreach_sub_(copies, self._views(weights))
-        factors = {i: math.sqrt(self._sizes[i] / copies[i].numel()) for i in self.sampled}
-
-        def arrived(norms: Any) -> None:
-            for index, factor in factors.items():
-                norms[index] *= factor
-            done(norms[: len(weights)], norms[len(weights) :])
-
-        measure_norms(readback, [*copies, *weights], arrived)

@@ -49,6 +49,8 @@ class Questions:
         if param is None or weight is None:
             return []
         change, estimated = self._probe.updates.last_change(param)
+        if change is not None and change.numel() == weight.numel():
+            change = change.reshape(weight.shape)
         tensors = {"weight": weight, "gradient": weight.grad, "last update": change}
         for track in param.tracks:
             state = getattr(track.optimizer(), "state", {}).get(weight, {})

@@ -38,6 +38,15 @@ class Readback:
         else:
             self._queue.append((copies, callback, self.owner))
 
+    def numbers(
+        self, scalars: Sequence[torch.Tensor], callback: Callable[[list[Any]], None]
+    ) -> None:
+        """As `later`, for tensors of one element."""
+        if all(map(self.is_immediate, scalars)) and not self._queue:
+            callback([scalar.item() for scalar in scalars])
+        else:
+            self.later(scalars, lambda arrays: callback([array.item() for array in arrays]))
+
     def then(self, action: Callable[[], None]) -> None:
         """Run `action` once all that was asked for so far has arrived."""
         if self._queue:

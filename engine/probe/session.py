@@ -258,8 +258,7 @@ class Probe:
         self.clock = Clock(self.tracks)
         self.stepper = Stepper(self)
         self.catalog.forget_announcements()
-        for track in self.tracks:
-            track.announced = False
+        self.tracks.forget_announcements()
 
 
 def _hello() -> Hello:

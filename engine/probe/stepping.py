@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from .session import Probe
     from .tracks import Track
 
+QUICK_LOOP_S = 0.005
 MAX_SOURCE_CHARS = 500_000
 Point = Literal["backward", "before-update", "step", "script"]
 
@@ -30,6 +31,7 @@ class Stepper:
         self._go = commands.Go()
         self._reason: str | None = None  # to pause at the next chance
         self._stop_reason: str | None = None
+        self._contact_at = 0.0
         self._sent_sources: set[str] = set()
 
     def go(self, go: commands.Go) -> None:
@@ -66,10 +68,15 @@ class Stepper:
             probe.drain()
         if self.alarmed:
             self._await_verdict()
-        elif point == "before-update" and self._reason is None:
+        elif (
+            point == "before-update"
+            and self._reason is None
+            or point == "backward"
+            and self._can_wait()
+        ):
             return
         self._obey_all()
-        go = self._go
+        go, self._contact_at = self._go, time.perf_counter()
         if self._stop_reason:
             self._stop()
         elif self._reason is not None:
@@ -80,6 +87,15 @@ class Stepper:
             self._pause("step", "")
         if probe.link.closed:
             probe.switch_off()
+
+    def _can_wait(self) -> bool:
+        """In a quick loop, a backward's record travels with the step's, which halves the calls."""
+        idle = (
+            self._go.step is self._go.backward_calls is None
+            and self._reason is None
+            and not self._stop_reason
+        )
+        return idle and time.perf_counter() - self._contact_at < QUICK_LOOP_S
 
     def _await_verdict(self) -> None:
         self._probe.drain()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import numbers
 import threading
 import weakref
 from dataclasses import dataclass, field
@@ -14,14 +15,15 @@ from ..records.loop import Step
 from .catalog import Param
 from .checks import Update
 from .frames import user_place
-from .internals import in_backward, is_recording
-from .measure import Norms, Snapshot, readable, total
-from .readback import Values
+from .internals import is_recording
+from .measure import Norms, total
+from .snapshot import Snapshot
 from .tracks import Track, tensors_of
 
 if TYPE_CHECKING:
     from .session import Probe
 
+LAYOUT_STEPS = 16  # how often a track's parameters are looked at for a move or a cast
 MAX_KEPT_CHANGES = 8  # tracks whose last update the inspector can show
 
 
@@ -88,18 +90,19 @@ class Updates:
             self.attempts += 1
             own = track.optimizer() is call.optimizer
             params = track.params if own else probe.catalog.resolve(tensors)
-            probe.catalog.announce(params, tensors)
+            if not own or track.steps % LAYOUT_STEPS == 0:
+                probe.catalog.announce(params, tensors)
             outermost = outer.main is None
             call.update = Update(call.optimizer, track, outermost, user_place(), params, tensors)
             outer.main = outer.main or call.update
         if outer is call:  # some optimizers move the weights before they call the closure
-            expected = [
-                readable(t) if t.grad is not None or (has_closure and t.requires_grad) else None
-                for t in tensors
+            call.measured = [
+                index
+                for index, tensor in enumerate(tensors)
+                if tensor.grad is not None or (has_closure and tensor.requires_grad)
             ]
-            call.measured = [index for index, t in enumerate(expected) if t is not None]
             self._changes.pop(track.id, None)
-            call.snapshot = Snapshot([tensor for tensor in expected if tensor is not None])
+            call.snapshot = Snapshot(probe.readback, _pick(tensors, call.measured))
         return True
 
     def closure_returned(self, call: Call) -> None:
@@ -114,60 +117,67 @@ class Updates:
             return
         if update.outermost:
             probe.enter_step(probe.clock.update_begins_step(update.track))
-        call.begun = bool(probe.guarded(None, self._read_gradients, call, update))
-        if call.begun and not call.skipped:
-            if update.outermost:  # a pause comes first: the prompt may change what the checks see
-                probe.checkpoint("before-update")
-            probe.guarded(None, probe.notify, "before_update", update)
-            if probe.stepper.alarmed:
-                probe.checkpoint("before-update")
+        call.begun = bool(probe.guarded(None, self._prepare, call, update))
+        if probe.stepper.alarmed or probe.stepper.condition:
+            probe.checkpoint("before-update")
 
-    def _read_gradients(self, call: Call, update: Update) -> bool:
+    def _prepare(self, call: Call, update: Update) -> bool:
+        self._read_gradients(call, update)
+        if not call.skipped:
+            self._probe.notify("before_update", update)
+        return True
+
+    def _read_gradients(self, call: Call, update: Update) -> None:
         probe = self._probe
         update.step, update.track_step = probe.clock.step, update.track.steps
         grads = [tensor.grad for tensor in update.tensors]
         active = update.active = [index for index, grad in enumerate(grads) if grad is not None]
-        handed = vars(update.optimizer)  # GradScaler leaves the rest to a fused optimizer
-        fused = {
-            n: handed[n] for n in ("found_inf", "grad_scale") if isinstance(handed.get(n), Tensor)
-        }
-
-        def scaler_arrived(values: list[Values]) -> None:
-            given = {name: float(value.sum()) for name, value in zip(fused, values, strict=True)}
-            call.skipped, update.grad_scale = bool(given.get("found_inf")), given.get("grad_scale")
 
         def norms_arrived(norms: Norms) -> None:
             scale = update.grad_scale
             update.grad_norms = [n and n / scale for n in norms] if scale else norms
 
+        fused = "found_inf" in vars(update.optimizer)
         if fused:
-            probe.readback.later(list(fused.values()), scaler_arrived)
-        params = [update.params[index] for index in active]
-        probe.gradients.measure(params, [grads[index] for index in active], norms_arrived)
+            self._read_scaler(call, update)
+        probe.gradients.measure(_pick(update.params, active), _pick(grads, active), norms_arrived)
         if update.outermost or fused:
             probe.readback.flush()
         if update.outermost and call.skipped:
             probe.scaling.skip(update.track)
         elif update.outermost:
             update.settlement = probe.feeds.settle(update)
-        return True
+
+    def _read_scaler(self, call: Call, update: Update) -> None:
+        """GradScaler leaves unscaling and skipping to a fused optimizer."""
+        handed = {name: vars(update.optimizer).get(name) for name in ("found_inf", "grad_scale")}
+        scalars = {name: value for name, value in handed.items() if isinstance(value, Tensor)}
+
+        def arrived(values: list[float]) -> None:
+            given = dict(zip(scalars, values, strict=True))
+            call.skipped, update.grad_scale = bool(given.get("found_inf")), given.get("grad_scale")
+
+        self._probe.readback.numbers(list(scalars.values()), arrived)
 
     def leave(self, call: Call, completed: bool) -> None:
         probe, calls = self._probe, self._thread.calls
         calls.remove(call)
         if not completed:
             return
-        if call.update and call.begun and not call.skipped:
-            probe.guarded(None, probe.notify, "after_update", call.update)
-        elif call.update and call.update.outermost and not call.begun:  # it ignored the closure
+        if call.update and call.update.outermost and not call.begun:  # it ignored the closure
             probe.enter_step(probe.clock.update_begins_step(call.update.track))
             probe.guarded(None, self._read_gradients, call, call.update)
-        if call.main and call.main.settlement:
-            probe.guarded(None, self._measure, call, call.main)
-            if not in_backward():
-                probe.checkpoint("step")
+        probe.guarded(None, self._close, call)
+        if call.main:
+            probe.checkpoint("step")
 
-    def _measure(self, call: Call, update: Update) -> None:
+    def _close(self, call: Call) -> None:
+        if call.update and call.begun and not call.skipped:
+            self._probe.notify("after_update", call.update)
+        if call.main and call.main.settlement and call.snapshot:
+            self._measure(call, call.main, call.snapshot)
+
+    def _measure(self, call: Call, update: Update, snapshot: Snapshot) -> None:
         probe, track = self._probe, update.track
         now_s = probe.clock.now_s()
         step_s = None if track.last_step_at is None else now_s - track.last_step_at
@@ -180,15 +190,10 @@ class Updates:
         fields: dict[str, Any] = {"step_s": step_s, "time_s": now_s}
         fields["loss_scale"] = probe.scaling.scale
         self._read_settings(groups, fields)
-        weights: Any = [readable(update.tensors[index]) for index in call.measured]
         done = functools.partial(self._report, call, update, fields)
-        if call.snapshot and call.snapshot.fits(weights):
-            call.snapshot.measure(probe.readback, weights, done)
-            if probe.settings.await_verdicts:
-                self._keep_change(track, [update.params[i] for i in call.measured], call.snapshot)
-        else:
-            call.measured = []
-            probe.readback.then(lambda: done([], []))
+        snapshot.measure(_pick(update.tensors, call.measured), done)
+        if probe.settings.await_verdicts:
+            self._keep_change(track, _pick(update.params, call.measured), snapshot)
 
     def _keep_change(self, track: Track, params: list[Param], snapshot: Snapshot) -> None:
         self._changes[track.id] = (params, snapshot)
@@ -196,15 +201,14 @@ class Updates:
             del self._changes[next(iter(self._changes))]
 
     def _read_settings(self, groups: list[dict[str, Any]], fields: dict[str, Any]) -> None:
-        def store(column: list[float | None], index: int, values: list[Values]) -> None:
-            column[index] = values[0].item()
-
         for name, key in (("lrs", "lr"), ("weight_decays", "weight_decay")):
-            values = [group.get(key) for group in groups]
-            column = fields[name] = [_number(value) for value in values]
-            for index, value in enumerate(values):
-                if isinstance(value, Tensor) and value.numel() == 1:
-                    self._probe.readback.later([value], functools.partial(store, column, index))
+            column = fields[name] = [group.get(key) for group in groups]
+            for index, value in enumerate(column):
+                if type(value) is not float:
+                    column[index] = float(value) if isinstance(value, numbers.Real) else None
+                    if isinstance(value, Tensor) and value.numel() == 1:
+                        store = functools.partial(column.__setitem__, slice(index, index + 1))
+                        self._probe.readback.numbers([value], store)
 
     def _report(
         self,
@@ -220,7 +224,7 @@ class Updates:
         )
         if call.measured == active:
             update.delta_norms, update.weight_norms = deltas, weights
-        elif set(call.measured).issuperset(active):
+        elif deltas and set(call.measured).issuperset(active):
             position = {index: at for at, index in enumerate(call.measured)}
             update.delta_norms = [deltas[position[index]] for index in active]
             update.weight_norms = [weights[position[index]] for index in active]
@@ -233,7 +237,7 @@ class Updates:
             delta_norm=total(deltas) if active or deltas else 0.0,
             weight_norm=total(weights),
             delta_estimated=bool(sampled),
-            params=[update.params[index].id for index in active],
+            params=[param.id for param in _pick(update.params, active)],
             grad_norms=update.grad_norms,
             delta_norms=update.delta_norms,
             weight_norms=update.weight_norms,
@@ -247,5 +251,5 @@ class Updates:
             probe.stepper.test_condition({**values, "lr": next(iter(record.lrs), None)})
 
 
-def _number(value: Any) -> float | None:
-    return float(value) if hasattr(value, "is_integer") or isinstance(value, int) else None
+def _pick(items: list[Any], indices: list[int]) -> list[Any]:
+    return items if len(indices) == len(items) else [items[index] for index in indices]

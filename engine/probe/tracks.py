@@ -47,9 +47,10 @@ def tensors_of(groups: Sequence[dict[str, Any]]) -> list[Tensor]:
 
 class Tracks:
     def __init__(self, catalog: Catalog, emit: Callable[[Record], None]) -> None:
+        self.version = 0  # changes whenever a parameter joins or leaves a track
         self._catalog, self._emit = catalog, emit
         self._by_optimizer: dict[int, Track] = {}
-        self._wrapped: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._wrapped: dict[int, weakref.ref[Any]] = {}  # by an inner optimizer's id: its wrapper
         self._new: list[Track] = []
         self._dead: list[Track] = []
         self._ids = itertools.count()
@@ -75,7 +76,9 @@ class Tracks:
     def of(self, optimizer: Any) -> Track:
         """Its track, up to date. An optimizer that another one wraps shares that one's track."""
         self.settle()
-        while (outer := self._wrapped.get(id(optimizer))) is not None and _holds(outer, optimizer):
+        while id(optimizer) in self._wrapped and _holds(
+            outer := self._wrapped[id(optimizer)](), optimizer
+        ):
             optimizer = outer
         track = self.register(optimizer, None)
         self._refresh(track)
@@ -92,7 +95,7 @@ class Tracks:
     def settle(self) -> None:
         """Take in the optimizers that were built or deleted since the last event."""
         while self._dead:
-            _release(self._dead.pop())
+            self._release(self._dead.pop())
         if not self._new:
             return
         new, self._new = self._new, []
@@ -101,8 +104,9 @@ class Tracks:
                 if inner is not outer and id(inner) in self._by_optimizer:
                     if _holds(inner, outer) or not _overlap(inner, outer):
                         continue
-                    self._wrapped[id(inner)] = outer
-                    _release(self._by_optimizer.pop(id(inner)))
+                    self._wrapped = {k: ref for k, ref in self._wrapped.items() if ref()}
+                    self._wrapped[id(inner)] = weakref.ref(outer)
+                    self._release(self._by_optimizer.pop(id(inner)))
         for track in new:
             if id(track.optimizer()) in self._by_optimizer:
                 self._refresh(track)
@@ -153,7 +157,7 @@ class Tracks:
             for at in range(len(group["params"]))
         ]
         params = self._catalog.resolve(tensors_of(groups), fallbacks)
-        _release(track)
+        self._release(track)
         track.signature, track.params, track.announced = signature, params, False
         for param in params:
             if track not in param.tracks:
@@ -190,12 +194,17 @@ class Tracks:
             )
         )
 
+    def _release(self, track: Track) -> None:
+        self.version += 1
+        for param in track.params:
+            if track in param.tracks:
+                param.tracks.remove(track)
+        track.params, track.signature = [], None
 
-def _release(track: Track) -> None:
-    for param in track.params:
-        if track in param.tracks:
-            param.tracks.remove(track)
-    track.params, track.signature = [], None
+    def forget_announcements(self) -> None:
+        self.version += 1
+        for track in self:
+            track.announced = False
 
 
 def _attributes(optimizer: Any) -> list[Any]:

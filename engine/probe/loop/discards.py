@@ -10,7 +10,7 @@ from ...records.evidence import DiscardedGradient
 from ..checks import BackwardPass, Check, Update
 from ..feeds import Feed
 from ..frames import user_place
-from ..measure import Norms, measure_norms, readable
+from ..measure import Norms, measure_norms
 from ..tracks import Track
 from .reading import may_read_gradients
 
@@ -63,7 +63,7 @@ class Discards(Check):
             for feed in dropped:
                 feed.notes["moved"] = moved
 
-        measure_norms(self.probe.readback, [readable(t) for t in track.tensors()], arrived)
+        measure_norms(self.probe.readback, track.tensors(), arrived)
 
     def _judge_without_step(self, track: Track, dropped: list[Feed]) -> None:
         if not track.steps and sum(bool(f.notes.get("moved")) for f in dropped[-8:]) >= BYPASSES:

@@ -1,24 +1,39 @@
 """Finds gradients that reach a second optimizer step."""
 
+import functools
 import weakref
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ...records.base import Place
 from ...records.evidence import ReusedGradient
+from ..catalog import Param
 from ..checks import BackwardPass, Check, Update
 from ..feeds import Feed
+from ..measure import Norms
 from ..tracks import Track
 
 
-@dataclass(slots=True)
+@dataclass
 class _Applied:
     """What a track's last step left behind, by parameter id."""
 
-    marks: dict[int, tuple[int, int]]  # each gradient's id and version
-    norms: dict[int, float | None]
+    params: list[Param]
+    grad_ids: list[int]
+    versions: list[int]
+    grad_norms: Norms
     carried: set[int] = field(default_factory=set)  # a backward has since added to these
     carried_at: Place | None = None
+
+    @functools.cached_property
+    def marks(self) -> dict[int, tuple[int, int]]:
+        """Each gradient's id and version, until a backward reaches it."""
+        marks = zip(self.params, self.grad_ids, self.versions, strict=True)
+        return {param.id: (grad_id, version) for param, grad_id, version in marks}
+
+    @functools.cached_property
+    def norms(self) -> dict[int, float | None]:
+        return {param.id: norm for param, norm in zip(self.params, self.grad_norms, strict=True)}
 
 
 class GradientReuse(Check):
@@ -33,7 +48,7 @@ class GradientReuse(Check):
             if applied is None:
                 continue
             if backward.held_norms is None and not applied.carried:
-                if len(backward.params) == len(applied.marks) and len(backward.tracks) == 1:
+                if len(backward.params) == len(applied.params) and len(backward.tracks) == 1:
                     del self._applied[track]  # the usual case: all of them were cleared
                     continue
             held = backward.held_norms or [None] * len(backward.params)
@@ -46,7 +61,7 @@ class GradientReuse(Check):
                     applied.carried_at = applied.carried_at or backward.place
 
     @staticmethod
-    def _kept(applied: _Applied, param: Any, norm: float) -> bool:
+    def _kept(applied: _Applied, param: Param, norm: float) -> bool:
         """A model's own gradient is not the one that its master weight was given."""
         before = applied.norms.get(param.id)
         return bool(param.master_of and before and abs(norm - before) <= 1e-2 * before)
@@ -107,10 +122,12 @@ class GradientReuse(Check):
 
     def after_update(self, update: Update) -> None:
         if update.outermost:
-            ids = [update.params[index].id for index in update.active]
-            marks = [_mark(update.tensors[index].grad) for index in update.active]
+            grads: list[Any] = [update.tensors[index].grad for index in update.active]
             self._applied[update.track] = _Applied(
-                dict(zip(ids, marks, strict=True)), dict(zip(ids, update.grad_norms, strict=True))
+                [update.params[index] for index in update.active],
+                list(map(id, grads)),
+                [-1 if grad is None else grad._version for grad in grads],
+                update.grad_norms,
             )
 
 

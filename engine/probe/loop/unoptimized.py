@@ -8,7 +8,8 @@ from ...records.base import Place
 from ...records.loop import ManualUpdate
 from ..catalog import Param
 from ..checks import BackwardPass, Check, Update
-from ..measure import Snapshot, readable, total
+from ..measure import readable, total
+from ..snapshot import Snapshot
 from ..tracks import Track
 
 MAX_SETS = 8  # different sets of parameters followed at once
@@ -43,10 +44,12 @@ class ManualUpdates(Check):
         if before and before.step == backward.step:
             return
         self._before.pop(params, None)
-        self._before[params] = _Before(backward.step, backward.place, Snapshot(weights))
+        self._before[params] = _Before(
+            backward.step, backward.place, Snapshot(self.probe.readback, weights)
+        )
         if len(self._before) > MAX_SETS:
             del self._before[next(iter(self._before))]
-        if before and before.snapshot.fits(weights):
+        if before:
             self._measure(before, params, weights)
 
     def _measure(self, before: _Before, params: tuple[Param, ...], weights: list[Any]) -> None:
@@ -54,6 +57,8 @@ class ManualUpdates(Check):
         evaluating = [p.id for p, owner in owners if owner is not None and not owner.training]
 
         def arrived(deltas: list[float], norms: list[float]) -> None:
+            if not deltas:
+                return
             self.probe.emit(
                 ManualUpdate(
                     step=before.step,
@@ -68,7 +73,7 @@ class ManualUpdates(Check):
                 )
             )
 
-        before.snapshot.measure(self.probe.readback, weights, arrived)
+        before.snapshot.measure(weights, arrived)
 
     def after_update(self, update: Update) -> None:
         """A replaced optimizer often lives on in its scheduler, and still holds its parameters."""

@@ -1,0 +1,117 @@
+"""Measures how far weights move."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .measure import EXACT_ELEMENTS, SAMPLE_ELEMENTS, measure_norms, readable, sample
+from .packing import pack, packed_norms
+from .readback import Readback
+
+# An exact delta needs a copy of the weight. Past this, ever smaller tensors are sampled instead.
+EXACT_BUDGET_ELEMENTS = 1 << 22
+
+Done = Callable[[list[float], list[float]], None]
+
+
+class Snapshot:
+    """Copies of weights, or of samples of the large ones."""
+
+    def __init__(self, readback: Readback, weights: Sequence[Tensor]) -> None:
+        self._readback = readback
+        self._count = len(weights)
+        self._packed = None if readback.always_batch else pack(weights)
+        self._others = self._packed[0].others if self._packed else list(range(len(weights)))
+        self.sampled: list[int] = []  # indices
+        self._sizes: list[int] = []
+        self._copies: list[Tensor] | None = []  # None if some weight cannot be read
+        if self._others:
+            self._copy([readable(weights[index]) for index in self._others])
+
+    def _copy(self, weights: list[Any]) -> None:
+        if any(weight is None for weight in weights):
+            self._copies = None
+            return
+        self._sizes = [weight.numel() for weight in weights]
+        self._limit = _exact_limit(tuple(self._sizes))
+        large = zip(self._others, self._sizes, strict=True)
+        self.sampled = [index for index, size in large if size > self._limit]
+        views = self._views(weights)
+        self._copies = [v.clone() for v in views] if views[0].is_cpu else _clone_together(views)
+
+    def _views(self, weights: list[Tensor]) -> list[Tensor]:
+        sized = zip(weights, self._sizes, strict=True)
+        return [sample(weight) if size > self._limit else weight for weight, size in sized]
+
+    def change(self, index: int) -> Tensor | None:
+        """After `measure`: one weight's change, flattened or sampled."""
+        if self._packed and index in self._packed[0].packed:
+            plan, flat = self._packed
+            start = plan.starts[plan.packed.index(index)]
+            return -flat[start : start + plan.sizes[index]]
+        return -self._copies[self._others.index(index)] if self._copies else None
+
+    def measure(self, weights: Sequence[Tensor], done: Done) -> None:
+        """`done` gets the norms of the changes and of the weights, or two empty lists if the
+        weights cannot be read, or were resized or moved. It works only once."""
+        deltas: list[Any] = [None] * self._count
+        norms: list[Any] = [None] * self._count
+        others: list[Any] = [readable(weights[index]) for index in self._others]
+        now = pack(weights) if self._packed else None
+        if not self._fits(others) or (
+            self._packed and (not now or now[0].sizes != self._packed[0].sizes)
+        ):
+            self._readback.then(lambda: done([], []))
+            return
+        if self._packed and now:
+            (plan, before), after = self._packed, now[1]
+            before.sub_(after)
+            norms = packed_norms(plan, after)
+            deltas = packed_norms(plan, before, squares=after)
+        overflowed = []
+        if math.inf in norms:
+            overflowed = [index for index, norm in enumerate(norms) if norm == math.inf]
+        if not others and not overflowed:
+            self._readback.then(lambda: done(deltas, norms))
+            return
+        copies = self._copies or []
+        if copies:
+            torch._foreach_sub_(copies, self._views(others))
+
+        def arrived(values: list[Any]) -> None:
+            for at, (index, size) in enumerate(zip(self._others, self._sizes, strict=True)):
+                share = copies[at].numel() / size if size else 1.0
+                deltas[index] = (values[at] or 0.0) / math.sqrt(share)
+            for index, norm in zip(self._others + overflowed, values[len(copies) :], strict=True):
+                norms[index] = norm or 0.0
+            done(deltas, norms)
+
+        tensors = [*copies, *others, *(weights[index] for index in overflowed)]
+        measure_norms(self._readback, tensors, arrived)
+
+    def _fits(self, weights: list[Any]) -> bool:
+        if not weights:
+            return True
+        if self._copies is None or [w is not None and w.numel() for w in weights] != self._sizes:
+            return False
+        pairs = zip(self._views(weights), self._copies, strict=True)
+        return all(view.shape == copy.shape and view.device == copy.device for view, copy in pairs)
+
+
+@functools.lru_cache(maxsize=32)
+def _exact_limit(sizes: tuple[int, ...]) -> int:
+    limit = EXACT_ELEMENTS
+    while limit > SAMPLE_ELEMENTS and sum(n for n in sizes if n <= limit) > EXACT_BUDGET_ELEMENTS:
+        limit //= 2
+    return limit
+
+
+def _clone_together(views: list[Tensor]) -> list[Tensor]:
+    """On an accelerator, a few kernels for them all rather than one each."""
+    copies = [torch.empty_like(view) for view in views]
+    torch._foreach_copy_(copies, views)
+    return copies

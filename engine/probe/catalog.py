@@ -92,6 +92,8 @@ class Catalog:
             return param
         if param.owner:
             return param if param.module_tensor() is tensor else None
+        if param.master_of:  # its optimizer has gone, so the id may be another tensor's by now
+            return None
         return param if param.layout[:1] in ((), (tensor.shape,)) else None
 
     def by_id(self, param_id: int) -> Param | None:

@@ -71,6 +71,9 @@ class DeviceRedirect(Check):
         self._under_mode(torch.autograd, "_engine_run_backward")
         self._redirect_argument(torch.utils._device.DeviceContext, "__init__", 1)
         self._redirect_generators()
+        self.probe.patches.set(
+            torch.serialization, "_package_registry", [*torch.serialization._package_registry]
+        )  # a copy, so that undoing the patches takes our entry away
         torch.serialization.register_package(_FIRST_DESERIALIZER, lambda _: None, self._restore)
         if target.type == "cuda":
             torch.cuda.set_device(target)

@@ -20,6 +20,7 @@ def main() -> None:
     options = parser.parse_args()
 
     torch.manual_seed(0)
+    torch.set_num_threads(1)  # tensors this small only wait for more
     device = engine.device()
     if device.type != "cpu" and not options.fixed:
         print(f"The bug is in the CPU kernel, and this is {device}: try --device cpu.")

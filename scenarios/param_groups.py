@@ -145,6 +145,7 @@ def main() -> None:
     options = parser.parse_args()
 
     torch.manual_seed(0)
+    torch.set_num_threads(1)  # tensors this small only wait for more
     cases = itertools.product(options.dtype, options.microbatches, options.groups, (False, True))
     for dtype, microbatches, layout, decay in cases:
         case = f"{dtype}-x{microbatches}-{layout}{'-decay' if decay else ''}"

@@ -49,7 +49,8 @@ class Trainee:
         self.takes_closure = not hasattr(self.optimizer, "train")
         self.update = self.optimizer.step
         if name.endswith("compiled"):
-            self.update = torch.compile(self.optimizer.step, backend="aot_eager")
+            # Dynamo fails on this step's changing floats under a torch function mode (--device).
+            self.update = torch.compile(self.optimizer.step, backend="aot_eager", dynamic=False)
 
     def set_mode(self, mode: str) -> None:
         if not self.takes_closure:
@@ -172,6 +173,7 @@ def main() -> None:
     options = parser.parse_args()
 
     torch.manual_seed(0)
+    torch.set_num_threads(1)  # tensors this small only wait for more
     check_identities()
     for case, forms in make_cases(options.fault).items():
         if case in (options.cases or [case]):

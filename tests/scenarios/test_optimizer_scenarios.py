@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from engine.records.updates import Twin, UpdateChecked
+from engine.records.updates import Twin
+from tests.support.optimizers import assert_checked
 from tests.support.watching import run_plain, run_script
 
 SCENARIOS = Path(__file__).parents[2] / "scenarios"
@@ -14,8 +15,8 @@ ON_CPU = {"device": "cpu"}
 
 
 def assert_healthy(run):
-    assert not run.findings and run.error is None
-    assert {g.state for record in run.of(UpdateChecked) for g in record.groups} == {"checked"}
+    assert run.error is None
+    assert_checked(run)
 
 
 def test_param_groups_in_every_combination():

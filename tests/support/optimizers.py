@@ -6,6 +6,7 @@ from torch import nn
 from engine.probe.twins.pairing import Pairing
 from engine.probe.updates.check import UpdateCheck
 from engine.probe.updates.masters import MasterCheck
+from engine.records.updates import UpdateChecked
 from tests.support.watching import watching
 
 UPDATE_CHECKS = (UpdateCheck, MasterCheck, Pairing)
@@ -34,6 +35,24 @@ def train(build, steps=6, dtype=torch.float32, after_step=None, batched=False):
             if after_step:
                 after_step(step, model, optimizer)
     return run
+
+
+def states(run):
+    return {group.state for record in run.of(UpdateChecked) for group in record.groups}
+
+
+def assert_checked(run):
+    assert (run.findings, states(run)) == ([], {"checked"})
+
+
+def assert_unchecked(run, reason):
+    assert run.findings == []
+    assert any(reason in text for text in run.unchecked), run.unchecked
+    assert {group.state for group in run.of(UpdateChecked)[-1].groups} == {"unchecked"}
+
+
+def each(optimizer):
+    return [p for group in optimizer.param_groups for p in group["params"]]
 
 
 def two_groups(model):

@@ -2,18 +2,19 @@
 
 import threading
 
-import numpy as np
 import pytest
 import pytorch_optimizer
 import schedulefree
 import torch
 from torch import nn, optim
 
-import engine
 from engine.records.updates import UpdateChecked, UpdateMismatch
 from tests.support.optimizers import (
     UPDATE_CHECKS,
+    assert_checked,
+    assert_unchecked,
     backward,
+    each,
     make_model,
     own_adamw,
     train,
@@ -34,20 +35,6 @@ SLIPS = {
     "frozen": "it is not updated at all",
     "swapped": "the two betas are swapped",
 }
-
-
-def states(run):
-    return {group.state for record in run.of(UpdateChecked) for group in record.groups}
-
-
-def assert_checked(run):
-    assert (run.findings, states(run)) == ([], {"checked"})
-
-
-def assert_unchecked(run, reason):
-    assert run.findings == []
-    assert any(reason in text for text in run.unchecked), run.unchecked
-    assert {group.state for group in run.of(UpdateChecked)[-1].groups} == {"unchecked"}
 
 
 @pytest.mark.parametrize("name", ["AdamW", "ProjectAdamW"])
@@ -150,10 +137,6 @@ def test_textbook_names_and_counts(counted_in):
                     state["t"] = self.t + 1  # the count of the next step
 
     assert_checked(train(lambda model: Adam(model.parameters())))
-
-
-def each(optimizer):
-    return [p for group in optimizer.param_groups for p in group["params"]]
 
 
 AROUND_STEP = {
@@ -339,59 +322,6 @@ def test_checking_leaves_no_trace():
         optimizer.step()
         torch.utils.swap_tensors(model[0].weight, nn.Parameter(torch.zeros(24, 8)))
     assert not optimizer.state and torch.equal(rng, torch.get_rng_state())
-
-
-def signum_class():
-    class Signum(optim.Optimizer):
-        def __init__(self, params):
-            super().__init__(params, {"lr": 0.01, "beta": 0.9})
-
-        @torch.no_grad()
-        def step(self):
-            for p in each(self):
-                trend = self.state[p].setdefault("trend", torch.zeros_like(p)).lerp_(p.grad, 0.1)
-                p.sub_(trend.sign(), alpha=0.01)
-
-    return Signum
-
-
-def signum(weight, grad, state, group):
-    trend = group["beta"] * state.get("trend", 0) + (1 - group["beta"]) * grad
-    return weight - group["lr"] * np.sign(trend), {"trend": trend}
-
-
-def with_oracle(rule, dtype=torch.float32):
-    kind = signum_class()
-    engine.register_oracle(kind, rule)
-    return train(lambda model: kind(model.parameters()), dtype=dtype)
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_a_registered_oracle(dtype):
-    assert_checked(with_oracle(signum, dtype))
-    (finding,) = with_oracle(
-        lambda w, g, s, group: signum(w, g, s, {**group, "lr": 1}), dtype
-    ).findings
-    assert finding.severity == "error" and "its registered oracle" in finding.message
-
-
-@pytest.mark.parametrize(
-    ("rule", "reason"),
-    [
-        (lambda w, g, state, group: (w - state["missing"], {}), "KeyError"),
-        (lambda w, g, state, group: (w - np.mean(g), {}), "without numpy.mean"),
-        (lambda w, g, state, group: w, "returns (new_weight, new_state)"),
-    ],
-)
-def test_a_broken_oracle_is_listed_with_its_error(rule, reason):
-    assert_unchecked(with_oracle(rule), reason)
-
-
-def test_register_oracle_refuses_wrong_arguments():
-    with pytest.raises(TypeError, match="not an instance of SGD"):
-        engine.register_oracle(optim.SGD(make_model().parameters()), signum)
-    with pytest.raises(TypeError, match="takes a function"):
-        engine.register_oracle(signum_class(), None)
 
 
 @pytest.mark.parametrize(

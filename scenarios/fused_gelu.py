@@ -92,14 +92,13 @@ def main() -> None:
             loss = output.mean()
             optimizers[name].zero_grad()
             loss.backward()
-            gradients = [x.grad, *(parameter.grad for parameter in layer.parameters())]
-            seen[name] = {"outputs": output, "gradients": gradients, "losses": loss}
-        for what in seen["plain"]:
-            engine.compare(what, seen["fused"][what], seen["plain"][what], rtol=1e-4, atol=1e-6)
+            gradients = {f"{key}.grad": value.grad for key, value in layer.named_parameters()}
+            seen[name] = {"output": output, "loss": loss, "x.grad": x.grad, **gradients}
+        engine.compare("fused vs plain", seen["fused"], seen["plain"], rtol=1e-4, atol=1e-6)
         for optimizer in optimizers.values():
             optimizer.step()
         if step % 10 == 0 or step == STEPS - 1:
-            print(f"step {step}:", *(f"{n} {seen[n]['losses'].item():.6f}" for n in layers))
+            print(f"step {step}:", *(f"{n} {seen[n]['loss'].item():.6f}" for n in layers))
 
 
 if __name__ == "__main__":

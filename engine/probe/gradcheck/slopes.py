@@ -111,6 +111,9 @@ class Slopes:
         if not estimates:
             return Slope("unclear")
         doubt, central, allowed = min(estimates)
+        finer = estimates[: estimates.index((doubt, central, allowed))]
+        if any(abs(slope - central) > allowed + MARGIN * (own + doubt) for own, slope, _ in finer):
+            return Slope("unclear")  # the step has passed over a detail of the function
         # Rounding to half precision inside the function makes it flat to all but large steps.
         if central == 0 and abs(claimed - estimates[-1][1]) <= TOLERANCE_COARSE * spread:
             return Slope("agrees")

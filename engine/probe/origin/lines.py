@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ..frames import is_user_file, user_frame, user_frames
+from ..frames import is_user_file, user_frame, user_frames, variables
 from ..internals import never_compiled
 from .spans import Spans
 
@@ -57,6 +57,7 @@ class LineLog:
             for frame in user_frames():
                 if frame.f_trace is self._on_line:
                     frame.f_trace = None
+                    variables(frame)  # empties a copy of its locals that was taken while traced
 
     def note_op(self) -> None:
         """For a traced step under a debugger: an op is running, and its node has been made."""

@@ -51,7 +51,7 @@ class TraceWindow:
         elif clock.step > self.step:
             self.close()
         elif clock.step == self.step and len(list(self._probe.tracks)) <= 1:
-            self.close()  # of several tracks, one that steps only now and then may yet have its turn
+            self.close()  # of several tracks, one that seldom steps may yet have its turn
 
     def _open(self) -> None:
         """Modes belong to a thread, and autograd undoes a change made during its pass."""

@@ -2,6 +2,8 @@
 
 import math
 
+from textual import events
+
 from engine.records.loop import Logged, SkippedStep, Step
 from engine.records.run import Unchecked
 from tests.support.dashboard import FakeRun, watching
@@ -111,11 +113,16 @@ async def test_marks_and_further_charts():
         await user.sees("loss scale  512", "acc  0.93", "learning rate  3e-3", "charts 2/2")
 
 
-async def test_the_mouse_moves_the_cursor_and_changes_tabs():
+async def test_the_mouse_moves_the_cursor_zooms_inspects_and_changes_tabs():
     async with watching(FakeRun(50)) as user:
         loss = chart(user, "loss")
         await user.pilot.click(loss, offset=(1, 3))
         await user.sees("viewing step 0")
+        loss.post_message(events.MouseScrollUp(loss, 1, 3, 0, 0, 0, False, False, False))
+        await user.sees("steps 0–33")
+        await user.click_on("head.weight", times=2)
+        await user.sees("Fetching")
+        await user.click_on("esc back")
         await user.click_on("Optimizer")
         await user.sees("decayed")
 

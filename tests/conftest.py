@@ -3,6 +3,8 @@ import sys
 
 import pytest
 
+from tests.support.processes import Workspace
+
 
 @pytest.fixture(autouse=True)
 def _isolated(tmp_path_factory, monkeypatch):
@@ -17,3 +19,8 @@ def _quick_collections():
     """The probe searches the collector's objects, of which imports alone make a million."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture
+def work(tmp_path):
+    return Workspace(tmp_path)

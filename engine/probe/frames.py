@@ -82,10 +82,10 @@ def variables(frame: FrameType) -> dict[str, Any]:
         return {}
     snapshot = frame.f_locals
     copy = dict(snapshot)
-    if frame.f_trace is None:
-        snapshot.clear()
-    elif getattr(frame.f_trace, "__module__", "").startswith(__package__):  # pdb is using its own
-        # This marks the dict as unused; or else our line tracer would fill it again.
+    tracer = frame.f_trace
+    if tracer is None or getattr(tracer, "__module__", "").startswith(__package__):  # not pdb's
+        # This marks the dict as unused. Or else a tracer would fill it again, and one that is
+        # running now would, as it returns, delete every variable that the empty dict lacks.
         ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
         snapshot.clear()
     return copy

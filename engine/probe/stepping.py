@@ -90,11 +90,8 @@ class Stepper:
 
     def _can_wait(self) -> bool:
         """In a quick loop, a backward's record travels with the step's, which halves the calls."""
-        idle = (
-            self._go.step is self._go.backward_calls is None
-            and self._reason is None
-            and not self._stop_reason
-        )
+        targets = (self._go.step, self._go.backward_calls, self._reason, self._stop_reason)
+        idle = targets.count(None) == len(targets)
         return idle and time.perf_counter() - self._contact_at < QUICK_LOOP_S
 
     def _await_verdict(self) -> None:

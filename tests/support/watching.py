@@ -125,6 +125,8 @@ def _as_script(path, args):
         torch.use_deterministic_algorithms(False)
         torch.autograd.set_detect_anomaly(False)
         torch.set_grad_enabled(True)
+        if dynamo := sys.modules.get("torch._dynamo"):
+            dynamo.config.error_on_recompile = False
 
 
 def run_plain(path, *args):

@@ -1,0 +1,42 @@
+PYTHON ?= python3
+# The version that the project is developed on. See docs/limits.md for the others that it runs on.
+TORCH ?= torch==2.13.0
+BIN := .venv/bin
+
+.PHONY: demo test check bench docs screenshots
+
+demo: .venv/.product
+	$(BIN)/tui run scenarios/accum.py
+
+test: .venv/.dev
+	$(BIN)/pytest -n 2 --dist worksteal
+
+check: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(MAKE) test
+
+bench: .venv/.dev
+	$(BIN)/python -m tests.benchmarks.overhead
+	$(BIN)/python -m tests.benchmarks.update_checks
+	$(BIN)/python -m tests.benchmarks.runner
+	$(BIN)/python -m tests.benchmarks.dashboard
+	$(BIN)/python -m tests.benchmarks.recordings
+
+docs: .venv/.product
+	$(BIN)/python -m tui.cli.rules > docs/rules.md
+
+screenshots: .venv/.dev
+	$(BIN)/python -m tests.screenshots
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.product: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet '$(TORCH)' --editable .
+	touch $@
+
+.venv/.dev: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet '$(TORCH)' --editable '.[dev]'
+	touch $@ .venv/.product

@@ -1,0 +1,243 @@
+"""Each quantity against an independent calculation."""
+
+import gc
+import math
+import weakref
+
+import pytest
+import schedulefree
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.flop_counter import FlopCounterMode
+
+import engine
+from engine.probe.measure import measure_norms
+from engine.probe.readback import Readback
+from engine.records.loop import Logged, ManualUpdate, SkippedStep
+from tests.support.models import loss_of, mlp, sgd, train_step
+from tests.support.watching import watching
+
+both_paths = pytest.mark.parametrize("batched", [False, True], ids=["cpu", "batched"])
+
+
+def norm(tensors):
+    return torch.cat([t.detach().double().flatten() for t in tensors]).norm().item()
+
+
+def copies(model):
+    return [p.detach().clone() for p in model.parameters()]
+
+
+def change(before, model):
+    return [a.double() - b.double() for a, b in zip(before, model.parameters(), strict=True)]
+
+
+@both_paths
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+@pytest.mark.parametrize("width", [8, 5000], ids=["packed", "mixed"])
+def test_accumulated_and_clipped_step(batched, dtype, width):
+    model = nn.Sequential(nn.Linear(4, width), nn.Linear(width, 1)).to(dtype)
+    losses, grad_norms = [], []
+    with watching(batched=batched) as run:
+        optimizer = sgd(model, lr=0.5, weight_decay=0.1)
+        for _ in range(2):
+            loss = model(torch.randn(8, 4, dtype=dtype)).square().mean()
+            loss.backward()
+            losses.append(loss.item())
+            grad_norms.append(norm(p.grad for p in model.parameters()))
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        before = copies(model)
+        optimizer.step()
+    close = {"rel": 1e-2 if dtype is torch.bfloat16 else 1e-5}
+    (step,) = run.steps
+    assert [b.loss for b in run.backwards] == losses
+    assert [b.grad_norm for b in run.backwards] == pytest.approx(grad_norms, rel=1e-5)
+    assert (step.loss, step.lrs, step.weight_decays) == (sum(losses), [0.5], [0.1])
+    assert step.grad_norms == pytest.approx([norm([p.grad]) for p in model.parameters()], rel=1e-5)
+    assert step.delta_norms == pytest.approx([norm([d]) for d in change(before, model)], **close)
+    assert step.weight_norm == pytest.approx(norm(model.parameters()), rel=1e-5)
+    assert not step.delta_estimated
+
+
+@both_paths
+def test_a_large_weight_has_an_estimated_delta_and_exact_norms(batched):
+    model = nn.Linear(1024, 512)
+    with watching(batched=batched) as run:
+        optimizer = sgd(model)
+        model(torch.randn(64, 1024)).square().mean().backward()
+        model.weight.grad.data.mul_(3)  # leaves the version counter alone
+        before = copies(model)
+        optimizer.step()
+    (step,) = run.steps
+    assert [run.names.param(param) for param in step.estimated] == ["weight"]
+    assert step.delta_norm == pytest.approx(norm(change(before, model)), rel=0.05)
+    assert step.grad_norm == pytest.approx(norm(p.grad for p in model.parameters()), rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("tensor", "expected"),
+    [
+        (torch.full((4,), 1e30), 2e30),
+        (torch.full((4,), 6e4).half(), 1.2e5),
+        (torch.tensor([1.0, math.inf]), math.inf),
+        (torch.tensor([3 + 4j]), 5.0),
+        (torch.eye(4).to_sparse(), 2.0),
+        (torch.empty(0), 0.0),
+        (torch.empty(3, device="meta"), None),
+        (None, None),
+    ],
+)
+def test_norms_of_awkward_tensors(tensor, expected):
+    seen = []
+    measure_norms(Readback(None), [torch.ones(4), tensor, torch.ones(9)], seen.extend)
+    assert seen == [2.0, expected and pytest.approx(expected, rel=1e-3), 3.0]
+
+
+@both_paths
+@pytest.mark.parametrize("fused", [False, True])
+def test_the_scale_is_taken_out_and_skipped_attempts_are_left_out(batched, fused):
+    model = mlp()
+    with watching(batched=batched) as run:
+        optimizer = torch.optim.Adam(model.parameters(), fused=fused)
+        scaler = torch.amp.GradScaler("cpu", init_scale=1024.0)
+        for overflows in (True, False):
+            optimizer.zero_grad()
+            loss = loss_of(model)
+            true_norm = norm(torch.autograd.grad(loss, model.parameters(), retain_graph=True))
+            scaler.scale(loss).backward()
+            if overflows:
+                model[0].bias.grad[0] = math.inf
+            scaler.step(optimizer)
+            scaler.update()
+    (step,) = run.steps
+    assert [(r.step, r.loss_scale) for r in run.of(SkippedStep)] == [(0, 1024.0)]
+    assert (step.step, step.loss_scale) == (0, 512.0)
+    for record in (step, run.backwards[1]):
+        assert (record.loss, record.grad_norm) == pytest.approx((loss.item(), true_norm), rel=1e-5)
+
+
+def test_a_repeated_closure_gives_its_first_loss_and_the_whole_change():
+    model, losses, x = mlp(), [], torch.randn(8, 4)
+    with watching() as run:
+        optimizer = torch.optim.LBFGS(model.parameters(), max_iter=4)
+
+        def closure():
+            optimizer.zero_grad()
+            losses.append(model(x).square().mean())
+            losses[-1].backward()
+            return losses[-1]
+
+        optimizer.step(closure)
+        first_count, before = len(losses), copies(model)
+        optimizer.step(closure)
+    assert [step.loss for step in run.steps] == [losses[0].item(), losses[first_count].item()]
+    assert run.steps[1].delta_norm == pytest.approx(norm(change(before, model)), rel=1e-5)
+    assert [b.step for b in run.backwards].count(0) == first_count > 1
+
+
+def test_a_wrapper_that_is_no_optimizer_gives_the_true_change():
+    model = mlp()
+    with watching() as run:
+        optimizer = schedulefree.ScheduleFreeWrapper(sgd(model, lr=0.3))
+        optimizer.train()
+        for _ in range(5):
+            before = copies(model)
+            train_step(model, optimizer)
+    assert len(run.steps) == 5
+    assert run.steps[-1].delta_norm == pytest.approx(norm(change(before, model)), rel=1e-4)
+
+
+def test_a_gan_shares_a_step_and_keeps_its_losses_apart():
+    def train(generator, critic):
+        optimizers = sgd(critic), sgd(generator)
+        for _ in range(3):
+            yield train_step(critic, optimizers[0])
+            yield train_step(lambda x: critic(generator(x)), optimizers[1])
+
+    with watching() as run:
+        expected = list(train(mlp(4, 4), mlp()))
+    assert [(s.step, s.track, s.track_step) for s in run.steps] == [
+        (step, track, step) for step in range(3) for track in range(2)
+    ]
+    assert [step.loss for step in run.steps] == expected
+    assert run.names.param(run.steps[1].params[0]) == "generator.0.weight"
+
+
+def test_a_loop_from_scratch_has_steps_names_and_deltas():
+    def train(slope):
+        for _ in range(3):
+            (slope - 1).square().sum().backward()
+            slope.data -= 0.25 * slope.grad
+            slope.grad = None
+
+    with watching() as run:
+        train(torch.zeros(3, requires_grad=True))
+    assert [backward.step for backward in run.backwards] == [0, 1, 2]
+    assert run.names.param(run.backwards[0].params[0]) == "slope"
+    deltas = [update.delta_norm for update in run.of(ManualUpdate)]
+    assert deltas == pytest.approx([0.5 * 3**0.5, 0.25 * 3**0.5])
+
+
+def test_master_weights_take_their_names_and_all_microbatches_feed_them():
+    model, losses = mlp().bfloat16(), []
+    with watching() as run:
+        masters = [p.detach().float() for p in model.parameters()]
+        optimizer = torch.optim.SGD(masters, lr=0.1)
+        for _ in range(3):
+            losses.append(model(torch.randn(8, 4).bfloat16()).float().mean())
+            losses[-1].backward()
+            for master, p in zip(masters, model.parameters(), strict=True):
+                master.grad = p.grad.float() + (0 if master.grad is None else master.grad)
+                p.grad = None
+        optimizer.step()
+    (step,) = run.steps
+    assert [run.names.param(p) for p in step.params] == [n for n, _ in model.named_parameters()]
+    assert (step.step, step.loss) == (0, pytest.approx(sum(losses).item()))
+
+
+def test_watch_names_and_log_numbers():
+    model = mlp()
+    with watching() as run:
+        engine.watch(model, name="student")
+        train_step(model, sgd(model))
+        engine.log(accuracy=torch.tensor(0.5), epoch=2)
+        with pytest.raises(TypeError, match="curve must be one number"):
+            engine.log(curve=torch.ones(3))
+    assert run.names.track(0) == "student"
+    assert [record.values for record in run.of(Logged)] == [{"accuracy": 0.5, "epoch": 2.0}]
+
+
+def test_nothing_is_kept_alive_or_attached():
+    with watching() as run:
+        model = mlp()
+        optimizer = torch.optim.Adam(model.parameters())
+        attributes = set(vars(model)), set(vars(optimizer))
+        for _ in range(3):
+            train_step(model, optimizer)
+        assert (set(vars(model)), set(vars(optimizer))) == attributes
+        assert not vars(model[0].weight) and not weakref.getweakrefs(model[0].weight)
+        storages = [weakref.ref(t.untyped_storage()) for t in (model[0].weight, model[0].bias.grad)]
+        del model, optimizer
+        gc.collect()
+        assert [storage() for storage in storages] == [None, None]
+    assert len(run.steps) == 3
+
+
+def test_the_scripts_own_modes_see_none_of_our_ops():
+    def counted():
+        calls, model = [], mlp()
+
+        class Counter(TorchFunctionMode):
+            def __torch_function__(self, func, types, args=(), kwargs=None):
+                calls.append(getattr(func, "__name__", ""))
+                return func(*args, **(kwargs or {}))
+
+        optimizer = sgd(model)
+        with FlopCounterMode(display=False) as flops, Counter():
+            train_step(model, optimizer)
+        return [name for name in calls if name != "__get__"], flops.get_total_flops()
+
+    expected = counted()
+    with watching():
+        assert counted() == expected

@@ -87,7 +87,7 @@ absorbs are healthy. A GradScaler that keeps skipping until its scale collapses 
             self._remote = self._remote or record
             return
         if not record.repeat:
-            key = (record.phase, record.op, record.place, record.weight)
+            key: Hashable = (record.phase, record.op, record.place, record.weight)
             if record.culprit == "data":
                 key = (record.phase, None, None, None)
             is_new_step |= self._cause is None or key != self._cause[0]

@@ -3,7 +3,9 @@
 Run from the repository's root: python -m tests.benchmarks.origins
 """
 
-import statistics
+import contextlib
+import itertools
+import math
 import time
 
 import torch
@@ -15,7 +17,7 @@ from engine.probe.saved import SavedTensorCheck
 from tests.support.watching import watching
 
 OURS = (sites.Sites, NonFiniteCheck, SavedTensorCheck)
-TURNS = 5
+TURNS = 3
 WARM_UP_STEPS = 4
 
 
@@ -50,23 +52,21 @@ def step_s(model, optimizer, x, steps):
         nn.functional.cross_entropy(model(x), labels).backward()
         optimizer.step()
         times.append(time.process_time() - started)
-    return statistics.median(times[WARM_UP_STEPS:])
+    return min(times[WARM_UP_STEPS:])
 
 
 def main():
     torch.set_num_threads(1)
     for name, model, x, steps in jobs():
         job = (model, torch.optim.AdamW(model.parameters(), lr=1e-5), x, steps)
-        shares = {"steady": [], "while tracing lines": []}
-        for _ in range(TURNS):
-            plain = step_s(*job)
-            with watching(checks=()):
-                core = step_s(*job)
-            for phase, first_events in zip(shares, (0, 10**12), strict=True):
-                sites.FIRST_EVENTS = first_events
-                with watching(checks=OURS):
-                    shares[phase].append((step_s(*job) - core) / plain)
-        added = ", ".join(f"{statistics.median(s):+.1%} {phase}" for phase, s in shares.items())
+        best = dict.fromkeys(("plain", "core", "steady", "while tracing lines"), math.inf)
+        for _, phase in itertools.product(range(TURNS), list(best)):
+            sites.FIRST_EVENTS = 0 if phase == "steady" else 10**12
+            checks = () if phase == "core" else OURS
+            with contextlib.nullcontext() if phase == "plain" else watching(checks=checks):
+                best[phase] = min(best[phase], step_s(*job))
+        plain, core = best.pop("plain"), best.pop("core")
+        added = ", ".join(f"{(s - core) / plain:+.1%} {phase}" for phase, s in best.items())
         print(f"{name} ({plain * 1000:.1f} ms a step): {added}")
 
 

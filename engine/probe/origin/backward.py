@@ -73,8 +73,7 @@ class GradientWatch:
 
     def _inspect(self, outgoing: Gradients, incoming: Gradients) -> None:
         for gradient in outgoing:
-            values = readable(gradient)
-            if values is not None and not math.isfinite(abs(values.sum().item())):
+            if gradient is not None and not _has_finite_sum(gradient):
                 with unobserved():
                     self._follow(nodes.running_node(), outgoing, incoming)
                 return
@@ -96,6 +95,17 @@ class GradientWatch:
                 self.origin = source
             elif self._sources.setdefault(parent, source) and parent not in self._handles:
                 self._handles[parent] = parent.register_hook(self._after_node)
+
+
+def _has_finite_sum(gradient: Tensor) -> bool:
+    """The cheapest test there is. A sum can also overflow, so False proves nothing."""
+    values = (
+        gradient if type(gradient) is Tensor and not gradient.requires_grad else readable(gradient)
+    )
+    try:
+        return values is None or math.isfinite(abs(values.sum().item()))
+    except RuntimeError:  # under vmap, or on the meta device
+        return True
 
 
 class DeferredWatch:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 from dataclasses import dataclass
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
@@ -12,21 +11,22 @@ from msgspec.structs import replace
 from torch import Tensor, nn
 
 from ...records.autograd import NonFinite, TensorSummary
-from ...records.base import Place
-from ..catalog import Param
-from ..frames import is_user_file, place_at
+from ..frames import user_place
 from . import nodes
 from .backward import Gradients
 from .forward import Blame, blame
+from .layouts import SiteMap
 from .nodes import Edge, Node
 from .ops import SINGULAR
 from .replay import Operand, Replay
-from .sites import SiteMap
-from .source import outside, syntax
+from .source import outside
+from .source.edits import suspects_after
 from .source.outside import Frames, Variables
-from .source.slicing import Suspect, suspects_of_callable, suspects_of_line
+from .source.slicing import Suspect
+from .source.suspects import suspects_of_callable, suspects_of_line
 from .tracing import OpTrace
 from .values import HALF_TYPES, Level, level, looks_like_mask, readable, summarize
+from .weights import initial_weight
 
 if TYPE_CHECKING:
     from ..session import Probe
@@ -111,6 +111,8 @@ class Inquiry:
             isinstance(item, Tensor) and item.dtype in HALF_TYPES
             for _, item in nodes.flattened(nodes.saved_tensors(node))
         ):
+            return block
+        if self.variables.holds_bad_data():
             return block
         suspects = [suspect for suspect in self._in_compiled_code(node) if not suspect.guarded]
         return outside.single_line(suspects, replace(block, culprit="op")) or block
@@ -242,13 +244,15 @@ class Inquiry:
         source = self.trace.source(tensor) if self.trace else None
         if source and source.cause:
             return replace(source.cause, phase="optimizer", weight=param.id)
-        return NonFinite(
+        unknown = NonFinite(
             phase="optimizer",
             certainty="unknown",
             culprit="weight",
             weight=param.id,
             output=summarize(tensor, "weight"),
         )
+        edits = suspects_after(user_place())
+        return outside.single_line(edits, replace(unknown, culprit="op")) or unknown
 
     def backward(self, node: Node, incoming: Gradients, outgoing: Tensor, deep: bool) -> NonFinite:
         """Called from the node's hook, while what it saved is still alive."""
@@ -303,24 +307,3 @@ def _summaries(operands: list[Operand]) -> list[TensorSummary]:
     known = [o for o in operands if o.value is not None and not o.value.guesses]
     found = (summarize(o.value.tensor, o.name) for o in known[:MAX_SHOWN_INPUTS] if o.value)
     return [summary for summary in found if summary is not None]
-
-
-def initial_weight(param: Param, tensor: Tensor) -> NonFinite:
-    return NonFinite(
-        phase="input",
-        certainty="exact",
-        culprit="weight",
-        weight=param.id,
-        place=_where_made(param),
-        output=summarize(tensor, "weight"),
-    )
-
-
-def _where_made(param: Param) -> Place | None:
-    owner = param.owner and param.owner()
-    code = getattr(inspect.unwrap(type(owner).__init__), "__code__", None)
-    if code is None or not is_user_file(code.co_filename):
-        return None
-    scope = syntax.scope_at(code.co_filename, code.co_firstlineno)
-    writes = syntax.writes(scope, f"self.{param.attribute}") if scope else []
-    return place_at(code.co_filename, writes[-1].statement.lineno) if writes else None

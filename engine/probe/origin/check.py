@@ -18,9 +18,11 @@ from ..checks import BackwardPass, Check, Update
 from ..graph import Graph
 from ..internals import sequence_nr
 from . import exits, nodes
+from .layouts import Layout
 from .passes import Pass
 from .reporter import Reporter
-from .sites import Layout, Sites
+from .sites import Sites
+from .source import syntax
 from .updates import UpdateWatch, bad_positions
 from .values import level, summarize
 from .window import TraceWindow
@@ -47,6 +49,7 @@ class NonFiniteCheck(Check):
         self._first_new_node = sequence_nr()
 
     def install(self) -> None:
+        syntax.note_start()
         reporter = self._reporter
         reporter.sites = self.probe.check(Sites) or reporter.sites
         if (step := self.probe.settings.trace_step) is not None:
@@ -77,6 +80,7 @@ class NonFiniteCheck(Check):
 
     def before_backward(self, backward: BackwardPass) -> None:
         reporter = self._reporter
+        reporter.backward_place = backward.place
         if reporter.is_fallout(backward.params):
             return
         work = self._passes[id(backward)] = Pass(reporter.inquire, self._hits, reporter.failed)
@@ -139,10 +143,10 @@ class NonFiniteCheck(Check):
         reporter.overflowed = bool(bad) and backward.scale is not None
         self._close_watches -= 1
         if bad_loss or (bad and work and work.cause):
-            cause = work and (work.cause or replace(_unknown(backward), phase="forward"))
-            self._report(cause, backward, "loss", params)
+            unknown = replace(_unknown(backward), phase="forward")
+            self._report((work.cause or unknown) if work else None, backward, "loss", params)
         elif reporter.overflowed:
-            if cause := work and work.gradient_cause():
+            if work and (cause := work.gradient_cause()):
                 scaled = replace(cause, scaled=True)
                 reporter.send(scaled, backward.step, backward.microbatch, "gradient", params)
         elif bad:
@@ -155,7 +159,7 @@ class NonFiniteCheck(Check):
     def _bad_gradients(
         self, backward: BackwardPass, work: Pass | None, gradient: Any, params: list[int]
     ) -> None:
-        cause = work and work.gradient_cause()
+        cause = work.gradient_cause() if work else None
         if work and cause is None:
             if bad_positions(backward.held_norms or ()):
                 return  # it was there before, and is reported if an optimizer is given it

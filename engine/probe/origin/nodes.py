@@ -15,6 +15,7 @@ Edge = tuple[Node, int]  # one output of the op that a node stands for
 _RAW, _PLAIN = "_raw_saved_", "_saved_"
 _OPAQUE_CLASSES = ("CppFunction", "CppNode")
 _PRODUCTS = ("mm", "addmm", "bmm", "convolution")
+_SAVED_TENSOR: Any = torch._C._autograd.SavedTensor
 _UINT64 = 1 << 64
 
 
@@ -48,7 +49,7 @@ def checkpoint_inputs(frame: Any) -> list[Tensor]:
     saved = getattr(frame, "saved_args", None)
     if saved is None:  # older releases keep them on a node of their own
         saved = getattr(frame.input_saver.grad_fn, "_raw_saved_tensors", ())
-    held = [s.data for s in saved if isinstance(s, torch._C._autograd.SavedTensor)]
+    held = [s.data for s in saved if type(s) is _SAVED_TENSOR]
     return [tensor for tensor in held if isinstance(tensor, Tensor)]
 
 
@@ -138,7 +139,7 @@ def saved_names(kind: Any) -> tuple[tuple[str, ...], tuple[str, ...]]:
 def saved_tensors(node: Node) -> dict[str, Any]:
     """Each is a tensor, a `Packed` or a list of those. Freed and unsaved ones are left out."""
     found = {}
-    for name in saved_names(type(node))[0]:
+    for name in saved_names(node.__class__)[0]:
         try:
             raw = getattr(node, _RAW + name)
         except RuntimeError:  # a list that an earlier pass has freed
@@ -163,7 +164,7 @@ def flattened(saved: dict[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def saved_settings(node: Node) -> dict[str, Any]:
-    return {name: _signed(getattr(node, _PLAIN + name)) for name in saved_names(type(node))[1]}
+    return {name: _signed(getattr(node, _PLAIN + name)) for name in saved_names(node.__class__)[1]}
 
 
 def _signed(value: Any) -> Any:

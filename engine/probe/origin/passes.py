@@ -15,9 +15,9 @@ from . import nodes
 from .backward import DeferredWatch, Gradients, GradientWatch, every_candidate, likely_candidates
 from .causes import Inquiry
 from .forward import Blame
+from .layouts import Layout
 from .nodes import Node
 from .replay import Replay
-from .sites import Layout
 from .values import level, readable, unobserved
 
 # A healthy pass may make and drop a bad gradient at every step, as `sqrt(relu(x))` does.
@@ -128,8 +128,10 @@ class Pass:
 
     def close(self) -> None:
         """Lets go of the graph."""
-        for watch in (*self._watches, *(watch for watch, _ in self._deferred)):
+        for watch in self._watches:
             watch.close()
+        for deferred, _ in self._deferred:
+            deferred.close()
         while self._undo:
             self._undo.pop()()
         self.blame = None

@@ -88,7 +88,9 @@ class Replay:
             self._held.setdefault(edge, tensor)
 
     def _signature(self, node: Node) -> Signature | None:
-        return None if nodes.is_opaque(node) else signature(type(node), len(node.next_functions))
+        return (
+            None if nodes.is_opaque(node) else signature(node.__class__, len(node.next_functions))
+        )
 
     def trim(self) -> None:
         if self._computed_bytes > REPLAY_BUDGET_BYTES // 2:

@@ -11,10 +11,12 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from ...records.autograd import NonFinite
+from ...records.base import Place
 from ..catalog import Param
 from .causes import Inquiry
+from .layouts import Layout
 from .nodes import Node
-from .sites import Layout, Sites
+from .sites import Sites
 from .source.outside import Frames, address, live_frames
 from .values import readable
 from .window import TraceWindow
@@ -34,6 +36,7 @@ class Reporter:
         self.ongoing = False  # no backward has been healthy since the last report
         self.tainted: set[int] = set()  # parameters whose weights are bad
         self.overflowed = False  # the last backward did, under a GradScaler
+        self.backward_place: Place | None = None  # of the last one
         self.model_inputs: deque[weakref.ref[Tensor]] = deque(maxlen=RECENT_TENSORS)
         self.model_outputs: deque[weakref.ref[Tensor]] = deque(maxlen=RECENT_TENSORS)
         self._inquiries = 0

@@ -11,9 +11,11 @@ from torch import Tensor
 from ...records.autograd import NonFinite
 from ..checks import Update
 from ..measure import Norms, measure_norms
-from .causes import initial_weight
 from .reporter import Reporter
+from .source.edits import suspects_after
+from .source.outside import single_line
 from .values import level, looks_like_mask, readable, summarize
+from .weights import initial_weight
 
 # Below this norm a gradient's square fits every dtype, so the state cannot overflow.
 SAFE_GRADIENT_NORM = 255.0
@@ -82,7 +84,8 @@ class UpdateWatch:
             return replace(cause, phase="backward", certainty="inferred", culprit="scale")
         traced = self._reporter.inquire().traced(gradient, cause)
         if traced is None or traced.certainty != "exact":
-            return cause
+            edits = suspects_after(self._reporter.backward_place, update.place)
+            return single_line(edits, replace(cause, culprit="op")) or cause
         return replace(traced, phase="optimizer") if traced.phase == "forward" else traced
 
     def _note_start(self, update: Update) -> None:
@@ -153,7 +156,7 @@ def _in_weight(update: Update, index: int) -> NonFinite:
     cause, weight = _by_step(update, index), update.tensors[index]
     state = [s for name, value in _state(update, index) if (s := summarize(value, name))]
     groups = (g for g in update.optimizer.param_groups if any(p is weight for p in g["params"]))
-    settings = next(groups, {}).items()
+    settings: Any = next(groups, {}).items()
     numbers = ", ".join(
         f"{k}={v:g}" for k, v in settings if type(v) is float or k == "lr" and type(v) is int
     )

@@ -16,7 +16,7 @@ from ..internals import in_backward
 from . import nodes
 from .sites import Sites
 from .source.outside import live_frames, users
-from .source.slicing import in_loop
+from .source.suspects import in_loop
 from .tracing import OpTrace
 
 if TYPE_CHECKING:
@@ -71,7 +71,9 @@ class TraceWindow:
         calls = [frame for frame, _ in reversed(frames) if frame.f_code.co_name == "_call_impl"]
         called = (variables(frame).get("self") for frame in calls)
         modules = [id(module) for module in called if isinstance(module, Module)]
-        cause = replace(cause, place=user_place(), module=self._sites.label(modules))
+        cause = replace(
+            cause, place=user_place(), module=self._sites.map_of((), None).label(modules)
+        )
         if cause.output is None:
             return cause
         packages = {frame.f_globals.get("__name__", "") for frame, _ in frames}

@@ -28,7 +28,7 @@ def _kind(summary: TensorSummary | None) -> str:
 
 def message(cause: NonFinite, weight: str | None) -> str:
     kind, op = _kind(cause.output), cause.op or "an op"
-    inside = f" in {cause.module}" if cause.module else ""
+    inside = f" in module {cause.module}" if cause.module else ""
     reached = _REACHED.get(cause.reached, "it reached the loss")
     if cause.certainty == "unknown":
         where = {
@@ -67,7 +67,9 @@ def _rows(summary: TensorSummary | None) -> str:
 
 def evidence(cause: NonFinite) -> list[str]:
     certainty = _CERTAINTY[cause.certainty]
-    lines = [f"step {cause.step}, microbatch {cause.microbatch}, phase {cause.phase}; {certainty}"]
+    lines = [
+        f"step {cause.step}, microbatch {cause.microbatch + 1}, phase {cause.phase}; {certainty}"
+    ]
     if (output := cause.output) is not None:
         lines.append(f"{_label(output, 'output')}: {_bad_counts(output)}{_rows(output)}")
         first = ", ".join(f"{bad.value} at {bad.index}" for bad in output.first_bad)

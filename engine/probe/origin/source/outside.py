@@ -1,5 +1,6 @@
 """Explains a bad tensor that entered the graph from outside: data, or the result of other ops."""
 
+import os
 import sys
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -11,8 +12,10 @@ from torch import Tensor
 
 from ....records.autograd import NonFinite
 from ...frames import is_user_file, variables
+from ...imports import OUR_FOLDER
 from ..values import bad_rows, level, looks_like_mask, readable, summarize
-from .slicing import Suspect, suspects_of_variable
+from .slicing import Suspect
+from .suspects import suspects_of_variable
 from .variables import tensors_in
 
 MAX_SEARCHED_TENSORS = 5_000
@@ -23,10 +26,12 @@ Frames = list[tuple[FrameType, int]]  # innermost first, each with the line that
 
 
 def live_frames() -> Frames:
+    """Without our own, which would hold the list in a cycle, and with it the script's tensors."""
     frames, frame = [], sys._getframe()
     while frame.f_back is not None:
         frame = frame.f_back
-        frames.append((frame, frame.f_lineno or 0))
+        if not frame.f_code.co_filename.startswith(os.path.join(OUR_FOLDER, "")):
+            frames.append((frame, frame.f_lineno or 0))
     return frames
 
 
@@ -104,7 +109,7 @@ def _search(frames: Frames) -> Iterator[Variable]:
     for frame, _ in frames:
         code = frame.f_code
         if not is_user_file(code.co_filename) and set(_BATCH_NAMES) & set(code.co_varnames):
-            if frame.f_globals.get("__name__", "").startswith(("torch.", __name__.split(".")[0])):
+            if frame.f_globals.get("__name__", "").startswith("torch."):
                 continue
             held = {n: value for n, value in variables(frame).items() if n in _BATCH_NAMES}
             yield from (Variable(name, tensor, []) for name, tensor in tensors_in(held))

@@ -7,10 +7,8 @@ finite value, and what is left are the suspects. Nothing is executed.
 import ast
 import builtins
 import inspect
-import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from types import FrameType, ModuleType
 from typing import Any, Literal
 
 import numpy
@@ -18,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from ....records.base import Place
-from ...frames import is_user_file, place_at, variables
+from ...frames import is_user_file, place_at
 from ..ops import names
 from . import syntax
 from .variables import MISSING, attribute, has_no_zero, is_finite
@@ -30,6 +28,10 @@ _READERS = frozenset({"load", "loadtxt", "genfromtxt", "fromfile", "read_csv", "
 _ALWAYS_FINITE = names("""
     len range int bool long size dim numel shape dtype device argmax argmin isnan isfinite
     nan_to_num zeros_like ones_like rand_like randn_like randint randperm arange
+""")
+# They fail on inputs that the source does not show, such as a batch of ignored labels.
+_FAIL_INSIDE = names("""
+    cross_entropy nll_loss ctc_loss svd eigh MultiheadAttention CrossEntropyLoss NLLLoss CTCLoss
 """)
 
 
@@ -81,58 +83,11 @@ def _merge(trails: Iterable[Trail]) -> Trail:
     return Trail(frozenset().union(*(t.suspects for t in certain or every)), bool(certain))
 
 
-def in_loop(frames: Iterable[tuple[FrameType, int]]) -> bool:
-    for frame, line in frames:
-        scope = syntax.scope_at(frame.f_code.co_filename, line)
-        if scope is not None and syntax.loops_at(scope, line):
-            return True
-    return False
+class Slicer:
+    """`strict` is for code of which no graph has vouched for any part."""
 
-
-def suspects_of_variable(frames: list[tuple[FrameType, int]], name: str) -> frozenset[Suspect]:
-    """`name` is a variable of the first frame; the others are its callers."""
-    frame, line = frames[0]
-    file = frame.f_code.co_filename
-    node = syntax.scope_at(file, line)
-    if node is None:
-        return _one("unknown").suspects
-    scope = Scope(file, node, frame.f_globals, variables(frame), line, in_loop(frames[1:]))
-    return _Slicer().variable(scope, name, line).suspects
-
-
-def suspects_of_line(
-    place: Place, frames: list[tuple[FrameType, int]], modules: list[nn.Module]
-) -> frozenset[Suspect]:
-    """For a line in a live frame, or in a function that has returned, such as a module's."""
-    node = syntax.scope_at(place.file, place.line)
-    statement = node and syntax.statement_at(node, place.line)
-    scope = None
-    for index, (frame, line) in enumerate(frames):
-        file = place_at(frame.f_code.co_filename, 0).file
-        if file == place.file and syntax.scope_at(file, line) is node and node is not None:
-            each_step = in_loop(frames[index + 1 :])
-            scope = Scope(file, node, frame.f_globals, variables(frame), line, each_step)
-            break
-    namespaces = (vars(m) for m in list(sys.modules.values()) if type(m) is ModuleType)
-    namespaces_in_use = (*(frame.f_globals for frame, _ in frames), *namespaces)
-    names = next((n for n in namespaces_in_use if n.get("__file__") == place.file), None)
-    if node is None or statement is None or (scope is None and names is None):
-        return _one("unknown").suspects
-    if scope is None:
-        owners = [m for m in modules if not type(m).__module__.startswith("torch.")]
-        scope = Scope(
-            place.file, node, names or {}, {"self": owners[-1]} if owners else {}, None, True
-        )
-    return _Slicer().expression(scope, statement, statement.lineno).suspects
-
-
-def suspects_of_callable(callee: Any) -> frozenset[Suspect]:
-    """What could have spoiled the result of a function or module that was given finite values."""
-    return _Slicer().invocation(callee, MISSING, Invocation(each_step=True)).suspects
-
-
-class _Slicer:
-    def __init__(self) -> None:
+    def __init__(self, strict: bool = False) -> None:
+        self._strict = strict
         self._open: set[tuple[int, int]] = set()
         self._visits = 0
 
@@ -284,7 +239,7 @@ class _Slicer:
         arguments = [self.expression(scope, argument, line) for argument in call.args]
         keywords = {k.arg or "": self.expression(scope, k.value, line) for k in call.keywords}
         passed = _merge([*arguments, *keywords.values()])
-        if name.startswith(("empty", "new_empty")):
+        if name.startswith(("empty", "new_empty")) or (self._strict and name in _FAIL_INSIDE):
             return _one("unknown")
         if path and (path.split(".")[0] in _LIBRARIES or path in vars(builtins)):
             return passed
@@ -305,6 +260,8 @@ class _Slicer:
             return self._function(callee, owner, how)
         held = [*nn.Module.parameters(callee), *nn.Module.buffers(callee)]
         if not all(is_finite(tensor) and tensor.dtype is not torch.float16 for tensor in held):
+            return _one("unknown")
+        if self._strict and type(callee).__name__ in _FAIL_INSIDE:
             return _one("unknown")
         if not type(callee).__module__.startswith("torch."):
             return self._function(type(callee).forward, callee, how)

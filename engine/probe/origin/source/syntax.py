@@ -3,6 +3,8 @@
 import ast
 import functools
 import linecache
+import os
+import time
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,6 +20,7 @@ _FAILING_CALLS = (SINGULAR - {"norm", "dist", "cdist", "pdist", "prod", "cumprod
     *("inverse", "logdet", "half", "kl_div"),
 }
 _DIVISIONS = frozenset({"div", "divide", "true_divide"})
+_started_at = time.time()
 
 
 @dataclass(frozen=True)
@@ -36,12 +39,21 @@ class Hazard:
     operand: ast.expr | None  # the divisor or argument that it fails on
 
 
+def note_start() -> None:
+    global _started_at
+    _started_at = time.time()
+    parse.cache_clear()
+
+
 @functools.lru_cache(maxsize=16)
 def parse(file: str) -> ast.Module | None:
+    """None for a file that was edited during the run, since it is not the code that is running."""
     try:
+        if os.path.getmtime(file) > _started_at:
+            return None
         with warnings.catch_warnings(action="ignore"):  # the script has been warned already
             tree = ast.parse("".join(linecache.getlines(file)))
-    except (SyntaxError, ValueError, RecursionError):
+    except (OSError, SyntaxError, ValueError, RecursionError):
         return None
     return tree if tree.body else None
 

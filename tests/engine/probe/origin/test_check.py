@@ -61,7 +61,7 @@ def test_a_finding_holds_the_evidence():
     assert finding.subjects == ["1.0", "0.weight"]
     assert [run.names.param(param) for param in finding.params] == ["0.weight"]
     assert finding.evidence[:3] == [
-        "step 2, microbatch 1, phase forward; the origin is exact",
+        "step 2, microbatch 2, phase forward; the origin is exact",
         "output, float32 [3, 2]: 1 NaN, 0 +Inf and 0 -Inf of 6 in row 1",
         "first bad values: nan at [1, 0]",
     ]

@@ -1,6 +1,8 @@
 """Whole scripts that make a NaN, each beside its healthy twin."""
 
 import functools
+import os
+import time
 
 import pytest
 
@@ -98,3 +100,13 @@ def test_the_scenario_has_a_late_fault_in_backward_alone():
     (finding,) = watched.findings
     assert (finding.step, finding.phase, finding.op) == (137, "backward", "SqrtBackward0")
     assert watched.backwards[137].loss < 1
+
+
+def test_a_script_edited_during_the_run_is_not_read_for_an_origin(tmp_path):
+    source = (FOLDER / "class_weights_per_batch.py").read_text()
+    script = tmp_path / "train.py"
+    script.write_text(f"{source}\n")
+    os.utime(script, (0, 0))
+    assert only_finding(script).certainty == "inferred"
+    os.utime(script, (0, time.time() + 3600))
+    assert only_finding(script).certainty == "unknown"

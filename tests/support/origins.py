@@ -12,7 +12,7 @@ from tests.support.watching import _as_script, watching
 
 FOLDER = Path(__file__).parent.parent / "fixtures" / "nans"
 SCRIPTS = sorted(FOLDER.glob("*.py"))
-MARK = re.compile(r"# origin: (\w+), step (\d+)(?:, ([\w|]+))?(, traced)?")
+MARK = re.compile(r"# origin: (\w+), step (\d+)(?:, (?!traced)([\w|]+))?(, traced)?")
 
 
 @dataclass

@@ -212,6 +212,9 @@ class Inquiry:
                 own = readable(weight)
                 if own is not None and outside.address(own) == outside.address(values):
                     return self.leaf(weight, seen)
+        if seen.place and (wide := self.variables.overflowing_as(values)):
+            inputs = [summary for summary in [summarize(wide.tensor, wide.name)] if summary]
+            return replace(seen, certainty="inferred", op="to_copy", inputs=inputs)
         seen = replace(
             seen,
             culprit="outside",
@@ -244,6 +247,8 @@ class Inquiry:
         source = self.trace.source(tensor) if self.trace else None
         if source and source.cause:
             return replace(source.cause, phase="optimizer", weight=param.id)
+        if not tensor.requires_grad:  # frozen, and not needed until now
+            return replace(initial_weight(param, tensor), certainty="inferred")
         unknown = NonFinite(
             phase="optimizer",
             certainty="unknown",

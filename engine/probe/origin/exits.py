@@ -4,8 +4,8 @@ A script may also stop for another reason while it holds masks or NaN labels. So
 count: a loss that no backward has seen, and a tensor that was being checked on the failing line.
 """
 
+import ast
 import functools
-import linecache
 import re
 import sys
 from collections import Counter
@@ -19,15 +19,14 @@ from ..frames import variables
 from . import nodes
 from .passes import Pass
 from .reporter import Reporter
+from .source import syntax
 from .source.outside import Frames, frames_of, users
 from .source.variables import tensors_in
-from .values import Level, level, looks_like_mask
+from .values import level, looks_like_mask
 
-CHECK_LINES = 8  # from a script's test for NaN down to its `raise`
-# These ops raise on a NaN themselves.
-_CHECKS = re.compile(
-    r"nan|finite|isinf|binary_cross_entropy\(|multinomial|cholesky|svd|eigh|linalg", re.IGNORECASE
-)
+_TESTS = re.compile(r"isnan|isfinite|isinf")
+_TESTER_NAMES = re.compile(r"(^|_)(nans?|(non)?finite)(_|$)")
+_OPS_THAT_RAISE = re.compile(r"(binary_cross_entropy|multinomial|cholesky|svd|eigh)\(")
 
 
 def look(reporter: Reporter, traceback: TracebackType | None, first_new_node: int) -> None:
@@ -81,18 +80,29 @@ def _is_unseen_loss(tensor: Tensor, first_new_node: int) -> bool:
 
 def _being_checked(frames: Frames, first_new_node: int) -> Tensor | None:
     frame, line = frames[0]
-    file = frame.f_code.co_filename
-    own_line = linecache.getline(file, line)
-    is_raise = re.search(r"\b(raise|exit|quit)\b", own_line) is not None
-    first = max(line - CHECK_LINES, frame.f_code.co_firstlineno) if is_raise else line
-    text = "".join(linecache.getline(file, n).partition("#")[0] for n in range(first, line + 1))
-    validates = frame.f_globals.get("__name__", "").startswith("torch.distributions")
-    if not validates and not _CHECKS.search(text):
-        return None
-    words = set(re.findall(r"\w+", text))
-    named = {n: value for n, value in variables(frame).items() if n in words or validates}
-    bad = [t for _, t in tensors_in(named) if level(t) and not looks_like_mask(t)]
-    fresh = [t for t in bad if _number(t) >= first_new_node or _number(t) < 0]
-    return _newest(
-        t for t in fresh if level(t) == Level.NAN or "nan" not in text.lower() or "inf" in text
-    )
+    held = variables(frame)
+    if not frame.f_globals.get("__name__", "").startswith("torch.distributions"):
+        words = set(re.findall(r"\w+", _failed_test(frame.f_code.co_filename, line)))
+        held = {name: value for name, value in held.items() if name in words}
+    bad = (t for _, t in tensors_in(held) if level(t) and not looks_like_mask(t))
+    return _newest(t for t in bad if _number(t) >= first_new_node or _number(t) < 0)
+
+
+def _failed_test(file: str, line: int) -> str:
+    """The source of the test for NaN that this line is the outcome of; empty if there is none."""
+    scope = syntax.scope_at(file, line)
+    around = [s for s, _ in syntax.statements(scope) if line in syntax.lines_of(s)] if scope else []
+    if not around or hasattr(around[-1], "body"):
+        return ""
+    text = ast.unparse(around[-1])
+    if _OPS_THAT_RAISE.search(text):
+        return text
+    if isinstance(around[-1], ast.Assert):
+        tests = [ast.unparse(around[-1].test)]
+    elif re.match(r"raise\b|(sys\.)?exit\(|quit\(", text):
+        if isinstance(scope, ast.FunctionDef) and _TESTER_NAMES.search(scope.name):
+            return ast.unparse(scope)
+        tests = [ast.unparse(s.test) for s in around[-2:] if isinstance(s, ast.If)]
+    else:
+        return ""
+    return " ".join(filter(_TESTS.search, tests))

@@ -112,6 +112,8 @@ def _settle(
     if not doubts:
         if again and not again.level or op in LINEAR:  # changed in place, unseen by autograd
             return replace(here, kind="lost")
+        if op in FILLS and looks_like_mask(value.tensor) and _writes_constant(node):
+            return replace(here, kind="mask", exact=False)
         if op in FILLS:
             return replace(here, kind="dropped", doubts=(node,))
         if again is None and not _all_inputs_kept(replay, node):
@@ -125,6 +127,10 @@ def _settle(
     if _could_give(op, value, operands):
         return replace(here, exact=False, doubts=doubts)
     return Blame("dropped", doubts[0], value.tensor, exact=False, doubts=doubts)
+
+
+def _writes_constant(node: Node) -> bool:
+    return any(parent is None for parent, _ in node.next_functions[1:])
 
 
 def _all_inputs_kept(replay: Replay, node: Node) -> bool:

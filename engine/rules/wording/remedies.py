@@ -45,6 +45,7 @@ _FORWARD = (
     ),
     ("pow", "A fractional or negative power needs a positive base: use clamp_min(eps) on it."),
     ("acos asin atanh erfinv", "Clamp the input to [-1 + eps, 1 - eps]."),
+    ("mul", "0 * inf is NaN. Use masked_fill or where, in place of multiplying by a mask."),
     ("acosh", "Clamp the input to 1 + eps or more."),
     (
         "std var stdmean varmean",
@@ -120,7 +121,7 @@ def remedy(cause: NonFinite) -> str:
     if any(max(abs(s.low or 0), abs(s.high or 0)) > DIVERGED for s in cause.inputs):
         return _DIVERGING
     overflowed = cause.output is not None and not cause.output.nans
-    if found := _listed(_FORWARD, op):
+    if (found := _listed(_FORWARD, op)) and not (op == "mul" and overflowed):
         return f"{found} {_HALF_OVERFLOW}" if is_half and overflowed else found
     if is_half:
         return _HALF_OVERFLOW

@@ -90,6 +90,15 @@ class Variables:
         matches = ([v for v, values in bad if test(values, tensor)] for test in tests)
         return next(filter(None, matches), [])
 
+    def overflowing_as(self, tensor: Tensor) -> Variable | None:
+        """A finite one of which this is autocast's float16 copy."""
+        for variable in self.all if tensor.dtype == torch.float16 else ():
+            values = readable(variable.tensor)
+            fits = values is not None and values.numel() == tensor.numel() and not level(values)
+            if fits and values is not None and _same_places(values.half(), tensor):
+                return variable
+        return None
+
     def being(self, tensor: Tensor, in_graph: bool = True) -> list[Variable]:
         held = ((v, readable(v.tensor)) for v in self.all if v.tensor.requires_grad == in_graph)
         return [v for v, values in held if values is not None and _same_memory(values, tensor)]

@@ -167,7 +167,7 @@ class Slicer:
         if not isinstance(node, ast.expr):
             return self._children(scope, node, line)
         place = place_at(scope.file, getattr(node, "lineno", line))
-        if kind := syntax.literal(node):
+        if not isinstance(node, ast.IfExp) and (kind := syntax.literal(node)):
             return Trail(frozenset({Suspect("unknown" if kind == "mask" else "data", place)}))
         if isinstance(node, ast.Compare) or getattr(node, "attr", None) in _ALWAYS_FINITE:
             return Trail()
@@ -181,6 +181,9 @@ class Slicer:
             return Trail() if name.split(".")[0] in _LIBRARIES else self.variable(scope, name, line)
         if isinstance(node, ast.Call):
             trail = self._call(scope, node, line, part)
+        elif isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult):
+            factors = (side for side in (node.left, node.right) if not syntax.literal(side))
+            trail = _merge(self.expression(scope, factor, line) for factor in factors)
         else:
             trail = self._children(scope, node, line)
         hazard = syntax.hazard(node)

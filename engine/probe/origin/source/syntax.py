@@ -174,6 +174,8 @@ def hazard(node: ast.expr) -> Hazard | None:
         return Hazard("div", node.right)
     if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Pow):
         return None if _is_whole(node.right) else Hazard("pow", node.left)
+    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult):  # 0 * inf
+        return Hazard("mul", None) if literal(node.left) or literal(node.right) else None
     if not isinstance(node, ast.Call):
         return None
     name = call_name(node).rstrip("_")
@@ -211,6 +213,8 @@ def is_guarded(operand: ast.expr | None) -> bool:
 
 def literal(node: ast.expr) -> str | None:
     """For `float("nan")`, `math.inf` and the like: "mask" if it is -inf, and otherwise "value"."""
+    if isinstance(node, ast.IfExp):
+        return literal(node.body) or literal(node.orelse)
     if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub):
         return literal(node.operand) and "mask"
     text = ""

@@ -216,6 +216,42 @@ def test_an_unrelated_error_beside_masks_and_missing_labels_is_no_finding():
     assert run.findings == []
 
 
+def exits_after_a_report(labels, _):
+    print(labels.nanmean(), labels.isnan().sum())
+    sys.exit(0)
+
+
+def indexes_wrongly(labels, hidden):
+    return hidden[0][~labels.isnan()]
+
+
+def check_finite(_, hidden):
+    tensor = hidden.log()
+    if tensor.isfinite().all():
+        return
+    raise SystemExit(1)
+
+
+def refuses_data(labels, _):
+    if labels.isnan().any():
+        raise ValueError("missing labels")
+
+
+@pytest.mark.parametrize(
+    ("ending", "ops"),
+    [
+        (exits_after_a_report, []),
+        (indexes_wrongly, []),
+        (check_finite, ["log"]),
+        (refuses_data, [None]),
+    ],
+)
+def test_only_a_failed_test_for_nan_makes_an_ending_a_finding(ending, ops):
+    with pytest.raises((Exception, SystemExit)), watching() as run:
+        ending(torch.full((3, 2), NAN), -torch.ones(3, 2, requires_grad=True))
+    assert [finding.op for finding in run.findings] == ops
+
+
 def outcome(context):
     """Of a run whose loss goes bad in a checkpointed block, behind dropout and batch norm."""
     torch.manual_seed(0)

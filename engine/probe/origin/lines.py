@@ -50,14 +50,16 @@ class LineLog:
         self._number, self._line = _next_number(), _line_of(user_frame())
         sys.settrace(self._on_call)
 
-    def stop(self) -> None:
+    def stop(self, in_callback: bool = False) -> None:
+        """A frame's locals are left alone in a callback, after which Python writes them back."""
         if self.tracing:
             sys.settrace(None)
             self._reach(None)
             for frame in user_frames():
                 if frame.f_trace is self._on_line:
                     frame.f_trace = None
-                    variables(frame)  # empties a copy of its locals that was taken while traced
+                    if not in_callback:
+                        variables(frame)  # empties a copy of its locals taken while it was traced
 
     def note_op(self) -> None:
         """For a traced step under a debugger: an op is running, and its node has been made."""
@@ -77,7 +79,7 @@ class LineLog:
     def _stop_if_idle(self) -> None:
         self._reach(self._line)
         if self.events > self._give_up_at:
-            self.stop()
+            self.stop(in_callback=True)
 
     @never_compiled
     def _call(self, frame: FrameType, event: str, argument: Any) -> Any:

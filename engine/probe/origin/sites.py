@@ -6,6 +6,7 @@ a later graph of the same layout takes its lines from the first, node for node.
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING
@@ -129,11 +130,11 @@ class Sites(Check):
         self.resume()
 
     def before_update(self, update: Update) -> None:
-        if not in_backward():
+        if sys.gettrace() and not in_backward():
             self.thread.lines.stop()
 
     def after_update(self, update: Update) -> None:
-        if not in_backward():
+        if (self._learning or self._forced) and not in_backward():
             self.resume()
 
     def script_ending(self, traceback: object) -> None:

@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from engine.probe.origin import causes, reporter, sites
+from engine.probe.origin import causes, lines, reporter, sites
 from engine.records.autograd import NonFinite
 from engine.records.commands import Go
 from engine.records.run import Paused
@@ -358,3 +358,16 @@ def test_a_failed_search_still_gives_the_finding(monkeypatch):
         train(positive_model(), batches(3, 1, -1.0))
     assert [(f.step, f.certainty) for f in run.findings] == [(1, "unknown")]
     assert any("ZeroDivisionError" in text for text in run.unchecked)
+
+
+@pytest.mark.parametrize("idle_events", range(200, 204))
+def test_the_tracer_gives_up_on_plain_python_and_leaves_its_variables(monkeypatch, idle_events):
+    def encode(text):
+        index = {character: position for position, character in enumerate("ab")}
+        return [index[character] for character in text], len(index)
+
+    monkeypatch.setattr(lines, "MAX_IDLE_EVENTS", idle_events)
+    with watching():
+        assert sys.gettrace() is not None
+        assert encode("ab" * 500) == ([0, 1] * 500, 2)
+        assert sys.gettrace() is None

@@ -133,7 +133,7 @@ class Backwards:
         probe = self._probe
         backward.step, backward.microbatch = probe.clock.step, probe.clock.microbatch
         backward.reevaluation = probe.updates.is_reevaluating
-        scalars: list[Any] = [_scalar(root) for root in backward.roots]
+        scalars: list[Any] = list(map(_scalar, backward.roots))
         scale = probe.scaling.scale_of(backward.graph)
         scalars = [] if _NONE in map(type, scalars) else scalars
 

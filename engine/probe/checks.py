@@ -59,6 +59,7 @@ class Update:
     notes: dict[Any, Any] = field(default_factory=dict)  # a check's own, from one hook to the next
     # Known from `before_update` on:
     active: list[int] = field(default_factory=list)  # indices of the params that have a gradient
+    active_params: list[Param] = field(default_factory=list)
     grad_norms: Norms = field(default_factory=list)  # of the active ones, free of the scale
     grad_scale: float | None = None  # if a fused optimizer is given gradients still scaled
     settlement: Settlement | None = None  # the backwards that fed an outermost update

@@ -1,6 +1,5 @@
 """Works out which backwards feed which optimizer steps."""
 
-import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -51,11 +50,10 @@ class Settlement:
 class Feeds:
     def __init__(self) -> None:
         self.latest: Feed | None = None
-        self._accounts: weakref.WeakKeyDictionary[Track, Account] = weakref.WeakKeyDictionary()
         self._loose: list[Feed] = []  # the latest step's backwards that reached no track
 
     def account(self, track: Track) -> Account:
-        return self._accounts.get(track) or self._accounts.setdefault(track, Account())
+        return track.notes.get(self) or track.notes.setdefault(self, Account())
 
     def open(self, backward: BackwardPass) -> Feed:
         tracks = backward.tracks
@@ -103,12 +101,13 @@ class Feeds:
 
     def settle(self, update: Update) -> Settlement:
         """Called when the step's gradients are known."""
-        account = self._accounts.pop(update.track, None) or Account()
+        account = self.account(update.track)
         if len(account.pending) == 1 and not account.dropped and all(update.grad_norms):
             if len(update.active) == len(update.params):  # the usual step
                 account.pending[0].waiting -= 1
                 account.pending[0].fed.append(update.track)
-                return Settlement(account.pending, [], False)
+                return Settlement([account.pending.pop()], [], False)
+        del update.track.notes[self]
         norms = zip(update.active, update.grad_norms, strict=True)
         given = {update.params[index].id for index, norm in norms if norm != 0}
         used, dropped = [], account.dropped
@@ -133,7 +132,7 @@ class Feeds:
 
     def skip(self, track: Track) -> None:
         """Forget the backwards of a skipped step, or of a closure's later evaluations."""
-        for feed in self._accounts.pop(track, Account()).pending:
+        for feed in track.notes.pop(self, Account()).pending:
             feed.waiting -= 1
             feed.fed.append(track)
 

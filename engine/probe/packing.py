@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,7 @@ from torch import Tensor
 
 SMALL_ELEMENTS = 1 << 14  # past this, copying costs more than a call
 MAX_PACKED_ELEMENTS = 1 << 21
+FEW_TENSORS = 32  # for which a dot product each beats squaring them all
 
 _PACKABLE = {Tensor, torch.nn.Parameter}
 _flatten = torch._C._nn.flatten_dense_tensors
@@ -24,6 +26,7 @@ class Plan:
     packed: list[int]  # indices
     others: list[int]
     starts: NDArray[np.intp]  # of each packed tensor
+    slices: list[slice]
 
 
 @functools.lru_cache(maxsize=32)
@@ -32,7 +35,9 @@ def _plan(sizes: tuple[int, ...]) -> Plan:
     ends = list(itertools.accumulate(sizes[index] for index in small))
     packed = [index for index, end in zip(small, ends, strict=True) if end <= MAX_PACKED_ELEMENTS]
     others = sorted(set(range(len(sizes))).difference(packed))
-    return Plan(sizes, packed, others, np.array([0, *ends[: len(packed) - 1]], dtype=np.intp))
+    starts = [0, *ends][: len(packed)]
+    slices = list(map(slice, starts, ends))
+    return Plan(sizes, packed, others, np.array(starts, dtype=np.intp), slices)
 
 
 def pack(tensors: Sequence[Any]) -> tuple[Plan, Tensor] | None:
@@ -54,11 +59,16 @@ def pack(tensors: Sequence[Any]) -> tuple[Plan, Tensor] | None:
     return (plan, flat.float()) if flat.dtype.is_floating_point else None
 
 
-def packed_norms(plan: Plan, flat: Tensor, squares: Tensor | None = None) -> list[Any]:
-    """Each tensor's norm, and None for the `others`. It overwrites `squares`, or else `flat`."""
-    values = torch.square(flat, out=flat if squares is None else squares).numpy()
-    with np.errstate(all="ignore"):
-        norms: list[Any] = np.sqrt(np.add.reduceat(values, plan.starts)).tolist()
+def packed_norms(plan: Plan, flat: Tensor) -> list[Any]:
+    """Each tensor's norm, and None for the `others`."""
+    values = flat.numpy()
+    norms: list[Any]
+    if len(plan.slices) <= FEW_TENSORS:
+        parts = list(map(values.__getitem__, plan.slices))
+        norms = list(map(math.sqrt, map(np.vdot, parts, parts)))  # `vdot` warns of no overflow
+    else:
+        with np.errstate(all="ignore"):
+            norms = np.sqrt(np.add.reduceat(np.square(values), plan.starts)).tolist()
     if not plan.others:
         return norms
     spread = [None] * len(plan.sizes)

@@ -179,8 +179,10 @@ class Probe:
     def emit(self, record: Record) -> None:
         """Send a record, after those that are still waiting for their values."""
         with self._lock:
-            self.connect()
-            msgspec.structs.force_setattr(record, "rank", self.rank)
+            if not self._connected:
+                self.connect()
+            if record.rank != self.rank:
+                msgspec.structs.force_setattr(record, "rank", self.rank)
             if self.readback.is_waiting:
                 self.readback.then(lambda: self.link.send(record))
             else:
@@ -205,16 +207,17 @@ class Probe:
 
     def enter_step(self, begins_step: bool) -> None:
         """On entry to each backward and update. The script may pause or end here."""
-        with self._lock:
-            if "_pytest" in sys.modules:
-                self.note_test()
-            if begins_step or not self.clock.started:
+        self.note_test()
+        if begins_step or not self.clock.started:
+            with self._lock:
                 if not internals.in_backward():
                     self.stepper.before_next_step()
                 self.clock.begin_step()
                 self.guarded(None, self.notify, "step_started", self.clock.step)
 
     def note_test(self) -> None:
+        if "_pytest" not in sys.modules:  # a test's child process inherits the variable
+            return
         test = os.environ.get(_TEST_VARIABLE, "").rpartition(" (")[0] or None
         if test != self._test:
             self._test = test

@@ -23,7 +23,6 @@ class Snapshot:
 
     def __init__(self, readback: Readback, weights: Sequence[Tensor]) -> None:
         self._readback = readback
-        self._count = len(weights)
         self._packed = None if readback.always_batch else pack(weights)
         self._others = self._packed[0].others if self._packed else list(range(len(weights)))
         self.sampled: list[int] = []  # indices
@@ -51,16 +50,15 @@ class Snapshot:
         """After `measure`: one weight's change, flattened or sampled."""
         if self._packed and index in self._packed[0].packed:
             plan, flat = self._packed
-            start = plan.starts[plan.packed.index(index)]
-            return -flat[start : start + plan.sizes[index]]
+            return -flat[plan.slices[plan.packed.index(index)]]
         return -self._copies[self._others.index(index)] if self._copies else None
 
     def measure(self, weights: Sequence[Tensor], done: Done) -> None:
         """`done` gets the norms of the changes and of the weights, or two empty lists if the
         weights cannot be read, or were resized or moved. It works only once."""
-        deltas: list[Any] = [None] * self._count
-        norms: list[Any] = [None] * self._count
-        others: list[Any] = [readable(weights[index]) for index in self._others]
+        deltas: list[Any] = [None] * len(weights)
+        norms: list[Any] = [None] * len(weights)
+        others: list[Any] = self._others and [readable(weights[index]) for index in self._others]
         now = pack(weights) if self._packed else None
         if not self._fits(others) or (
             self._packed and (not now or now[0].sizes != self._packed[0].sizes)
@@ -71,7 +69,7 @@ class Snapshot:
             (plan, before), after = self._packed, now[1]
             before.sub_(after)
             norms = packed_norms(plan, after)
-            deltas = packed_norms(plan, before, squares=after)
+            deltas = packed_norms(plan, before)
         overflowed = []
         if math.inf in norms:
             overflowed = [index for index, norm in enumerate(norms) if norm == math.inf]

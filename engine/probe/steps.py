@@ -55,7 +55,8 @@ class Updates:
 
     @property
     def is_reevaluating(self) -> bool:
-        return any(call.update and call.update.closure_calls for call in self._thread.calls)
+        calls = self._thread.calls
+        return bool(calls) and any(call.update and call.update.closure_calls for call in calls)
 
     def last_change(self, param: Param) -> tuple[Tensor | None, bool]:
         """Its latest update, and whether that is only a sample."""
@@ -67,8 +68,10 @@ class Updates:
 
     def enter(self, optimizer: Any, has_closure: bool, wrapper: Any) -> Call | None:
         probe, calls = self._probe, self._thread.calls
-        if any(call.optimizer is optimizer and call.update for call in calls) or is_recording():
+        if calls and any(call.optimizer is optimizer and call.update for call in calls):
             return None  # `super().step()`
+        if is_recording():
+            return None
         call = Call(optimizer)
         if not probe.guarded(None, self._open, call, has_closure, wrapper):
             return None
@@ -140,7 +143,8 @@ class Updates:
         fused = "found_inf" in vars(update.optimizer)
         if fused:
             self._read_scaler(call, update)
-        probe.gradients.measure(_pick(update.params, active), _pick(grads, active), norms_arrived)
+        update.active_params = _pick(update.params, active)
+        probe.gradients.measure(update.active_params, _pick(grads, active), norms_arrived)
         if update.outermost or fused:
             probe.readback.flush()
         if update.outermost and call.skipped:
@@ -237,7 +241,7 @@ class Updates:
             delta_norm=total(deltas) if active or deltas else 0.0,
             weight_norm=total(weights),
             delta_estimated=bool(sampled),
-            params=[param.id for param in _pick(update.params, active)],
+            params=[param.id for param in update.active_params],
             grad_norms=update.grad_norms,
             delta_norms=update.delta_norms,
             weight_norms=update.weight_norms,

@@ -32,6 +32,7 @@ class Track:
     reached: bool = False  # by any backward
     bypassed: bool = False  # its weights move though it is never seen to step
     announced: bool = False
+    notes: dict[object, Any] = field(default_factory=dict)  # each check's own, under itself
     wrapper: weakref.ref[Any] | None = None  # what steps it, where that is no optimizer
 
     def groups(self) -> list[dict[str, Any]]:

@@ -66,14 +66,14 @@ class Clipping(Check):
         self._latest.pop(track, None)
 
     def before_update(self, update: Update) -> None:
-        if not self._latest:
+        if self.probe.scaling.scale is None:
             return
         clip, latest = self._clips.pop(update.track, None), self._latest.pop(update.track, None)
         scale = self.probe.scaling.scale
         if not (clip and latest and scale):
             return
         left = dict(zip(*latest, strict=False))
-        given = zip((update.params[i] for i in update.active), update.grad_norms, strict=False)
+        given = zip(update.active_params, update.grad_norms, strict=False)
         pairs = [(left[param], norm) for param, norm in given if param in left]
         before, after = total(a for a, _ in pairs), total(b for _, b in pairs)
         if before and after is not None and after < SHRUNK * before:

@@ -1,7 +1,6 @@
 """Finds backwards whose gradients are cleared before anything uses them."""
 
 import math
-import weakref
 from typing import Any
 
 import torch
@@ -24,8 +23,6 @@ class Discards(Check):
     name = "lost-gradient"
 
     def install(self) -> None:
-        self._weights: weakref.WeakKeyDictionary[Track, tuple[list[int], Any]]
-        self._weights = weakref.WeakKeyDictionary()  # ids and norms, as last seen
         self._latest: tuple[list[Any], Norms] = ([], [])
         for owner in (torch.optim.Optimizer, torch.nn.Module):
             self.probe.patches.observe(owner, "zero_grad", self._before_zero_grad)
@@ -41,7 +38,7 @@ class Discards(Check):
             feed.notes["reaches_inputs"] = True
         for track in backward.tracks:
             dropped = self.probe.feeds.account(track).dropped
-            if track not in self._weights:
+            if self not in track.notes:
                 self._weigh(track, [])
             elif dropped and "weighed" not in dropped[-1].notes and not dropped[-1].fed:
                 fresh = [f for f in dropped[-WITHOUT_STEP:] if "weighed" not in f.notes]
@@ -52,13 +49,13 @@ class Discards(Check):
 
     def _weigh(self, track: Track, dropped: list[Feed]) -> None:
         """A two-pass optimizer moves the weights with a gradient, and then clears it."""
-        ids = [param.id for param in track.params]
-        self._weights.setdefault(track, ([], []))
+        params = track.params
+        track.notes.setdefault(self, ([], []))  # parameters and their norms, as last seen
 
         def arrived(norms: Norms) -> None:
-            before = dict(zip(*self._weights[track], strict=False))
-            self._weights[track] = (ids, norms)
-            pairs = ((before.get(param), norm) for param, norm in zip(ids, norms, strict=False))
+            before = dict(zip(*track.notes[self], strict=False))
+            track.notes[self] = (params, norms)
+            pairs = ((before.get(param), norm) for param, norm in zip(params, norms, strict=False))
             moved = any(a is not None and b is not None and _differ(a, b) for a, b in pairs)
             for feed in dropped:
                 feed.notes["moved"] = moved
@@ -91,13 +88,12 @@ class Discards(Check):
     def _mixed_by_hand(self, update: Update) -> bool:
         """Copies of earlier gradients change each tensor differently; clipping scales all alike."""
         left = dict(zip(*self._latest, strict=True))
-        given = zip((update.params[i] for i in update.active), update.grad_norms, strict=True)
+        given = zip(update.active_params, update.grad_norms, strict=True)
         ratios = [norm / was for param, norm in given if norm and (was := left.get(param))]
         return bool(ratios) and max(ratios) > (1 + RESCALING) * min(ratios)
 
     def update_measured(self, update: Update) -> None:
-        ids = [update.params[index].id for index in update.active]
-        self._weights[update.track] = (ids, update.weight_norms)
+        update.track.notes[self] = (update.active_params, update.weight_norms)
 
     def _emit(self, track: Track, lost: list[Feed], used: list[Feed] | None) -> None:
         first = lost[0]

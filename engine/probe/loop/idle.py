@@ -1,19 +1,14 @@
 """Finds an optimizer's trainable parameters that no backward reaches."""
 
-import weakref
-
 from ...records.evidence import IdleParams
 from ..catalog import Param
 from ..checks import BackwardPass, Check, Update
-from ..tracks import Track
 
 
 class IdleParameters(Check):
     name = "no-gradient"
 
     def install(self) -> None:
-        self._sent: weakref.WeakKeyDictionary[Track, tuple[list[int], list[int]]]
-        self._sent = weakref.WeakKeyDictionary()
         self._reached: list[Param] = []
         self._called: set[int] = set()
 
@@ -41,9 +36,11 @@ class IdleParameters(Check):
                 and param.id not in reached
                 and update.tensors[index].requires_grad
             ]
+        if not idle and self not in update.track.notes:
+            return
         state = ([param.id for param in idle], [p.id for p in idle if self._was_called(p)])
-        if state != self._sent.get(update.track, ([], [])):
-            self._sent[update.track] = state
+        if state != update.track.notes.get(self, ([], [])):
+            update.track.notes[self] = state
             self.probe.emit(
                 IdleParams(
                     step=update.step, track=update.track.id, params=state[0], called=state[1]

@@ -1,7 +1,6 @@
 """Finds gradients that reach a second optimizer step."""
 
 import functools
-import weakref
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -39,17 +38,14 @@ class _Applied:
 class GradientReuse(Check):
     name = "stale-gradient"
 
-    def install(self) -> None:
-        self._applied: weakref.WeakKeyDictionary[Track, _Applied] = weakref.WeakKeyDictionary()
-
     def before_backward(self, backward: BackwardPass) -> None:
         for track in backward.tracks:
-            applied = self._applied.get(track)
+            applied = track.notes.get(self)
             if applied is None:
                 continue
             if backward.held_norms is None and not applied.carried:
                 if len(backward.params) == len(applied.params) and len(backward.tracks) == 1:
-                    del self._applied[track]  # the usual case: all of them were cleared
+                    del track.notes[self]  # the usual case: all of them were cleared
                     continue
             held = backward.held_norms or [None] * len(backward.params)
             for param, tensor, norm in zip(backward.params, backward.tensors, held, strict=True):
@@ -69,7 +65,7 @@ class GradientReuse(Check):
     def before_update(self, update: Update) -> None:
         if not update.outermost or not update.settlement or update.settlement.replaced:
             return
-        applied = self._applied.get(update.track)
+        applied = update.track.notes.get(self)
         if applied and (applied.carried or applied.marks):
             self._report_reuse(update, applied)
         if len(update.settlement.used) > 1:
@@ -123,8 +119,8 @@ class GradientReuse(Check):
     def after_update(self, update: Update) -> None:
         if update.outermost:
             grads: list[Any] = [update.tensors[index].grad for index in update.active]
-            self._applied[update.track] = _Applied(
-                [update.params[index] for index in update.active],
+            update.track.notes[self] = _Applied(
+                update.active_params,
                 list(map(id, grads)),
                 [-1 if grad is None else grad._version for grad in grads],
                 update.grad_norms,

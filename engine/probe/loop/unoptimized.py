@@ -1,6 +1,5 @@
 """Measures how far parameters move that get gradients, but that no optimizer steps."""
 
-import weakref
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +9,6 @@ from ..catalog import Param
 from ..checks import BackwardPass, Check, Update
 from ..measure import readable, total
 from ..snapshot import Snapshot
-from ..tracks import Track
 
 MAX_SETS = 8  # different sets of parameters followed at once
 RETIRED_AFTER = 16  # steps of an optimizer that has taken over some of another's parameters
@@ -28,7 +26,6 @@ class ManualUpdates(Check):
 
     def install(self) -> None:
         self._before: dict[tuple[Param, ...], _Before] = {}
-        self._rivals: weakref.WeakKeyDictionary[Track, int] = weakref.WeakKeyDictionary()
 
     def after_backward(self, backward: BackwardPass) -> None:
         loose = {
@@ -79,10 +76,10 @@ class ManualUpdates(Check):
         """A replaced optimizer often lives on in its scheduler, and still holds its parameters."""
         if update.outermost and update.track_step % RETIRED_AFTER == 0:
             for rival in {t for param in update.params for t in param.tracks} - {update.track}:
-                if rival.steps and self._rivals.get(rival) == rival.steps and update.track_step:
+                if rival.steps and rival.notes.get(self) == rival.steps and update.track_step:
                     rival.bypassed = True
                     self.probe.feeds.skip(rival)
-                self._rivals[rival] = rival.steps
+                rival.notes[self] = rival.steps
 
 
 def _all_bypassed(param: Param) -> bool:

@@ -6,7 +6,6 @@ import functools
 import random
 import sys
 import threading
-import weakref
 from typing import TYPE_CHECKING, Any
 
 from ...oracles.examiner import Examiner
@@ -21,7 +20,6 @@ from .reading import Reading
 
 if TYPE_CHECKING:
     from ..session import Probe
-    from ..tracks import Track
 
 
 class _Watch:
@@ -44,14 +42,12 @@ class UpdateCheck(Check):
 
     def __init__(self, probe: Probe) -> None:
         super().__init__(probe)
-        self._watches: weakref.WeakKeyDictionary[Track, dict[tuple[int, type], _Watch]]
-        self._watches = weakref.WeakKeyDictionary()
         self._allowance = Allowance()
         self._chance = random.Random(0)
         self._updates = self._checked_updates = 0
 
     def before_update(self, update: Update) -> None:
-        watches = self._watches.setdefault(update.track, {})  # a wrapper's share its track
+        watches = update.track.notes.setdefault(self, {})  # a wrapper's share its track
         key = (id(update.optimizer), type(update.optimizer))
         watch = watches.get(key)
         if watch is None:
@@ -98,7 +94,7 @@ class UpdateCheck(Check):
         if thread == watch.thread and len(update.params[0].tracks) <= 1:
             return
         for track in {update.track, *update.params[0].tracks}:
-            for other in self._watches.get(track, {}).values():
+            for other in track.notes.get(self, {}).values():
                 if other.thread != thread and other.thread in sys._current_frames():
                     other.refused = True
                     raise Unmatched("several threads update the same weights")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import weakref
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -18,8 +17,7 @@ from ..readback import Values
 from .sampling import Gather, Stride, Ticket, local_real, precision_of
 
 if TYPE_CHECKING:
-    from ..session import Probe
-    from ..tracks import Track
+    pass
 
 EVERY_STEP_UNTIL = 50  # of a track's steps; after that, every `LATER_INTERVAL`-th
 LATER_INTERVAL = 4
@@ -46,10 +44,6 @@ class _Link:
 class MasterCheck(Check):
     name = "master weights"
 
-    def __init__(self, probe: Probe) -> None:
-        super().__init__(probe)
-        self._seen: weakref.WeakKeyDictionary[Track, dict[int, _Seen]] = weakref.WeakKeyDictionary()
-
     def before_update(self, update: Update) -> None:
         """By now the model has had its chance to take over the last step."""
         track_step = update.track_step
@@ -64,7 +58,7 @@ class MasterCheck(Check):
         for index in linked[turn * TENSORS_A_LOOK :][:TENSORS_A_LOOK]:
             if link := _link(update, index, gather):
                 links.append(link)
-        seen = self._seen.setdefault(update.track, {})
+        seen = update.track.notes.setdefault(self, {})
         now = (update.step, track_step)
         arrived = functools.partial(self._judge, seen, links, update.track.id, now, update.place)
         self.probe.readback.later(gather.tensors(), arrived)

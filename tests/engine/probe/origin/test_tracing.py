@@ -1,0 +1,93 @@
+"""The line tracer and `--trace-step` keep out of the script's way."""
+
+import sys
+import traceback
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from engine.probe.origin import lines, sites
+from tests.support.roots import ROOT_LINE, batches, positive_model, train
+from tests.support.watching import watching
+
+
+def test_line_tracing_ends_once_the_graphs_repeat(monkeypatch):
+    monkeypatch.setattr(sites, "FIRST_EVENTS", 0)
+    traced = []
+    with watching():
+        train(
+            positive_model(),
+            torch.ones(6, 3, 2),
+            lambda h: traced.append(sys.gettrace()) or h.sum(),
+        )
+    assert traced[0] is not None
+    assert traced[2:] == [None] * 4
+    assert sys.gettrace() is None
+
+
+@pytest.mark.parametrize("trace_step", [None, 0])
+@pytest.mark.parametrize("value", [-1.0, 0.0])
+def test_a_debugger_keeps_its_place(trace_step, value):
+    def debugger(*_):
+        return None
+
+    before = sys.gettrace()
+    sys.settrace(debugger)
+    try:
+        with watching(trace_step=trace_step) as run:
+            train(positive_model(), batches(3, 0, value))
+        assert sys.gettrace() is debugger
+    finally:
+        sys.settrace(before)
+    (finding,) = run.findings
+    assert finding.line == ROOT_LINE or (finding.certainty == "unknown" and trace_step is None)
+
+
+def test_only_the_given_step_is_traced():
+    modes = []
+
+    def loss_of(h):
+        modes.append(torch._C._len_torch_dispatch_stack())
+        return h.sum()
+
+    with watching(trace_step=2):
+        train(positive_model(), torch.ones(5, 3, 2), loss_of)
+    assert modes == [0, 0, 1, 0, 0]
+
+
+def test_a_traced_step_lives_with_the_scripts_own_mode():
+    def flops():
+        with FlopCounterMode(display=False) as counter:
+            train(positive_model(), torch.ones(2, 3, 2))
+        return counter.get_total_flops()
+
+    with watching(trace_step=2):
+        counted = flops(), flops()
+    assert counted == (flops(), flops())
+    assert torch._C._len_torch_dispatch_stack() == 0
+
+
+def test_an_error_in_a_traced_step_has_no_frame_of_ours():
+    with watching(trace_step=0), pytest.raises(RuntimeError) as raised:
+        torch.ones(2) @ torch.ones(3)
+    assert [frame.filename for frame in traceback.extract_tb(raised.tb)] == [__file__]
+
+
+def test_a_step_that_never_comes_is_said_to_be_untraced():
+    with watching(trace_step=50) as run:
+        train(positive_model(), torch.ones(2, 3, 2))
+    assert any("--trace-step 50" in text for text in run.unchecked)
+
+
+@pytest.mark.parametrize("idle_events", range(200, 204))
+def test_the_tracer_gives_up_on_plain_python_and_leaves_its_variables(monkeypatch, idle_events):
+    def encode(text):
+        index = {character: position for position, character in enumerate("ab")}
+        return [index[character] for character in text], len(index)
+
+    monkeypatch.setattr(lines, "MAX_IDLE_EVENTS", idle_events)
+    with watching():
+        assert sys.gettrace() is not None
+        assert encode("ab" * 500) == ([0, 1] * 500, 2)
+        assert sys.gettrace() is None

@@ -49,7 +49,9 @@ def _test(node: ast.expr) -> Callable[[Values], bool]:
 def _term(node: ast.expr) -> str | float:
     if isinstance(node, ast.Name):
         if node.id not in NAMES:
-            raise ConditionError(f"unknown name {node.id!r}: a condition can use {', '.join(NAMES)}")
+            raise ConditionError(
+                f"unknown name {node.id!r}: a condition can use {', '.join(NAMES)}"
+            )
         return node.id
     try:
         return float(ast.literal_eval(node))

@@ -41,6 +41,7 @@ def microbatch_sizes(batch: int, count: int) -> list[int]:
 
 def main() -> None:
     options = parse_arguments()
+    torch.set_num_threads(1)  # a model this small only loses time to more
     device = engine.device()
     torch.manual_seed(0)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .internals import local_shard
-from .packing import pack, packed_norms
+from .packing import array_norms, in_place, pack, packed_norms
 from .readback import Readback, Values
 
 EXACT_ELEMENTS = 1 << 18  # a larger tensor is costly enough to copy or read that it is sampled
@@ -49,6 +49,10 @@ def measure_norms(
     readback: Readback, tensors: Sequence[Tensor | None], done: Callable[[Norms], None]
 ) -> None:
     """L2 norms; None for what is not `readable`. One is non-finite only if an element is."""
+    arrays = None if readback.always_batch or readback.is_waiting else in_place(tensors)
+    if arrays and math.inf not in (norms := array_norms(arrays)):
+        done(norms)
+        return
     packed = None if readback.always_batch else pack(tensors)
     if packed is None:
         _measure_each(readback, tensors, done)

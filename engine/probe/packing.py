@@ -1,5 +1,9 @@
-"""Packs many small CPU tensors into one, since an op costs more to call than to run on each."""
+"""Quick ways to read small CPU tensors, for which an op costs more to call than to run.
 
+Many are packed into one. A few are read in place, through numpy.
+"""
+
+import ctypes
 import functools
 import itertools
 import math
@@ -14,7 +18,8 @@ from torch import Tensor
 
 SMALL_ELEMENTS = 1 << 14  # past this, copying costs more than a call
 MAX_PACKED_ELEMENTS = 1 << 21
-FEW_TENSORS = 32  # for which a dot product each beats squaring them all
+FEW_TENSORS = 32
+MAX_IN_PLACE_ELEMENTS = 1 << 16  # a float32 dot product this long is still accurate
 
 _PACKABLE = {Tensor, torch.nn.Parameter}
 _flatten = torch._C._nn.flatten_dense_tensors
@@ -26,7 +31,6 @@ class Plan:
     packed: list[int]  # indices
     others: list[int]
     starts: NDArray[np.intp]  # of each packed tensor
-    slices: list[slice]
 
 
 @functools.lru_cache(maxsize=32)
@@ -35,9 +39,7 @@ def _plan(sizes: tuple[int, ...]) -> Plan:
     ends = list(itertools.accumulate(sizes[index] for index in small))
     packed = [index for index, end in zip(small, ends, strict=True) if end <= MAX_PACKED_ELEMENTS]
     others = sorted(set(range(len(sizes))).difference(packed))
-    starts = [0, *ends][: len(packed)]
-    slices = list(map(slice, starts, ends))
-    return Plan(sizes, packed, others, np.array(starts, dtype=np.intp), slices)
+    return Plan(sizes, packed, others, np.array([0, *ends][: len(packed)], dtype=np.intp))
 
 
 def pack(tensors: Sequence[Any]) -> tuple[Plan, Tensor] | None:
@@ -61,17 +63,46 @@ def pack(tensors: Sequence[Any]) -> tuple[Plan, Tensor] | None:
 
 def packed_norms(plan: Plan, flat: Tensor) -> list[Any]:
     """Each tensor's norm, and None for the `others`."""
-    values = flat.numpy()
-    norms: list[Any]
-    if len(plan.slices) <= FEW_TENSORS:
-        parts = list(map(values.__getitem__, plan.slices))
-        norms = list(map(math.sqrt, map(np.vdot, parts, parts)))  # `vdot` warns of no overflow
-    else:
-        with np.errstate(all="ignore"):
-            norms = np.sqrt(np.add.reduceat(np.square(values), plan.starts)).tolist()
+    with np.errstate(all="ignore"):
+        norms: list[Any] = np.sqrt(np.add.reduceat(np.square(flat.numpy()), plan.starts)).tolist()
     if not plan.others:
         return norms
     spread = [None] * len(plan.sizes)
     for index, norm in zip(plan.packed, norms, strict=True):
         spread[index] = norm
     return spread
+
+
+@functools.lru_cache(maxsize=4096)
+def _floats_at(address: int, count: int) -> NDArray[np.float32]:
+    return np.frombuffer((ctypes.c_float * count).from_address(address), dtype=np.float32)
+
+
+def in_place(tensors: Sequence[Any]) -> list[NDArray[np.float32]] | None:
+    """Arrays over the tensors' own memory: use them at once, while the tensors are alive.
+
+    `Tensor.numpy` would do, but it forbids resizing the storage for good, which FSDP relies on.
+    """
+    if len(tensors) > FEW_TENSORS:
+        return None
+    arrays = []
+    try:
+        for tensor in tensors:
+            if not (
+                type(tensor) in _PACKABLE
+                and tensor.dtype is torch.float32
+                and tensor.is_cpu
+                and tensor.is_contiguous()
+                and (count := tensor.numel()) <= MAX_IN_PLACE_ELEMENTS
+                and (address := tensor.data_ptr())  # 0 if its storage has been freed...
+                and not tensor.storage_offset()  # ...unless it is a view further in
+            ):
+                return None
+            arrays.append(_floats_at(address, count))
+    except (RuntimeError, NotImplementedError):  # sparse, say
+        return None
+    return arrays
+
+
+def array_norms(arrays: list[NDArray[np.float32]]) -> list[Any]:
+    return list(map(math.sqrt, map(np.vdot, arrays, arrays)))  # `vdot` warns of no overflow

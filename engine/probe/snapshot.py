@@ -3,13 +3,15 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol, cast
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from .measure import EXACT_ELEMENTS, SAMPLE_ELEMENTS, measure_norms, readable, sample
-from .packing import pack, packed_norms
+from .packing import array_norms, in_place, pack, packed_norms
 from .readback import Readback
 
 # An exact delta needs a copy of the weight. Past this, ever smaller tensors are sampled instead.
@@ -18,14 +20,55 @@ EXACT_BUDGET_ELEMENTS = 1 << 22
 Done = Callable[[list[float], list[float]], None]
 
 
-class Snapshot:
+class Snapshot(Protocol):
+    sampled: list[int]  # indices of the weights whose change is estimated
+
+    def measure(self, weights: Sequence[Tensor], done: Done) -> None:
+        """`done` gets the norms of the changes and of the weights, or two empty lists if the
+        weights cannot be read, or were resized or moved. It works only once."""
+
+    def change(self, index: int) -> Tensor | None:
+        """After `measure`: one weight's change, flattened or sampled."""
+
+
+def take_snapshot(readback: Readback, weights: Sequence[Tensor]) -> Snapshot:
+    arrays = None if readback.always_batch else in_place(weights)
+    return _SmallSnapshot(readback, arrays) if arrays else _AnySnapshot(readback, weights)
+
+
+class _SmallSnapshot:
+    """For a model so small that Python is most of its step."""
+
+    def __init__(self, readback: Readback, arrays: list[NDArray[np.float32]]) -> None:
+        self.sampled: list[int] = []
+        self._readback = readback
+        self._copies = list(map(np.ndarray.copy, arrays))
+
+    def change(self, index: int) -> Tensor | None:
+        return torch.from_numpy(self._copies[index])
+
+    def measure(self, weights: Sequence[Tensor], done: Done) -> None:
+        arrays, copies = in_place(weights), self._copies
+        if not arrays or list(map(len, arrays)) != list(map(len, copies)):
+            self._readback.then(lambda: done([], []))
+            return
+        with np.errstate(all="ignore"):
+            deltas = array_norms(list(map(np.subtract, arrays, copies, copies)))
+        norms = array_norms(arrays)
+        if math.inf in norms or self._readback.is_waiting:
+            measure_norms(self._readback, weights, lambda exact: done(deltas, cast(Any, exact)))
+        else:
+            done(deltas, norms)
+
+
+class _AnySnapshot:
     """Copies of weights, or of samples of the large ones."""
 
     def __init__(self, readback: Readback, weights: Sequence[Tensor]) -> None:
         self._readback = readback
         self._packed = None if readback.always_batch else pack(weights)
         self._others = self._packed[0].others if self._packed else list(range(len(weights)))
-        self.sampled: list[int] = []  # indices
+        self.sampled: list[int] = []
         self._sizes: list[int] = []
         self._copies: list[Tensor] | None = []  # None if some weight cannot be read
         if self._others:
@@ -47,15 +90,13 @@ class Snapshot:
         return [sample(weight) if size > self._limit else weight for weight, size in sized]
 
     def change(self, index: int) -> Tensor | None:
-        """After `measure`: one weight's change, flattened or sampled."""
         if self._packed and index in self._packed[0].packed:
             plan, flat = self._packed
-            return -flat[plan.slices[plan.packed.index(index)]]
+            start = plan.starts[plan.packed.index(index)]
+            return -flat[start : start + plan.sizes[index]]
         return -self._copies[self._others.index(index)] if self._copies else None
 
     def measure(self, weights: Sequence[Tensor], done: Done) -> None:
-        """`done` gets the norms of the changes and of the weights, or two empty lists if the
-        weights cannot be read, or were resized or moved. It works only once."""
         deltas: list[Any] = [None] * len(weights)
         norms: list[Any] = [None] * len(weights)
         others: list[Any] = self._others and [readable(weights[index]) for index in self._others]

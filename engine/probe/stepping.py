@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from .session import Probe
     from .tracks import Track
 
-QUICK_LOOP_S = 0.005
+QUICK_LOOP_S = 0.02
 MAX_SOURCE_CHARS = 500_000
 Point = Literal["backward", "before-update", "step", "script"]
 
@@ -68,12 +68,9 @@ class Stepper:
             probe.drain()
         if self.alarmed:
             self._await_verdict()
-        elif (
-            point == "before-update"
-            and self._reason is None
-            or point == "backward"
-            and self._can_wait()
-        ):
+        elif point == "before-update" and self._reason is None:
+            return
+        if point != "script" and self._can_wait() and probe.link.hold():
             return
         self._obey_all()
         go, self._contact_at = self._go, time.perf_counter()
@@ -89,7 +86,7 @@ class Stepper:
             probe.switch_off()
 
     def _can_wait(self) -> bool:
-        """In a quick loop, a backward's record travels with the step's, which halves the calls."""
+        """In a quick loop, records go in batches, and commands are looked for as often."""
         targets = (self._go.step, self._go.backward_calls, self._reason, self._stop_reason)
         idle = targets.count(None) == len(targets)
         return idle and time.perf_counter() - self._contact_at < QUICK_LOOP_S

@@ -17,7 +17,7 @@ from .checks import Update
 from .frames import user_place
 from .internals import is_recording
 from .measure import Norms, total
-from .snapshot import Snapshot
+from .snapshot import Snapshot, take_snapshot
 from .tracks import Track, tensors_of
 
 if TYPE_CHECKING:
@@ -105,7 +105,7 @@ class Updates:
                 if tensor.grad is not None or (has_closure and tensor.requires_grad)
             ]
             self._changes.pop(track.id, None)
-            call.snapshot = Snapshot(probe.readback, _pick(tensors, call.measured))
+            call.snapshot = take_snapshot(probe.readback, _pick(tensors, call.measured))
         return True
 
     def closure_returned(self, call: Call) -> None:

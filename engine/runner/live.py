@@ -235,6 +235,8 @@ class LiveRun:
         for source in ready:  # records first, since they say which step the output belongs to
             if not isinstance(source, Channel):
                 source()
+        if channels:
+            self._probes.catch_up()
         for channel in channels:
             if self._console.reader_gone and self._shutdown.last_signal:
                 channel.outlet = None  # `| head` should not end in our own KeyboardInterrupt

@@ -11,6 +11,7 @@ from ..records.base import Record
 from ..records.commands import Command, Evaluate, Go, Inspect, Stop
 from ..records.inspection import Evaluation, Inspection
 from ..records.run import Hello, Unchecked
+from ..records.tail import tail_path
 from .pipeline import Pipeline
 from .ranks import Ranks
 from .stepping import Stepper
@@ -62,7 +63,13 @@ class Probes:
             answer = Inspection(rank=rank, request=request, param=command.param, error=why)
             self._pipeline.emit(answer)
 
+    def catch_up(self) -> None:
+        """Take in the records that probes are holding back for their next batch."""
+        for link in list(self._open):
+            self._read(link)
+
     def tick(self) -> None:
+        self.catch_up()
         for link in self._open:
             link.flush()
         self._pipeline.tick()
@@ -96,7 +103,7 @@ class Probes:
         if link.closed:
             self._selector.unregister(link.socket)
             self._open.remove(link)
-            link.socket.close()
+            link.close()
             if link.rank is not None:
                 del self._by_rank[link.rank]
                 self.ranks.leave(link.rank)
@@ -118,6 +125,7 @@ class Probes:
     def _welcome(self, link: Link, hello: Hello) -> None:
         link.rank = self.ranks.join(hello).number
         self._by_rank[link.rank] = link
+        link.tail_path = tail_path(self.listener.path, hello.pid)
         self._on_join(hello.pid)
         self.stepper.joined(link.rank, hello.distributed)
         if self._stop:

@@ -5,9 +5,11 @@ import shutil
 import socket
 import tempfile
 from collections.abc import Iterator
+from contextlib import suppress
 
 from ..records.base import Record
 from ..records.commands import Command
+from ..records.tail import read_ahead
 from ..records.wire import RECORD_DECODER, FrameReader, frame
 
 RECEIVE_BYTES = 2**18
@@ -24,20 +26,39 @@ class Link:
         self.closed = False
         self._reader = FrameReader(RECORD_DECODER)
         self._unsent = bytearray()
+        self.tail_path: str | None = None  # known from its `Hello`
+        self._socket_bytes = self._taken_bytes = 0  # of the stream; the tail can put us ahead
 
     def receive(self) -> Iterator[Record]:
         """Raises `msgspec.MsgspecError` at a frame that is no record. `buffered` goes on."""
         try:
             chunk = self.socket.recv(RECEIVE_BYTES)
         except BlockingIOError:
-            return self.buffered()
+            return self._read_ahead()
         except OSError:
             chunk = b""
         self.closed = not chunk
+        if self.closed:
+            return self._read_ahead()
+        known = self._taken_bytes - self._socket_bytes
+        self._socket_bytes += len(chunk)
+        return self._take(chunk[known:])
+
+    def _read_ahead(self) -> Iterator[Record]:
+        return self._take(read_ahead(self.tail_path, self._taken_bytes) if self.tail_path else b"")
+
+    def _take(self, chunk: bytes) -> Iterator[Record]:
+        self._taken_bytes += len(chunk)
         return self._reader.feed(chunk)
 
     def buffered(self) -> Iterator[Record]:
         return self._reader.feed(b"")
+
+    def close(self) -> None:
+        self.socket.close()
+        if self.tail_path:
+            with suppress(OSError):
+                os.unlink(self.tail_path)
 
     def send(self, command: Command) -> None:
         self._unsent += frame(command)

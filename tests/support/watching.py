@@ -76,6 +76,9 @@ class Watched:
     def receive(self, wait):
         return self._inbox.popleft() if self._inbox else Stop() if wait else None
 
+    def hold(self):
+        return False
+
     def open(self):
         pass
 

@@ -8,7 +8,7 @@ from ...records.loop import ManualUpdate
 from ..catalog import Param
 from ..checks import BackwardPass, Check, Update
 from ..measure import readable, total
-from ..snapshot import Snapshot
+from ..snapshot import Snapshot, take_snapshot
 
 MAX_SETS = 8  # different sets of parameters followed at once
 RETIRED_AFTER = 16  # steps of an optimizer that has taken over some of another's parameters
@@ -42,7 +42,7 @@ class ManualUpdates(Check):
             return
         self._before.pop(params, None)
         self._before[params] = _Before(
-            backward.step, backward.place, Snapshot(self.probe.readback, weights)
+            backward.step, backward.place, take_snapshot(self.probe.readback, weights)
         )
         if len(self._before) > MAX_SETS:
             del self._before[next(iter(self._before))]

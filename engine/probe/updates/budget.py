@@ -24,11 +24,6 @@ SMALL_MODEL_ELEMENTS = 1_000_000  # a larger one earns enough on every step
 
 ROTATION_TENSORS = 24  # at least, where there are that many: fewer would waste the fixed cost
 
-# A mixture of experts changes its active set on every step. Such changes force a full check until
-# these are spent; a parameter's very first step always does.
-SPARE_FULL_CHECKS = 20.0
-SPARE_CHECKS_A_STEP = 1 / 200
-
 
 class Allowance:
     """Shared by all tracks, so that a sweep or one optimizer a parameter cannot multiply it."""
@@ -43,7 +38,6 @@ class Budget:
         self._allowance = allowance
         self._chance = chance
         self._credit = TRACK_ALLOWANCE
-        self._spare_checks = SPARE_FULL_CHECKS
         self._active: Sequence[int] = ()
         self._last_checked: dict[int, int] = {}
         self._margin = 0.0
@@ -56,7 +50,6 @@ class Budget:
         income = INCOME_A_STEP + INCOME_A_TENSOR * len(active)
         income = min(income + INCOME_AN_ELEMENT * min(elements, MAX_PAYING_ELEMENTS), MAX_INCOME)
         self._credit += income
-        self._spare_checks = min(self._spare_checks + SPARE_CHECKS_A_STEP, SPARE_FULL_CHECKS)
         if regrouped:
             self._last_checked = {}
         chosen: Sequence[int] = range(len(active))
@@ -82,16 +75,7 @@ class Budget:
 
     def _must_check_all(self, active: Sequence[int]) -> bool:
         changed, self._active = active != self._active, active
-        if self.steps <= FULL_FIRST_STEPS or not self._last_checked:
-            return True
-        if not changed:
-            return False
-        if any(param not in self._last_checked for param in active):
-            return True
-        if self._spare_checks < 1:
-            return False
-        self._spare_checks -= 1
-        return True
+        return changed or self.steps <= FULL_FIRST_STEPS or not self._last_checked
 
     def _spend(self, cost: float, income: float) -> None:
         self._credit -= cost

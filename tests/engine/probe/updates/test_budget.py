@@ -6,7 +6,6 @@ import pytest
 import torch
 from torch import optim
 
-from engine.probe.updates import budget
 from engine.probe.updates.budget import Allowance, Budget
 from engine.probe.updates.sampling import SAMPLE_ELEMENTS, Stride
 from engine.records.updates import UpdateChecked
@@ -44,13 +43,10 @@ def test_a_change_of_groups_or_active_parameters_is_checked_in_full():
     assert len(rotating.choose(active, 0, False)) < 200
 
 
-def test_an_active_set_that_always_changes_falls_back_to_rotation():
+def test_an_active_set_that_always_changes_is_always_checked_in_full():
     rotating, chance = spent_budget(list(range(200))), random.Random(1)
-    counts = [len(rotating.choose(chance.sample(range(200), 100), 0, False)) for _ in range(200)]
-    assert budget.SPARE_FULL_CHECKS <= counts.count(100) <= budget.SPARE_FULL_CHECKS + 2
-    assert len(rotating.choose([*range(99), 200], 0, False)) == 100, (
-        "a first step is never left out"
-    )
+    counts = {len(rotating.choose(chance.sample(range(200), 100), 0, False)) for _ in range(200)}
+    assert counts == {100}
 
 
 def test_a_late_fault_is_caught_soon_and_the_coverage_is_reported():

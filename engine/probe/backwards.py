@@ -32,6 +32,7 @@ class Backwards:
     def __init__(self, probe: Probe) -> None:
         self._probe = probe
         self._last: tuple[list[Any], list[Param], list[Track]] = ([], [], [])
+        self._cruising: tuple[Any, Any] = (None, None)
         self._open: dict[int, BackwardPass] = {}  # by thread
 
     def install(self) -> None:
@@ -67,6 +68,14 @@ class Backwards:
         if in_backward():
             probe.guarded(None, self._nest, roots)
             return None
+        if (cruise := probe.cruise) is not None:
+            here = not inputs and cruise.thread == threading.get_ident()
+            if here and probe.guarded(cruise.owner, cruise.begin_backward, roots):
+                self._cruising = (cruise, cruise.pending)
+                probe.stepper.before_next_step()
+                probe.clock.begin_step()
+                return cruise.pending
+            probe.end_cruise()
         if is_recording():
             probe.unchecked("capture", "steps captured in a CUDA graph, and their replays")
             return None
@@ -148,8 +157,7 @@ class Backwards:
             measure_norms(probe.readback, grads, functools.partial(setattr, backward, "held_norms"))
         probe.readback.flush()
         probe.scaling.unscaled.clear()
-        backward.feed = probe.feeds.open(backward)
-        probe.notify("before_backward", backward)
+        self._show(backward)
         return True
 
     def _nest(self, roots: Sequence[Any]) -> None:
@@ -172,13 +180,44 @@ class Backwards:
     @never_compiled
     def _fail(self, backward: BackwardPass, error: BaseException) -> None:
         self._open.pop(threading.get_ident(), None)
+        self._cruising = (None, None)
+        self._probe.end_cruise()
         self._probe.guarded(None, self._probe.notify, "backward_failed", backward, error)
 
     @never_compiled
     def _leave(self, backward: BackwardPass) -> None:
-        self._open.pop(threading.get_ident(), None)
-        self._probe.guarded(None, self._measure, backward)
-        self._probe.checkpoint("backward")
+        probe, (cruise, taken) = self._probe, self._cruising
+        if backward is taken:
+            self._cruising = (None, None)
+            probe.guarded(cruise.owner, cruise.end_backward, backward)
+        else:
+            self._open.pop(threading.get_ident(), None)
+            probe.guarded(None, self._measure, backward)
+        if not probe.cruise or probe.stepper.counts_backwards:  # or else the step is moments away
+            probe.checkpoint("backward")
+
+    def take_over(self, backward: BackwardPass) -> None:
+        """From a cruise, which has found something amiss once the pass had run."""
+        backward.place = user_place()
+        self._show(backward)
+        self._measure(backward)
+
+    def show_late(self, backward: BackwardPass, grads: list[Tensor]) -> None:
+        """One that a cruise has recorded, and that no routine step has followed."""
+        self._show(backward)
+        self._probe.feeds.note_gradients(backward, grads)
+        self._probe.notify("after_backward", backward)
+        self._show_norms(backward)
+
+    def _show(self, backward: BackwardPass) -> None:
+        backward.feed = self._probe.feeds.open(backward)
+        self._probe.notify("before_backward", backward)
+
+    def _show_norms(self, backward: BackwardPass) -> None:
+        if backward.feed:
+            reached = itertools.compress(backward.params, backward.grad_norms)
+            backward.feed.params = {param.id for param in reached}
+        self._probe.notify("backward_measured", backward)
 
     def _measure(self, backward: BackwardPass) -> None:
         probe = self._probe
@@ -194,9 +233,6 @@ class Backwards:
         if scale:
             norms = [None if norm is None else norm / scale for norm in norms]
         backward.grad_norms = norms
-        ids = [param.id for param in backward.params]
-        if backward.feed:
-            backward.feed.params = set(itertools.compress(ids, norms))
         record = Backward(
             step=backward.step,
             microbatch=backward.microbatch,
@@ -207,11 +243,11 @@ class Backwards:
             tracks=[track.id for track in backward.tracks],
             loss_scale=scale,
             time_s=time_s,
-            params=ids,
+            params=[param.id for param in backward.params],
             grad_norms=norms,
         )
         probe.emit(record)
-        probe.notify("backward_measured", backward)
+        self._show_norms(backward)
         if probe.stepper.condition:
             names = ("step", "loss", "grad_norm", "saved_bytes")
             probe.stepper.test_condition({name: getattr(record, name) for name in names})

@@ -68,6 +68,19 @@ class Update:
     weight_norms: list[float] = field(default_factory=list)  # exact: non-finite if any element is
 
 
+@dataclass(slots=True, eq=False)
+class Stretch:
+    """Routine steps that the checks were not shown, and what the last of them left."""
+
+    track: Track
+    params: list[Param]
+    steps: int = 0
+    grad_norms: Norms = field(default_factory=list)
+    weight_norms: list[float] = field(default_factory=list)
+    grad_ids: list[int] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)  # of the gradients
+
+
 class Check:
     """Override what you need, and list the class in `registry.py`.
 
@@ -122,6 +135,13 @@ class Check:
 
     def update_skipped(self, track: Track) -> None:
         """GradScaler found an overflow."""
+
+    def can_rest(self) -> bool:
+        """Whether it can do without seeing the next steps, while they only repeat the last one."""
+        return True
+
+    def cruised(self, stretch: Stretch) -> None:
+        """It has rested through these steps: see `cruise.py`."""
 
     def script_ending(self, traceback: TracebackType | None) -> None:
         """Once. The traceback is that of the exception or SystemExit that ends the script."""

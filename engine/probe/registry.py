@@ -1,6 +1,7 @@
 """The checks that run in the script's process, in the order in which they see each event."""
 
 from .checks import Check
+from .cruise import CruiseControl
 from .gradcheck.flag import GradcheckFlag
 from .loop.clipping import Clipping
 from .loop.device_memory import AcceleratorMemory
@@ -37,4 +38,5 @@ CHECKS: tuple[type[Check], ...] = (
     ScheduleFreeMode,
     GraphLeaks,
     AcceleratorMemory,
+    CruiseControl,
 )

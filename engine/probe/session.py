@@ -22,6 +22,7 @@ from .backwards import Backwards
 from .catalog import Catalog
 from .checks import Check
 from .clock import Clock
+from .cruise import Cruise
 from .feeds import Feeds
 from .gradients import Gradients
 from .link import Link
@@ -62,7 +63,9 @@ class Probe:
         self.gradients = Gradients(self.readback)
         self.modules = ModuleCalls(self)
         self.scaling = Scaling(self)
+        self.backwards = Backwards(self)
         self.updates = Updates(self)
+        self.cruise: Cruise | None = None
         self.stepper = Stepper(self)
         self.questions = Questions(self)
         self._lock = threading.RLock()
@@ -80,7 +83,7 @@ class Probe:
         for path, unseen in internals.missing().items():
             self.unchecked(path, f"{unseen}: torch {torch.__version__} has no {path}")
         self.guarded(None, self.modules.install)
-        self.guarded(None, Backwards(self).install)
+        self.guarded(None, self.backwards.install)
         self.guarded(None, optimizer_hooks.install, self)
         self.guarded(None, self.scaling.install)
         self.notify("install")
@@ -129,6 +132,13 @@ class Probe:
             except Exception as error:
                 self._failed(check, error)
         readback.owner = caller
+
+    def checks_can_rest(self) -> bool:
+        return all(check.can_rest() for check, _ in self._listeners["can_rest"])
+
+    def end_cruise(self) -> None:
+        if self.cruise:
+            self.guarded(None, self.cruise.end)
 
     def _index_listeners(self) -> None:
         for hook in _HOOKS:
@@ -232,6 +242,7 @@ class Probe:
     def script_ending(self, traceback: TracebackType | None) -> None:
         if not self._ending:
             self._ending = True
+            self.end_cruise()
             self.drain()
             self.guarded(None, self.notify, "script_ending", None if self.stopping else traceback)
             self.guarded(None, self.link.flush)
@@ -258,6 +269,7 @@ class Probe:
         self.link = Link(self.settings.socket)
         self._connected = False
         self.readback.discard()
+        self.cruise = None
         self.clock = Clock(self.tracks)
         self.stepper = Stepper(self)
         self.catalog.forget_announcements()

@@ -33,10 +33,10 @@ class Snapshot(Protocol):
 
 def take_snapshot(readback: Readback, weights: Sequence[Tensor]) -> Snapshot:
     arrays = None if readback.always_batch else in_place(weights)
-    return _SmallSnapshot(readback, arrays) if arrays else _AnySnapshot(readback, weights)
+    return SmallSnapshot(readback, arrays) if arrays else _AnySnapshot(readback, weights)
 
 
-class _SmallSnapshot:
+class SmallSnapshot:
     """For a model so small that Python is most of its step."""
 
     def __init__(self, readback: Readback, arrays: list[NDArray[np.float32]]) -> None:
@@ -48,17 +48,19 @@ class _SmallSnapshot:
         return torch.from_numpy(self._copies[index])
 
     def measure(self, weights: Sequence[Tensor], done: Done) -> None:
-        arrays, copies = in_place(weights), self._copies
-        if not arrays or list(map(len, arrays)) != list(map(len, copies)):
-            self._readback.then(lambda: done([], []))
-            return
-        with np.errstate(all="ignore"):
-            deltas = array_norms(list(map(np.subtract, arrays, copies, copies)))
-        norms = array_norms(arrays)
-        if math.inf in norms or self._readback.is_waiting:
+        deltas, norms = self.read(weights)
+        if deltas and (math.inf in norms or self._readback.is_waiting):
             measure_norms(self._readback, weights, lambda exact: done(deltas, cast(Any, exact)))
         else:
-            done(deltas, norms)
+            self._readback.then(lambda: done(deltas, norms))
+
+    def read(self, weights: Sequence[Tensor]) -> tuple[list[float], list[float]]:
+        """As `measure`, but at once, and a norm may be Inf only because its squares overflow."""
+        arrays, copies = in_place(weights), self._copies
+        if not arrays or list(map(len, arrays)) != list(map(len, copies)):
+            return [], []
+        with np.errstate(all="ignore"):
+            return array_norms(list(map(np.subtract, arrays, copies, copies))), array_norms(arrays)
 
 
 class _AnySnapshot:

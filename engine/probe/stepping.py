@@ -38,6 +38,10 @@ class Stepper:
         self._go, self._reason = go, None
         self.condition = parse_condition(go.condition) if go.condition else None
 
+    @property
+    def counts_backwards(self) -> bool:
+        return self._go.backward_calls is not None
+
     def test_condition(self, values: Values) -> None:
         if self.condition and self.condition(values):
             self._reason = self._go.condition

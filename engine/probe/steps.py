@@ -16,11 +16,12 @@ from .catalog import Param
 from .checks import Update
 from .frames import user_place
 from .internals import is_recording
-from .measure import Norms, total
+from .measure import Norms, measure_norms, total
 from .snapshot import Snapshot, take_snapshot
 from .tracks import Track, tensors_of
 
 if TYPE_CHECKING:
+    from .cruise import Cruise
     from .session import Probe
 
 LAYOUT_STEPS = 16  # how often a track's parameters are looked at for a move or a cast
@@ -35,6 +36,7 @@ class Call:
     update: Update | None = None
     begun: bool = False
     skipped: bool = False
+    cruise: Cruise | None = None  # if that has taken it
     # On the outermost call:
     main: Update | None = None  # the first update that is part of it
     measured: list[int] = field(default_factory=list)  # indices of the weights in `snapshot`
@@ -68,6 +70,14 @@ class Updates:
 
     def enter(self, optimizer: Any, has_closure: bool, wrapper: Any) -> Call | None:
         probe, calls = self._probe, self._thread.calls
+        if (cruise := probe.cruise) is not None:
+            if cruise.is_updating:
+                return None
+            plain = not (has_closure or wrapper or calls) and cruise.thread == threading.get_ident()
+            if plain and probe.guarded(cruise.owner, cruise.begin_update, optimizer):
+                self.attempts += 1
+                return Call(optimizer, cruise=cruise)
+            probe.end_cruise()
         if calls and any(call.optimizer is optimizer and call.update for call in calls):
             return None  # `super().step()`
         if is_recording():
@@ -165,6 +175,13 @@ class Updates:
 
     def leave(self, call: Call, completed: bool) -> None:
         probe, calls = self._probe, self._thread.calls
+        if call.cruise and completed:
+            probe.guarded(call.cruise.owner, call.cruise.end_update, call.optimizer)
+            probe.checkpoint("step")
+            return
+        if call.cruise:
+            probe.end_cruise()
+            return
         calls.remove(call)
         if not completed:
             return
@@ -181,28 +198,40 @@ class Updates:
         if call.main and call.main.settlement and call.snapshot:
             self._measure(call, call.main, call.snapshot)
 
-    def _measure(self, call: Call, update: Update, snapshot: Snapshot) -> None:
-        probe, track = self._probe, update.track
+    def count_step(self, track: Track, optimizer: Any) -> dict[str, Any]:
+        """The fields of its record that are no measurement."""
+        probe = self._probe
         now_s = probe.clock.now_s()
-        step_s = None if track.last_step_at is None else now_s - track.last_step_at
+        track.step_s = None if track.last_step_at is None else now_s - track.last_step_at
         track.steps, track.last_step_at, track.bypassed = track.steps + 1, now_s, False
         probe.clock.update_done(track)
         probe.stepper.track_stepped(track)
+        fields = {"step_s": track.step_s, "time_s": now_s, "loss_scale": probe.scaling.scale}
+        self._read_settings(optimizer.param_groups, fields)
+        return fields
+
+    def _measure(self, call: Call, update: Update, snapshot: Snapshot) -> None:
         if update.closure_calls > 1:
-            probe.feeds.skip(track)
-        groups = update.optimizer.param_groups
-        fields: dict[str, Any] = {"step_s": step_s, "time_s": now_s}
-        fields["loss_scale"] = probe.scaling.scale
-        self._read_settings(groups, fields)
+            self._probe.feeds.skip(update.track)
+        fields = self.count_step(update.track, update.optimizer)
         done = functools.partial(self._report, call, update, fields)
         snapshot.measure(_pick(update.tensors, call.measured), done)
-        if probe.settings.await_verdicts:
-            self._keep_change(track, _pick(update.params, call.measured), snapshot)
+        self.keep_change(update.track, _pick(update.params, call.measured), snapshot)
 
-    def _keep_change(self, track: Track, params: list[Param], snapshot: Snapshot) -> None:
-        self._changes[track.id] = (params, snapshot)
-        if len(self._changes) > MAX_KEPT_CHANGES:
-            del self._changes[next(iter(self._changes))]
+    def take_over(self, update: Update) -> None:
+        """From a cruise, whose step has left a weight too large for a quick norm, or not finite."""
+
+        def arrived(norms: Any) -> None:
+            update.weight_norms = norms
+            self._probe.notify("update_measured", update)
+
+        measure_norms(self._probe.readback, update.tensors, arrived)
+
+    def keep_change(self, track: Track, params: list[Param], snapshot: Snapshot) -> None:
+        if self._probe.settings.await_verdicts:  # or else nobody can ask
+            self._changes[track.id] = (params, snapshot)
+            if len(self._changes) > MAX_KEPT_CHANGES:
+                del self._changes[next(iter(self._changes))]
 
     def _read_settings(self, groups: list[dict[str, Any]], fields: dict[str, Any]) -> None:
         for name, key in (("lrs", "lr"), ("weight_decays", "weight_decay")):

@@ -29,6 +29,7 @@ class Track:
     signature: list[Any] | None = None  # what `params` was made from
     steps: int = 0
     last_step_at: float | None = None
+    step_s: float | None = None
     reached: bool = False  # by any backward
     bypassed: bool = False  # its weights move though it is never seen to step
     announced: bool = False

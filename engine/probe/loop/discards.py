@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ...records.evidence import DiscardedGradient
-from ..checks import BackwardPass, Check, Update
+from ..checks import BackwardPass, Check, Stretch, Update
 from ..feeds import Feed
 from ..frames import user_place
 from ..measure import Norms, measure_norms
@@ -28,6 +28,8 @@ class Discards(Check):
             self.probe.patches.observe(owner, "zero_grad", self._before_zero_grad)
 
     def _before_zero_grad(self, *_: Any, **__: Any) -> None:
+        if self.probe.cruise and self.probe.cruise.pending:
+            self.probe.end_cruise()
         feed = self.probe.feeds.latest
         if feed and feed.waiting and not feed.fed:
             feed.notes.setdefault("cleared_at", user_place())
@@ -94,6 +96,9 @@ class Discards(Check):
 
     def update_measured(self, update: Update) -> None:
         update.track.notes[self] = (update.active_params, update.weight_norms)
+
+    def cruised(self, stretch: Stretch) -> None:
+        stretch.track.notes[self] = (stretch.params, stretch.weight_norms)
 
     def _emit(self, track: Track, lost: list[Feed], used: list[Feed] | None) -> None:
         first = lost[0]

@@ -91,6 +91,7 @@ class EvalMode(Check):
             spell.last_forward = (self._entered_at, sequence_nr())
             spell.first_forward = spell.first_forward or spell.last_forward
             self._pending[id(module)] = spell
+            self.probe.end_cruise()
 
     def before_backward(self, backward: BackwardPass) -> None:
         if not self._pending or backward.feed is None:

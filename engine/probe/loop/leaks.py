@@ -44,6 +44,7 @@ class GraphLeaks(Check):
         self._limit = LIVE_STEPS
         self._first_new = 0  # the sequence number at the last backward
         self._marked_step = -1
+        self._live_at_rest = 0
 
     def before_backward(self, backward: BackwardPass) -> None:
         first_new, self._first_new = self._first_new, sequence_nr()
@@ -57,6 +58,11 @@ class GraphLeaks(Check):
             if first_new <= node._sequence_nr() <= self._first_new:
                 node.metadata[_KEY] = _Token(self._live, backward.step)
                 break
+
+    def can_rest(self) -> bool:
+        """A graph that has outlived a whole stretch of rest may be the first of many."""
+        grew, self._live_at_rest = len(self._live) > self._live_at_rest, len(self._live)
+        return not grew
 
     def _confirm(self, backward: BackwardPass) -> None:
         gc.collect()  # a graph in a reference cycle is garbage, not a leak

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from ...records.base import Place
 from ...records.evidence import ReusedGradient
 from ..catalog import Param
-from ..checks import BackwardPass, Check, Update
+from ..checks import BackwardPass, Check, Stretch, Update
 from ..feeds import Feed
 from ..measure import Norms
 from ..tracks import Track
@@ -125,6 +125,12 @@ class GradientReuse(Check):
                 [-1 if grad is None else grad._version for grad in grads],
                 update.grad_norms,
             )
+
+    def cruised(self, stretch: Stretch) -> None:
+        stretch.track.notes.pop(self, None)
+        if len(stretch.grad_ids) == len(stretch.params):  # or else the step itself cleared them
+            left = (stretch.grad_ids, stretch.versions, stretch.grad_norms)
+            stretch.track.notes[self] = _Applied(stretch.params, *left)
 
 
 def _mark(grad: Any) -> tuple[int, int]:

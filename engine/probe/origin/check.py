@@ -192,6 +192,11 @@ class NonFiniteCheck(Check):
         if (self.probe.scaling.scale or 1.0) < 1:  # the rule may be about to report a collapse
             self.probe.alarm()
 
+    def can_rest(self) -> bool:
+        reporter = self._reporter
+        is_alert = reporter.window or reporter.ongoing or reporter.tainted
+        return not is_alert and self._close_watches <= 0
+
     def script_ending(self, traceback: TracebackType | None) -> None:
         reporter = self._reporter
         if reporter.window:

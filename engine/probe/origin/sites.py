@@ -137,6 +137,10 @@ class Sites(Check):
         if (self._learning or self._forced) and not in_backward():
             self.resume()
 
+    def can_rest(self) -> bool:
+        layout = self.thread.layout
+        return not (self._learning or self._forced or not layout or layout.hooked)
+
     def script_ending(self, traceback: object) -> None:
         self.thread.lines.stop()
 

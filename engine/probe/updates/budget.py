@@ -16,6 +16,7 @@ INCOME_A_STEP = 0.1
 INCOME_A_TENSOR = 1 / 32
 INCOME_AN_ELEMENT = 1 / 250_000
 MAX_PAYING_ELEMENTS = 3_500_000  # samples of larger tensors miss the cache, and cost more
+RESTING_SHARE = 0.5
 MAX_INCOME = 32.0  # 2 to 4 ms
 
 RUN_ALLOWANCE = 3_000.0  # about 0.2 s: a small model is checked in full for its first 150 steps
@@ -40,7 +41,7 @@ class Budget:
         self._credit = TRACK_ALLOWANCE
         self._active: Sequence[int] = ()
         self._last_checked: dict[int, int] = {}
-        self._margin = 0.0
+        self._margin = self._income = 0.0
         self._paying = False  # the latest check came out of the credit
 
     def choose(self, active: Sequence[int], elements: int, regrouped: bool) -> Sequence[int]:
@@ -49,7 +50,7 @@ class Budget:
         self._paying = False
         income = INCOME_A_STEP + INCOME_A_TENSOR * len(active)
         income = min(income + INCOME_AN_ELEMENT * min(elements, MAX_PAYING_ELEMENTS), MAX_INCOME)
-        self._credit += income
+        self._credit, self._income = self._credit + income, income
         if regrouped:
             self._last_checked = {}
         chosen: Sequence[int] = range(len(active))
@@ -68,6 +69,10 @@ class Budget:
             return ()
         self._last_checked.update((active[index], self.steps) for index in chosen)
         return chosen
+
+    def rest(self, steps: int) -> None:
+        """Steps that went by unseen earn a share: the loop is so quick that a check tells."""
+        self._credit += steps * self._income * RESTING_SHARE
 
     def charge_batches(self, batches: int) -> None:
         if self._paying:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from ...oracles.examiner import Examiner
 from ...oracles.matching import Unmatched, match_optimizer
 from ...records.updates import GroupCheck, UpdateChecked
-from ..checks import Check, Update
+from ..checks import Check, Stretch, Update
 from ..frames import is_user_file
 from ..readback import Values
 from .audit import Audit, Moment
@@ -151,6 +151,13 @@ class UpdateCheck(Check):
             for group in range(len(moment.group_names))
         ]
         self.probe.emit(UpdateChecked(step=moment.step, track=moment.track, groups=groups))
+
+    def cruised(self, stretch: Stretch) -> None:
+        for watch in stretch.track.notes.get(self, {}).values():
+            if not watch.refused:
+                watch.updates += stretch.steps * len(stretch.params)
+                self._updates += stretch.steps * len(stretch.params)
+                watch.budget.rest(stretch.steps)
 
     def finish(self) -> None:
         checked, updates = self._checked_updates, self._updates

@@ -1,0 +1,99 @@
+"""The short path gives the records and findings of the full one."""
+
+import pytest
+import torch
+from msgspec.structs import replace
+from torch import nn
+
+from engine.probe import cruise
+from engine.probe.registry import CHECKS
+from engine.records.commands import Go
+from engine.records.run import Paused
+from tests.support.models import mlp, validate
+from tests.support.watching import watching
+
+FULL_ONLY = tuple(check for check in CHECKS if check is not cruise.CruiseControl)
+FAULT_STEP = 103
+
+
+@pytest.fixture(autouse=True)
+def _cruise_early(monkeypatch):
+    monkeypatch.setattr(cruise, "FIRST_STEP", 40)
+    monkeypatch.setattr(cruise, "MAX_STEP_S", 60)
+    monkeypatch.setattr("engine.probe.origin.sites.FIRST_EVENTS", 0)
+
+
+def train(run, fault):
+    torch.manual_seed(0)
+    model = mlp(4, 1, nn.Dropout(0.1))
+    optimizer, kept, cruising = torch.optim.Adam(model.parameters()), [], []
+    for step in range(160):
+        now, since = (fault, fault) if step == FAULT_STEP else (None, fault * (step > FAULT_STEP))
+        cruising.append(run.probe.cruise is not None)
+        x = torch.randn(8, 4) * (torch.nan if now == "bad data" else 1)
+        if now != "not cleared":
+            optimizer.zero_grad()
+        if now == "left in eval mode":
+            validate(model)
+        for microbatch in range(2 if since in ("accumulates", "discards") else 1):
+            if microbatch and since == "discards":
+                optimizer.zero_grad()
+            output = model(x)
+            if now == "bad gradient":
+                output.register_hook(lambda grad: grad * torch.inf)
+            loss = nn.functional.mse_loss(output, x[:, :1])
+            loss.backward()
+        kept += [loss] * (since == "leaks")
+        nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        if now == "edited gradient":
+            model[0].bias.grad[0] = torch.nan
+        if now == "bad weight":
+            optimizer.param_groups[0]["lr"] = float("inf")
+        optimizer.step()
+        if now == "stepped twice":
+            optimizer.step()
+    return cruising
+
+
+FAULTS = {
+    "": [],
+    "accumulates": [],
+    "bad data": ["non-finite"],
+    "bad gradient": ["non-finite"],
+    "edited gradient": ["non-finite"],
+    "bad weight": ["non-finite"],
+    "not cleared": ["stale-gradient"],
+    "stepped twice": ["stale-gradient"],
+    "discards": ["lost-gradient"],
+    "left in eval mode": ["eval-mode"],
+    "leaks": ["graph-leak"],
+}
+
+
+def comparable(run):
+    steps = [replace(step, time_s=0, step_s=0) for step in run.steps]
+    return repr([*steps, *(replace(backward, time_s=0) for backward in run.backwards)])
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_in_the_middle_of_a_cruise(fault):
+    with watching(checks=FULL_ONLY) as full:
+        train(full, fault)
+    with watching() as quick:
+        cruising = train(quick, fault)
+    assert all(cruising[FAULT_STEP - 1 : FAULT_STEP + 1])
+    assert comparable(quick) == comparable(full)
+    assert quick.rules == full.rules == FAULTS[fault]
+    for seen, expected in zip(quick.findings, full.findings, strict=True):
+        assert (seen.message, seen.line) == (expected.message, expected.line)
+        assert 0 <= seen.step - expected.step <= 2 * max(cruise.STRETCHES) * (fault == "leaks")
+
+
+def test_stepping_and_limits_hold_during_a_cruise():
+    targets = iter([Go(backward_calls=FAULT_STEP + 2), Go()])
+    options = {"go": Go(step=FAULT_STEP), "on_pause": lambda _: [next(targets)], "max_steps": 107}
+    with pytest.raises(SystemExit), watching(**options) as run:
+        train(run, "")
+    pauses = [(pause.step, pause.point) for pause in run.of(Paused)]
+    assert pauses == [(FAULT_STEP, "step"), (FAULT_STEP + 1, "backward")]
+    assert (len(run.backwards), len(run.steps)) == (107, 107)

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from .measure import readable
+from .old_saved import raw_saved
 from .origin.nodes import checkpoint_inputs, checkpoint_of, saved_names
 
 _ACCUMULATE = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
@@ -64,7 +65,7 @@ def _count_plain(node: Any, slots: tuple[str, ...], storages: dict[int, int]) ->
     """The usual case, kept short since it runs for most nodes of every step. False if it is not."""
     try:
         for slot in slots:
-            tensor = getattr(node, slot).data
+            tensor = raw_saved(node, slot).data
             if tensor is not None:
                 if type(tensor) not in _PLAIN or tensor.is_meta or tensor.is_nested:
                     return False
@@ -92,7 +93,7 @@ def saved_tensors(node: Any, blind_spots: set[str]) -> Iterator[tuple[str | None
         yield from _named(None, list(vars(node).values()), blind_spots)  # `ctx.mask = mask`
     for slot in slots:
         try:
-            entries = getattr(node, slot)
+            entries = raw_saved(node, slot)
         except RuntimeError:  # freed by an earlier backward: the pass itself will say so
             continue
         for entry in entries if type(entries) is tuple else (entries,):

@@ -12,6 +12,7 @@ from .loop.leaks import GraphLeaks
 from .loop.reuse import GradientReuse
 from .loop.schedule_free import ScheduleFreeMode
 from .loop.unoptimized import ManualUpdates
+from .old_saved import HookSpans
 from .origin.check import NonFiniteCheck
 from .origin.sites import Sites
 from .redirect import DeviceRedirect
@@ -22,6 +23,7 @@ from .updates.masters import MasterCheck
 
 CHECKS: tuple[type[Check], ...] = (
     DeviceRedirect,
+    HookSpans,
     Sites,
     NonFiniteCheck,
     SavedTensorCheck,

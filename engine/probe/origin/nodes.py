@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..old_saved import raw_saved
 from .ops import SINGULAR, op_of_node
 
 Node = Any
@@ -141,10 +142,10 @@ def saved_tensors(node: Node) -> dict[str, Any]:
     found = {}
     for name in saved_names(node.__class__)[0]:
         try:
-            raw = getattr(node, _RAW + name)
+            raw = raw_saved(node, _RAW + name)
         except RuntimeError:  # a list that an earlier pass has freed
             continue
-        value = [_held(item) for item in raw] if isinstance(raw, tuple) else _held(raw)
+        value = [_held(item) for item in raw] if type(raw) is tuple else _held(raw)
         if value is not None:
             found[name] = value
     return found

@@ -20,6 +20,7 @@ check: .venv/.dev
 bench: .venv/.dev
 	$(BIN)/python -m tests.benchmarks.overhead
 	$(BIN)/python -m tests.benchmarks.update_checks
+	$(BIN)/python -m tests.benchmarks.origins
 	$(BIN)/python -m tests.benchmarks.runner
 	$(BIN)/python -m tests.benchmarks.dashboard
 	$(BIN)/python -m tests.benchmarks.recordings

@@ -24,7 +24,7 @@ def _watching() -> session.Probe | None:
 
 
 def device() -> torch.device:
-    return chosen_device(session.current and session.current.settings.device)
+    return chosen_device(session.current.settings.device if session.current else None)
 
 
 def watch(model: torch.nn.Module, name: str) -> None:

@@ -36,7 +36,7 @@ class Backwards:
         self._open: dict[int, BackwardPass] = {}  # by thread
 
     def install(self) -> None:
-        run = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
+        run = torch.autograd._engine_run_backward
 
         @functools.wraps(run)
         @transparent

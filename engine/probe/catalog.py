@@ -58,8 +58,11 @@ class Param:
                     return tensor
         return self.module_tensor()
 
+    def module(self) -> nn.Module | None:
+        return self.owner() if self.owner else None
+
     def module_tensor(self) -> Tensor | None:
-        module = self.owner and self.owner()
+        module = self.module()
         if module is None:
             return None
         registered: Any = module._parameters
@@ -137,7 +140,7 @@ class Catalog:
                     stand_ins = (id(stand_in) for stand_in, *_ in fsdp_pairs(unit))
                     self._stand_ins.update(dict.fromkeys(stand_ins, weakref.ref(unit)))
         known = self._stand_ins.get(id(leaf))
-        return known and known()
+        return known() if known else None
 
     def announce(self, params: Sequence[Param], tensors: Sequence[Tensor]) -> None:
         """Send the definitions that are new, or that a move or a cast has changed."""
@@ -223,7 +226,7 @@ class Catalog:
             self._params = {
                 key: param
                 for key, param in self._params.items()
-                if param.tracks or (param.owner and param.owner() is not None)
+                if param.tracks or param.module() is not None
             }
             self._modules = {
                 k: known for k, known in self._modules.items() if known[0]() is not None

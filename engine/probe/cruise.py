@@ -98,7 +98,7 @@ class Cruise:
         self._reached_ids = [param.id for param in self._reached]
         self._held_ids = [param.id for param in update.params]
         self._tensor_ids = list(map(id, update.tensors))
-        self._place = update.settlement and update.settlement.used[0].place
+        self._place = update.settlement.used[0].place if update.settlement else None
         self._version = self._probe.tracks.version
         self._stretch = Stretch(update.track, update.params)
         self._left: list[Tensor] = []  # the gradients, as the backward left them
@@ -155,7 +155,7 @@ class Cruise:
         probe.link.send(record)
 
     def begin_update(self, optimizer: Any) -> bool:
-        if not self.pending or not self._left or optimizer is not self._track.optimizer():
+        if not self.pending or not self._left or id(optimizer) != id(self._track.optimizer()):
             return False
         tensors = tensors_of(optimizer.param_groups)
         grads = list(map(_grad_of, tensors))

@@ -110,7 +110,8 @@ class Feeds:
         del update.track.notes[self]
         norms = zip(update.active, update.grad_norms, strict=True)
         given = {update.params[index].id for index, norm in norms if norm != 0}
-        used, dropped = [], account.dropped
+        used: list[Feed] = []
+        dropped = account.dropped
         for feed in account.pending:
             feed.waiting -= 1
             cleared = feed.params and given.isdisjoint(feed.params)

@@ -3,8 +3,10 @@
 import ctypes
 import functools
 import os
+import signal
 import sys
 import sysconfig
+import traceback
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any
@@ -91,9 +93,20 @@ def variables(frame: FrameType) -> dict[str, Any]:
     return copy
 
 
+def is_from_signal_handler(error: BaseException) -> bool:
+    """Python runs a script's handler wherever it happens to be, and so in our code too."""
+    handlers = (signal.getsignal(number) for number in signal.valid_signals())
+    functions = (getattr(handler, "func", handler) for handler in handlers if callable(handler))
+    codes = {
+        getattr(f, "__code__", None) or getattr(type(f).__call__, "__code__", None)
+        for f in functions
+    }
+    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
 def hide_our_frames(error: BaseException) -> None:
     """Call in a wrapper's `except` block, before a bare `raise`."""
-    traceback = error.__traceback__
-    while traceback and traceback.tb_frame.f_code.co_filename.startswith(_OURS):
-        traceback = traceback.tb_next
-    error.__traceback__ = traceback
+    entry = error.__traceback__
+    while entry and entry.tb_frame.f_code.co_filename.startswith(_OURS):
+        entry = entry.tb_next
+    error.__traceback__ = entry

@@ -39,7 +39,7 @@ class Graph:
 def walk(roots: Sequence[Any]) -> Graph:
     """`roots` are tensors or gradient edges."""
     starts = [root.grad_fn if isinstance(root, Tensor) else root.node for root in roots]
-    nodes = list(dict.fromkeys(node for node in starts if node is not None))
+    nodes: list[Any] = list(dict.fromkeys(node for node in starts if node is not None))
     graph = Graph(roots, nodes, [r for r in roots if isinstance(r, Tensor) and r.grad_fn is None])
     seen: set[Any] = {None, *nodes}
     storages: dict[int, int] = {}
@@ -81,7 +81,7 @@ def saved_tensors(node: Any, blind_spots: set[str]) -> Iterator[tuple[str | None
 
     `_raw_saved_*` gives what was packed. `_saved_*` would unpack it, and so re-run a checkpoint.
     """
-    kind = type(node)
+    kind: Any = type(node)
     if kind.__name__ in _BLIND_SPOTS:
         blind_spots.add(_BLIND_SPOTS[kind.__name__])
         return

@@ -1,6 +1,5 @@
 """The private torch APIs on which the probe's core rests."""
 
-import functools
 import gc
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -23,7 +22,9 @@ NEEDED = {
 
 def missing() -> dict[str, str]:
     def exists(path: str) -> bool:
-        found = functools.reduce(lambda at, name: getattr(at, name, None), path.split("."), torch)
+        found: Any = torch
+        for name in path.split("."):
+            found = getattr(found, name, None)
         return found is not None
 
     return {path: unseen for path, unseen in NEEDED.items() if not exists(path)}

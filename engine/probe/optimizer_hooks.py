@@ -45,7 +45,7 @@ def install(probe: Probe) -> None:
         classes += kind.__subclasses__()
         step = vars(kind).get("step")
         if getattr(step, "hooked", False) and not getattr(step, _MARK, False):
-            kind.step = profile_hook_step(step.__wrapped__)  # type: ignore[union-attr]
+            kind.step = profile_hook_step(step.__wrapped__)
             kind.step.hooked = True
     for package in _WRAPPERS:
         after_import(package, functools.partial(_watch_wrappers, package))

@@ -49,7 +49,7 @@ def pack(tensors: Sequence[Any]) -> tuple[Plan, Tensor] | None:
         plan = _plan(tuple(map(Tensor.numel, tensors)))
     else:
         plan = _plan(tuple(t.numel() if type(t) in _PACKABLE else 0 for t in tensors))
-    small = [tensors[index] for index in plan.packed] if plan.others else tensors
+    small: Any = [tensors[index] for index in plan.packed] if plan.others else tensors
     if len(small) < 2 or not small[0].is_cpu:  # one alone would come back as a view
         return None
     try:
@@ -75,7 +75,8 @@ def packed_norms(plan: Plan, flat: Tensor) -> list[Any]:
 
 @functools.lru_cache(maxsize=4096)
 def _floats_at(address: int, count: int) -> NDArray[np.float32]:
-    return np.frombuffer((ctypes.c_float * count).from_address(address), dtype=np.float32)
+    memory: Any = (ctypes.c_float * count).from_address(address)
+    return np.frombuffer(memory, dtype=np.float32)
 
 
 def in_place(tensors: Sequence[Any]) -> list[NDArray[np.float32]] | None:

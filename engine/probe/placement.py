@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 
 from .internals import local_shard
 
@@ -29,7 +29,7 @@ def shard_and_replica_ranks(tensor: Any) -> tuple[list[int], list[int]]:
     return along(sharded), along(replicated)
 
 
-def ddp_replicas(module: nn.Module) -> tuple[list[int], list[Tensor]]:
+def ddp_replicas(module: nn.Module) -> tuple[list[int], list[nn.Parameter]]:
     """For a DDP wrapper: its ranks, and the parameters that it promises to keep equal on them."""
     if not isinstance(module, nn.parallel.DistributedDataParallel):
         return [], []

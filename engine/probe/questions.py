@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
 from torch import Tensor
 
 from ..records.commands import Evaluate, Inspect
@@ -40,12 +41,10 @@ class Questions:
         return Inspection(request=command.request, param=command.param, views=views, error=error)
 
     def _views(self, param_id: int) -> list[TensorView]:
-        from msgspec.structs import replace
-
         from .inspection import view_tensor
 
         param = self._probe.catalog.by_id(param_id)
-        weight = param and param.tensor()
+        weight = param.tensor() if param else None
         if param is None or weight is None:
             return []
         change, estimated = self._probe.updates.last_change(param)

@@ -14,7 +14,7 @@ from .devices import chosen_device
 from .frames import hide_our_frames
 
 _Tensor = torch.Tensor
-_MOVES = (_Tensor.to, torch._C._nn._parse_to)  # type: ignore[attr-defined]
+_MOVES = (_Tensor.to, torch._C._nn._parse_to)
 _FIRST_DESERIALIZER = 1  # torch's own for the CPU has priority 10, and that for CUDA 20
 
 
@@ -147,9 +147,9 @@ class DeviceRedirect(Check):
         target, patches = self._target, self.probe.patches
         wait = torch.mps.synchronize if target.type == "mps" else lambda: None
         stand_ins: dict[str, Callable[..., Any]] = {
-            "synchronize": lambda device=None: wait(),
+            "synchronize": lambda *_, **__: wait(),
             "set_device": lambda device: None,
-            "reset_peak_memory_stats": lambda device=None: None,
+            "reset_peak_memory_stats": lambda *_, **__: None,
         }
         if not torch.cuda.is_available():  # or else torch itself needs the real ones
             stand_ins["current_device"] = lambda: 0

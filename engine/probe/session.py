@@ -24,6 +24,7 @@ from .checks import Check
 from .clock import Clock
 from .cruise import Cruise
 from .feeds import Feeds
+from .frames import is_from_signal_handler
 from .gradients import Gradients
 from .link import Link
 from .modules import ModuleCalls
@@ -146,6 +147,8 @@ class Probe:
             self._listeners[hook] = [(check, getattr(check, hook)) for check in own]
 
     def _failed(self, owner: Check | None, error: Exception) -> None:
+        if is_from_signal_handler(error):
+            raise error
         where = extract_tb(error.__traceback__)[-1]
         line = f"{os.path.basename(where.filename)}:{where.lineno}"
         cause = f"{type(error).__name__}: {str(error)[:200]}, in {line}"

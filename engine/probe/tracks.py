@@ -132,9 +132,9 @@ class Tracks:
     def _link_masters(self, track: Track, loose: dict[Param, Tensor], reached: set[Param]) -> None:
         """A master is a wider or offloaded copy, with equal values, that no graph reaches."""
         by_shape: dict[Any, list[Param]] = {}
-        for param, tensor in loose.items():
-            if not param.tracks and not (param.master and param.master.tracks):
-                by_shape.setdefault(tensor.shape, []).append(param)
+        for each, tensor in loose.items():
+            if not each.tracks and not (each.master and each.master.tracks):
+                by_shape.setdefault(tensor.shape, []).append(each)
         tensors = track.tensors()
         for master, wide in zip(track.params, tensors, strict=True):
             if master in reached or master.master_of:

@@ -35,15 +35,15 @@ class Ledger:
         self.news: list[Record] = []
         self.by_id: list[Finding] = []
         self._ignores = ignores
-        self._ids: dict[str, dict[Hashable, int]] = {}
+        self._ids: dict[str, dict[tuple[Hashable, str | None], int]] = {}
         self._announced_counts: list[int] = []
 
-    def add(self, key: Hashable, finding: Finding) -> None:
+    def add(self, cause: Hashable, finding: Finding) -> None:
         kept = self._without_ignored(finding)
         if kept is None:
             return
         ids = self._ids.setdefault(kept.rule, {})
-        key = (key, kept.test)
+        key = (cause, kept.test)
         if key not in ids and len(ids) >= MAX_FINDINGS_A_RULE:
             key = next(reversed(ids))
             if kept.severity == "error":

@@ -81,7 +81,7 @@ Follow the parameter's path to the loss. If it is meant to stay fixed, set `requ
             state.since[params[0]][1],
             f"{self.names.optimizer(step.track)} holds {self.listed(params)}, "
             "which no gradient reaches.",
-            place=track and track.place,
+            place=track.place if track else None,
             params=params,
             evidence=[f"no backward reached them in {IDLE_STEPS} steps{ever}"],
             remedy="Look for detach(), no_grad() or a reentrant checkpoint between them and the "

@@ -87,7 +87,7 @@ Call the wrapper, and do the same to the gradients and the optimizer on every ra
             "replicas",
             min(a.record.step, b.record.step),
             f"Ranks {rank_a} and {rank_b} hold different values of {name}{more}.",
-            place=track and track.place,
+            place=track.place if track else None,
             params=[a.ids[name] for name in differing if name in a.ids],
             subjects=list(differing)[:MAX_SUBJECTS],
             rank=rank_a,

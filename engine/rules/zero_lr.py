@@ -60,7 +60,7 @@ Derive the schedule's length from `len(loader)`, and step it as often as that le
                 name,
                 schedule.first_zero_step,
                 f"From step {schedule.first_zero_step}, {optimizer}'s learning rate is {effect}.",
-                place=track and track.place,
+                place=track.place if track else None,
                 subjects=[optimizer],
                 evidence=[f"lr is {top:g} or less in every group, on {schedule.zero_steps} steps"],
                 remedy="Make the schedule as long as the run."

@@ -48,5 +48,5 @@ class IdleParameters(Check):
             )
 
     def _was_called(self, param: Param) -> bool:
-        owner = id(param.owner and param.owner())
+        owner = id(param.module())
         return owner in self._called or owner in self.probe.modules.called

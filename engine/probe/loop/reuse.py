@@ -111,7 +111,7 @@ class GradientReuse(Check):
                 track=update.track.id,
                 params=params,
                 cause=cause,
-                other_track=other and other.id,
+                other_track=other.id if other else None,
                 place=place,
             )
         )

@@ -50,7 +50,7 @@ class ManualUpdates(Check):
             self._measure(before, params, weights)
 
     def _measure(self, before: _Before, params: tuple[Param, ...], weights: list[Any]) -> None:
-        owners = ((param, param.owner and param.owner()) for param in params)
+        owners = ((param, param.module()) for param in params)
         evaluating = [p.id for p, owner in owners if owner is not None and not owner.training]
 
         def arrived(deltas: list[float], norms: list[float]) -> None:

@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 import torch
 
@@ -126,6 +128,22 @@ def test_a_core_that_keeps_failing_gives_up_and_changes_nothing(monkeypatch):
     run, weight = trained()
     assert torch.equal(weight, expected)
     assert [text for text in run.unchecked if text.startswith("everything from step")]
+
+
+def test_an_error_from_the_scripts_signal_handler_is_the_scripts():
+    def out_of_time(*_):
+        raise TimeoutError
+
+    hook = {
+        "name": "interrupted",
+        "before_backward": lambda *_: signal.raise_signal(signal.SIGUSR1),
+    }
+    earlier = signal.signal(signal.SIGUSR1, out_of_time)
+    try:
+        with watching(checks=(type("Interrupted", (Check,), hook),)), pytest.raises(TimeoutError):
+            train(mlp())
+    finally:
+        signal.signal(signal.SIGUSR1, earlier)
 
 
 def test_a_missing_private_api_is_listed(monkeypatch):

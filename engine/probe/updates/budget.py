@@ -12,11 +12,11 @@ CHECK_COST = 12.0  # of a check's fixed part, mostly the oracle
 BATCH_COST = 8.0  # of each further call of the oracle, for another group or step count
 
 # What a step earns. Many or large tensors make a step slow, so it can afford more.
-INCOME_A_STEP = 0.1
+INCOME_A_STEP = 0.4
 INCOME_A_TENSOR = 1 / 32
 INCOME_AN_ELEMENT = 1 / 250_000
 MAX_PAYING_ELEMENTS = 3_500_000  # samples of larger tensors miss the cache, and cost more
-RESTING_SHARE = 0.5
+RESTING_SHARE = 0.2
 MAX_INCOME = 32.0  # 2 to 4 ms
 
 RUN_ALLOWANCE = 3_000.0  # about 0.2 s: a small model is checked in full for its first 150 steps

@@ -4,8 +4,11 @@ from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
+from engine.probe import old_saved
 from engine.records.autograd import SavedTensors
 from tests.support.watching import watching
+
+sees_under_hooks = pytest.mark.skipif(old_saved.IS_NEEDED, reason="this torch hides them")
 
 
 def listing(loss_of):
@@ -61,7 +64,7 @@ def test_frozen_weights_and_their_autocast_copies_are_weights():
     assert rows(listing(lambda: model(torch.ones(10, 4)).sum()))[-1][-1]
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("reentrant", [pytest.param(False, marks=sees_under_hooks), True])
 def test_a_checkpoint_keeps_its_input_alone(reentrant):
     model, x, calls = mlp(), torch.ones(10, 4, requires_grad=True), []
     model.register_forward_pre_hook(lambda *_: calls.append(1))
@@ -91,6 +94,7 @@ def test_a_custom_function_is_charged_for_what_it_puts_on_its_context():
     ]
 
 
+@sees_under_hooks
 @pytest.mark.parametrize(
     ("pack", "unpack", "size"),
     [(torch.Tensor.half, torch.Tensor.float, 200), (torch.Tensor.tolist, torch.tensor, None)],
@@ -119,3 +123,16 @@ def test_it_is_sent_again_only_when_it_changes():
         for size in (10, 10, 10, 20, 20):
             model(torch.ones(size, 4)).sum().backward()
     assert [record.step for record in run.of(SavedTensors)] == [0, 3]
+
+
+def test_the_way_in_for_old_releases_unpacks_nothing_under_hooks(monkeypatch):
+    monkeypatch.setattr(old_saved, "IS_NEEDED", True)
+    x, unpacked = torch.ones(3, requires_grad=True), []
+    with watching() as run:
+        with saved_tensors_hooks(torch.Tensor.half, unpacked.append):
+            hooked = x.sin()
+        plain = x.cos()
+        seen = [old_saved._unpacked(y.grad_fn, "_raw_saved_self").data for y in (hooked, plain)]
+        run.probe.connect()
+    assert (seen[0] is old_saved.HIDDEN, seen[1] is x, unpacked) == (True, True, [])
+    assert "hides them" in run.unchecked[0]

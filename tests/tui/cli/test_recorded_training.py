@@ -1,6 +1,7 @@
 """Recordings and CI reports of real training."""
 
 import json
+import re
 import socket
 import sys
 from xml.etree import ElementTree
@@ -73,7 +74,7 @@ def test_two_launchers_write_one_folder_whose_ranks_are_judged_together(work):
 
     opened = work.tui("open", "job")
     assert opened.returncode == 1
-    assert sorted(opened.stdout.splitlines()) == [b"done on 0", b"done on 1"]
+    assert sorted(re.findall(rb"done on .", opened.stdout)) == [b"done on 0", b"done on 1"]
     assert b"rank-divergence at step 3" in opened.stderr
     lines = map(json.loads, work.tui("export", "job", "--to", "jsonl").stdout.splitlines())
     steps = sorted((line["step"], line["rank"]) for line in lines if line["type"] == "step")

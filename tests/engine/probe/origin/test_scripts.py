@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+from engine.probe import old_saved
 from engine.probe.origin import sites
 from tests.support.origins import FOLDER, SCRIPTS, non_finite, origin_of, run
 from tests.support.watching import CASES, CORPUS
@@ -30,7 +31,7 @@ def only_finding(script, **options):
 @each_script
 def test_the_first_run_is_right_or_says_that_it_does_not_know(script):
     origin, finding = origin_of(script), only_finding(script)
-    if origin.needs_trace:
+    if origin.needs_trace or (old_saved.IS_NEEDED and script.stem == "checkpoint_forward"):
         assert (finding.certainty, finding.step) == ("unknown", origin.step)
         assert f"tui run train.py --seed 1 --trace-step {origin.step}" in finding.remedy
     else:

@@ -71,19 +71,19 @@ def unobserved(function: Callable[..., Any], *args: Any) -> Any:
     The collector waits too: it would age a graph's thousands of short-lived objects, and so bring
     on full collections.
     """
-    grad_was_enabled, was_collecting = _C.is_grad_enabled(), gc.isenabled()
-    _C._set_grad_enabled(False)
-    gc.disable()
-    try:
-        with _C.DisableTorchFunction():
+    with _C.DisableTorchFunction():
+        grad_was_enabled, was_collecting = _C.is_grad_enabled(), gc.isenabled()
+        _C._set_grad_enabled(False)
+        gc.disable()
+        try:
             if _C._len_torch_dispatch_stack() or _C._is_any_autocast_enabled():
                 with _C._DisableTorchDispatch(), _C._DisableAutocast():
                     return function(*args)
             return function(*args)
-    finally:
-        _C._set_grad_enabled(grad_was_enabled)
-        if was_collecting:
-            gc.enable()
+        finally:
+            _C._set_grad_enabled(grad_was_enabled)
+            if was_collecting:
+                gc.enable()
 
 
 def loss_scale(scaler: Any) -> torch.Tensor | None:

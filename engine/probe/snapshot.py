@@ -59,8 +59,11 @@ class SmallSnapshot:
         arrays, copies = in_place(weights), self._copies
         if not arrays or list(map(len, arrays)) != list(map(len, copies)):
             return [], []
+        norms = array_norms(arrays)
+        if math.isfinite(sum(norms)):  # then numpy has nothing to warn of
+            return array_norms(list(map(np.subtract, arrays, copies, copies))), norms
         with np.errstate(all="ignore"):
-            return array_norms(list(map(np.subtract, arrays, copies, copies))), array_norms(arrays)
+            return array_norms(list(map(np.subtract, arrays, copies, copies))), norms
 
 
 class _AnySnapshot:

@@ -28,8 +28,9 @@ class Discards(Check):
             self.probe.patches.observe(owner, "zero_grad", self._before_zero_grad)
 
     def _before_zero_grad(self, *_: Any, **__: Any) -> None:
-        if self.probe.cruise and self.probe.cruise.pending:
-            self.probe.end_cruise()
+        if (cruise := self.probe.cruise) and not cruise.pending:
+            return
+        self.probe.end_cruise()
         feed = self.probe.feeds.latest
         if feed and feed.waiting and not feed.fed:
             feed.notes.setdefault("cleared_at", user_place())

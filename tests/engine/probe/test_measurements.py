@@ -238,7 +238,6 @@ def test_the_scripts_own_modes_see_none_of_our_ops():
             train_step(model, optimizer)
         return [name for name in calls if name != "__get__"], flops.get_total_flops()
 
-    counted()  # torch does some things only once
     expected = counted()
     with watching():
         assert counted() == expected

@@ -18,7 +18,7 @@ from .catalog import Param
 from .checks import BackwardPass
 from .frames import hide_our_frames, user_place
 from .graph import walk
-from .internals import in_backward, is_recording, never_compiled, transparent
+from .internals import in_backward, is_recording, never_compiled, transparent, without_collector
 from .measure import Norms, measure_norms, readable, total
 from .tracks import Track
 
@@ -79,12 +79,17 @@ class Backwards:
         if is_recording():
             probe.unchecked("capture", "steps captured in a CUDA graph, and their replays")
             return None
+        return without_collector(self._open_pass, roots, inputs)
+
+    def _open_pass(self, roots: Sequence[Any], inputs: Sequence[Any]) -> BackwardPass | None:
+        probe = self._probe
         backward: BackwardPass | None = probe.guarded(None, self._describe, roots, inputs)
         if backward:
             probe.enter_step(probe.clock.backward_begins_step(backward.params, backward.tracks))
             if not probe.guarded(None, self._begin, backward):
                 return None
             self._open[threading.get_ident()] = backward
+            backward.graph.nodes = backward.graph.nodes[:1]
         return backward
 
     def _describe(self, roots: Sequence[Any], inputs: Sequence[Any]) -> BackwardPass:

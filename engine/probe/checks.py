@@ -25,7 +25,7 @@ class BackwardPass:
     """A top-level backward. Keep no reference to it: it holds the script's tensors."""
 
     roots: list[Any]
-    graph: Graph
+    graph: Graph  # after `before_backward`, only its first node is left
     params: list[Param]  # grows if a nested pass reaches more
     tensors: list[Tensor]  # those that receive the gradients of `params`
     tracks: list[Track]
@@ -65,7 +65,8 @@ class Update:
     settlement: Settlement | None = None  # the backwards that fed an outermost update
     # Known in `update_measured`, for the active ones; empty if the weights cannot be read:
     delta_norms: list[float] = field(default_factory=list)
-    weight_norms: list[float] = field(default_factory=list)  # exact: non-finite if any element is
+    weight_norms: list[float] = field(default_factory=list)
+    estimated: list[Param] = field(default_factory=list)  # these two may come from a sample
 
 
 @dataclass(slots=True, eq=False)

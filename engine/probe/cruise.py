@@ -47,7 +47,7 @@ class CruiseControl(Check):
     def uninstall(self) -> None:
         self.probe.cruise = None
 
-    def backward_measured(self, backward: BackwardPass) -> None:
+    def before_backward(self, backward: BackwardPass) -> None:
         track = backward.tracks[0] if len(backward.tracks) == 1 else None
         route = None
         if track and track.steps >= FIRST_STEP - ROUTINE_STEPS and _is_plain(backward):

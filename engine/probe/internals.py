@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Result = TypeVar("Result")
 _C: Any = torch._C
 
 # What goes unseen without each.
@@ -66,15 +67,10 @@ def is_recording() -> bool:
 
 
 def unobserved(function: Callable[..., Any], *args: Any) -> Any:
-    """Call with no grad and no autocast, and unseen by the script's own modes and subclasses.
-
-    The collector waits too: it would age a graph's thousands of short-lived objects, and so bring
-    on full collections.
-    """
+    """Call with no grad and no autocast, and unseen by the script's own modes and subclasses."""
     with _C.DisableTorchFunction():
-        grad_was_enabled, was_collecting = _C.is_grad_enabled(), gc.isenabled()
+        grad_was_enabled = _C.is_grad_enabled()
         _C._set_grad_enabled(False)
-        gc.disable()
         try:
             if _C._len_torch_dispatch_stack() or _C._is_any_autocast_enabled():
                 with _C._DisableTorchDispatch(), _C._DisableAutocast():
@@ -82,8 +78,17 @@ def unobserved(function: Callable[..., Any], *args: Any) -> Any:
             return function(*args)
         finally:
             _C._set_grad_enabled(grad_was_enabled)
-            if was_collecting:
-                gc.enable()
+
+
+def without_collector(function: Callable[..., Result], *args: Any) -> Result:
+    """It would age a graph's thousands of short-lived objects, and so bring on full collections."""
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return function(*args)
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 def loss_scale(scaler: Any) -> torch.Tensor | None:

@@ -61,10 +61,11 @@ def pack(tensors: Sequence[Any]) -> tuple[Plan, Tensor] | None:
     return (plan, flat.float()) if flat.dtype.is_floating_point else None
 
 
-def packed_norms(plan: Plan, flat: Tensor) -> list[Any]:
-    """Each tensor's norm, and None for the `others`."""
+def packed_norms(plan: Plan, flat: Tensor, scratch: Tensor | None = None) -> list[Any]:
+    """Each tensor's norm, and None for the `others`. It overwrites `scratch`, or else `flat`."""
     with np.errstate(all="ignore"):
-        norms: list[Any] = np.sqrt(np.add.reduceat(np.square(flat.numpy()), plan.starts)).tolist()
+        squares = np.square(flat.numpy(), out=(flat if scratch is None else scratch).numpy())
+        norms: list[Any] = np.sqrt(np.add.reduceat(squares, plan.starts)).tolist()
     if not plan.others:
         return norms
     spread = [None] * len(plan.sizes)

@@ -23,9 +23,12 @@ Done = Callable[[list[float], list[float]], None]
 class Snapshot(Protocol):
     sampled: list[int]  # indices of the weights whose change is estimated
 
-    def measure(self, weights: Sequence[Tensor], done: Done) -> None:
+    def measure(self, weights: Sequence[Tensor], done: Done, thorough: bool = True) -> None:
         """`done` gets the norms of the changes and of the weights, or two empty lists if the
-        weights cannot be read, or were resized or moved. It works only once."""
+        weights cannot be read, or were resized or moved. It works only once.
+
+        Unless `thorough`, the norm of a sampled float32 weight on the CPU is estimated too.
+        """
 
     def change(self, index: int) -> Tensor | None:
         """After `measure`: one weight's change, flattened or sampled."""
@@ -47,7 +50,7 @@ class SmallSnapshot:
     def change(self, index: int) -> Tensor | None:
         return torch.from_numpy(self._copies[index])
 
-    def measure(self, weights: Sequence[Tensor], done: Done) -> None:
+    def measure(self, weights: Sequence[Tensor], done: Done, thorough: bool = True) -> None:
         deltas, norms = self.read(weights)
         if deltas and (math.inf in norms or self._readback.is_waiting):
             measure_norms(self._readback, weights, lambda exact: done(deltas, cast(Any, exact)))
@@ -101,7 +104,7 @@ class _AnySnapshot:
             return -flat[start : start + plan.sizes[index]]
         return -self._copies[self._others.index(index)] if self._copies else None
 
-    def measure(self, weights: Sequence[Tensor], done: Done) -> None:
+    def measure(self, weights: Sequence[Tensor], done: Done, thorough: bool = True) -> None:
         deltas: list[Any] = [None] * len(weights)
         norms: list[Any] = [None] * len(weights)
         others: list[Any] = self._others and [readable(weights[index]) for index in self._others]
@@ -115,7 +118,7 @@ class _AnySnapshot:
             (plan, before), after = self._packed, now[1]
             before.sub_(after)
             norms = packed_norms(plan, after)
-            deltas = packed_norms(plan, before)
+            deltas = packed_norms(plan, before, scratch=after)
         overflowed = []
         if math.inf in norms:
             overflowed = [index for index, norm in enumerate(norms) if norm == math.inf]
@@ -123,18 +126,22 @@ class _AnySnapshot:
             self._readback.then(lambda: done(deltas, norms))
             return
         copies = self._copies or []
+        views = self._views(others)
         if copies:
-            torch._foreach_sub_(copies, self._views(others))
+            torch._foreach_sub_(copies, views)
+        is_quick = [not thorough and w.is_cpu and w.dtype is torch.float32 for w in others]
+        read = [v if quick else w for v, w, quick in zip(views, others, is_quick, strict=True)]
 
         def arrived(values: list[Any]) -> None:
             for at, (index, size) in enumerate(zip(self._others, self._sizes, strict=True)):
-                share = copies[at].numel() / size if size else 1.0
-                deltas[index] = (values[at] or 0.0) / math.sqrt(share)
-            for index, norm in zip(self._others + overflowed, values[len(copies) :], strict=True):
-                norms[index] = norm or 0.0
+                for column, tensors, start in ((deltas, copies, 0), (norms, read, len(copies))):
+                    share = tensors[at].numel() / size if size else 1.0
+                    column[index] = (values[start + at] or 0.0) / math.sqrt(share)
+            for index, norm in zip(overflowed, values[2 * len(copies) :], strict=True):
+                norms[index] = norm
             done(deltas, norms)
 
-        tensors = [*copies, *others, *(weights[index] for index in overflowed)]
+        tensors = [*copies, *read, *(weights[index] for index in overflowed)]
         measure_norms(self._readback, tensors, arrived)
 
     def _fits(self, weights: list[Any]) -> bool:

@@ -25,6 +25,10 @@ if TYPE_CHECKING:
     from .session import Probe
 
 LAYOUT_STEPS = 16  # how often a track's parameters are looked at for a move or a cast
+# On the CPU, a pass over large weights is a twentieth of a step. While the gradients are calm it is
+# made on the first steps and every so many; a bad weight that the sample misses reaches the loss.
+THOROUGH_STEPS = 8
+CALM_GRADIENT_NORM = 1e6
 MAX_KEPT_CHANGES = 8  # tracks whose last update the inspector can show
 
 
@@ -215,7 +219,9 @@ class Updates:
             self._probe.feeds.skip(update.track)
         fields = self.count_step(update.track, update.optimizer)
         done = functools.partial(self._report, call, update, fields)
-        snapshot.measure(_pick(update.tensors, call.measured), done)
+        calm = (total(update.grad_norms) or 0.0) < CALM_GRADIENT_NORM
+        due = update.track_step < THOROUGH_STEPS or update.track_step % THOROUGH_STEPS == 0
+        snapshot.measure(_pick(update.tensors, call.measured), done, thorough=due or not calm)
         self.keep_change(update.track, _pick(update.params, call.measured), snapshot)
 
     def take_over(self, update: Update) -> None:
@@ -261,6 +267,7 @@ class Updates:
             position = {index: at for at, index in enumerate(call.measured)}
             update.delta_norms = [deltas[position[index]] for index in active]
             update.weight_norms = [weights[position[index]] for index in active]
+        update.estimated = [update.params[index] for index in sampled]
         record = Step(
             step=update.step,
             track=update.track.id,
@@ -274,7 +281,7 @@ class Updates:
             grad_norms=update.grad_norms,
             delta_norms=update.delta_norms,
             weight_norms=update.weight_norms,
-            estimated=[update.params[index].id for index in sampled],
+            estimated=[param.id for param in update.estimated],
             **fields,
         )
         probe.emit(record)

@@ -77,7 +77,7 @@ class Step(Record, frozen=True, kw_only=True, tag="step"):
     grad_norms: list[float | None] = []
     delta_norms: list[float] = []
     weight_norms: list[float] = []
-    estimated: list[int] = []  # ids whose delta is scaled up from a sample
+    estimated: list[int] = []  # ids whose delta, and maybe weight norm, come from a sample
 
 
 class ManualUpdate(Record, frozen=True, kw_only=True, tag="manual_update"):

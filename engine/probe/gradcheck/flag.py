@@ -15,6 +15,7 @@ from ..checks import Check
 from ..frames import is_user_file
 from ..internals import is_recording, never_compiled
 from ..origin.values import readable
+from ..patches import observed
 from .explicit import report
 from .isolation import isolated
 from .trial import Result, Trial, is_continuous
@@ -35,6 +36,9 @@ class GradcheckFlag(Check):
         put our frame in tracebacks, and Dynamo knows it by its identity."""
         if not self.probe.settings.gradcheck:
             return
+        if not hasattr(torch.autograd.Function.apply, "__func__"):
+            self._wrap_apply()
+            return
         helpers = torch._functorch.utils
         unwrap = helpers.unwrap_dead_wrappers
         apply_code = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
@@ -51,6 +55,18 @@ class GradcheckFlag(Check):
             return arguments
 
         self.probe.patches.set(helpers, "unwrap_dead_wrappers", unwrap_dead_wrappers)
+
+    def _wrap_apply(self) -> None:
+        """From torch 2.14 on, `apply` is written in C and calls no such helper."""
+        apply = vars(torch.autograd.Function)["apply"]
+
+        def before(kind: Any, *arguments: Any, **keywords: Any) -> None:
+            if torch.is_grad_enabled():
+                self.probe.guarded(self, self._seen, kind, arguments, keywords)
+
+        self.probe.patches.set(
+            torch.autograd.Function, "apply", classmethod(observed(apply, before))
+        )
 
     def _seen(self, kind: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> None:
         codes = _codes(kind)

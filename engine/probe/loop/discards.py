@@ -59,7 +59,8 @@ class Discards(Check):
             before = dict(zip(*track.notes[self], strict=False))
             track.notes[self] = (params, norms)
             pairs = ((before.get(param), norm) for param, norm in zip(params, norms, strict=False))
-            moved = any(a is not None and b is not None and _differ(a, b) for a, b in pairs)
+            known = [(a, b) for a, b in pairs if a is not None and b is not None]
+            moved = any(_differ(a, b) for a, b in known) or (bool(before) and not known)
             for feed in dropped:
                 feed.notes["moved"] = moved
 
@@ -96,7 +97,12 @@ class Discards(Check):
         return bool(ratios) and max(ratios) > (1 + RESCALING) * min(ratios)
 
     def update_measured(self, update: Update) -> None:
-        update.track.notes[self] = (update.active_params, update.weight_norms)
+        norms: Any = update.weight_norms
+        if rough := set(update.estimated):
+            norms = [
+                None if p in rough else n for p, n in zip(update.active_params, norms, strict=False)
+            ]
+        update.track.notes[self] = (update.active_params, norms)
 
     def cruised(self, stretch: Stretch) -> None:
         stretch.track.notes[self] = (stretch.params, stretch.weight_norms)

@@ -79,7 +79,8 @@ class GraphLeaks(Check):
                     place=place,
                 )
             )
-        self._limit *= 2  # each look costs a collection
+        # Each look costs a collection.
+        self._limit += self._limit if len(live) >= LIVE_STEPS else self._limit // 4
 
 
 def _start_of_growth(live: list[int]) -> int:

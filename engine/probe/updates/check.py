@@ -79,7 +79,7 @@ class UpdateCheck(Check):
         chosen = watch.budget.choose(active, watch.elements, regrouped)
         if not chosen:
             return
-        reading = Reading(optimizer, watch.audit.examiner.match, update.grad_scale)
+        reading = Reading(optimizer, watch.audit.examiner.match, update.grad_scale, len(chosen))
         for index in (active[position] for position in chosen):
             group = watch.group_of[index]
             reading.before(optimizer, index, group, update.tensors[index], self._chance)

@@ -14,6 +14,7 @@ from ...oracles.matching import COUNT_NAMES, Match, Unmatched
 from ...oracles.rounding import Array, Precision, Rounded, coarsest
 from ..internals import local_shard
 from .sampling import (
+    SAMPLE_ELEMENTS,
     Gather,
     Rows,
     SparseTickets,
@@ -27,6 +28,8 @@ from .sampling import (
 _SCALAR_STATE = ("step", "eta", "mu", "mu_product")  # a 0-dim weight's moments look just like them
 _SELF_UPDATING = ("k", "weight_sum", "lr_max")  # settings that schedule-free steps advance
 _BORROWED = ("lr", "weight_decay", "momentum", "betas", "eps")
+MAX_ELEMENTS = 24_000  # of all samples together: the oracle needs about 250 bytes for each
+FEWEST_ELEMENTS = 16  # of one parameter
 MAX_OTHER_GROUPS = 16  # each is a few trials of the oracle
 
 
@@ -86,8 +89,12 @@ class Batch:
 class Reading:
     """Call `before` for each chosen parameter and `close_before`, then the same for after."""
 
-    def __init__(self, optimizer: Any, match: Match, grad_scale: float | None) -> None:
+    def __init__(
+        self, optimizer: Any, match: Match, grad_scale: float | None, count: int = 1
+    ) -> None:
+        """`count` is the number of parameters that will be read."""
         self.match = match
+        self._size = max(FEWEST_ELEMENTS, min(SAMPLE_ELEMENTS, MAX_ELEMENTS // count))
         self.rows: list[Row] = []
         self._gather = Gather()
         self._grad_scale = grad_scale
@@ -116,7 +123,9 @@ class Reading:
             return
         if group not in self._settings:
             self._settings[group] = self._read_settings(optimizer, group)
-        selection = Rows(grad, chance) if grad.is_sparse else Stride.over(weight.shape, chance)
+        selection = (
+            Rows(grad, chance) if grad.is_sparse else Stride.over(weight.shape, chance, self._size)
+        )
         row = Row(
             param,
             group,

@@ -108,7 +108,7 @@ def test_it_pauses_for_a_gradient_spoiled_after_backward():
 def test_a_bad_gradient_that_is_dropped_is_neither_a_finding_nor_blamed_later():
     def loss_of(h):
         harmless = (h - 5).relu().sqrt()
-        return harmless.sum() + torch.acos(h.clamp(max=1.0) * scale.pop(0)).sum()
+        return harmless.sum() + torch.acos(h * scale.pop(0)).sum()
 
     model, scale = nn.Linear(2, 2), [0.5] * 8 + [1.0]
     nn.init.zeros_(model.weight), nn.init.ones_(model.bias)

@@ -230,6 +230,7 @@ class Backwards:
         grads = [tensor.grad for tensor in backward.tensors]
         probe.feeds.note_gradients(backward, grads)
         probe.notify("after_backward", backward)
+        backward.roots = backward.graph.roots = backward.graph.nodes = []  # the script's to free
         done = functools.partial(self._report, backward, probe.clock.now_s())
         probe.gradients.measure(backward.params, grads, done, remember=True)
 

@@ -25,7 +25,7 @@ class BackwardPass:
     """A top-level backward. Keep no reference to it: it holds the script's tensors."""
 
     roots: list[Any]
-    graph: Graph  # after `before_backward`, only its first node is left
+    graph: Graph  # after `before_backward`, only its first node is left; then none
     params: list[Param]  # grows if a nested pass reaches more
     tensors: list[Tensor]  # those that receive the gradients of `params`
     tracks: list[Track]

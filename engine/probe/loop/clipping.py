@@ -50,6 +50,8 @@ class Clipping(Check):
         feed.notes["clipped"] = True
         limit = args[1] if len(args) > 1 else kwargs.get("max_norm", kwargs.get("clip_value"))
         if scaling.scale and isinstance(limit, int | float):
+            for track in scaling.unscaled:  # the earlier clip was for another optimizer
+                self._clips.pop(track, None)
             for track in set(self._latest) - scaling.unscaled:
                 self._clips[track] = _Clip(limit, self._scale_was_read, user_place())
 

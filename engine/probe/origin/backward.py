@@ -63,6 +63,7 @@ class GradientWatch:
             handle.remove()
         self._handles.clear()
         self._sources.clear()
+        vars(self).pop("_explain", None)  # it holds the graph, in a cycle with this watch
 
     def _after_node(self, outgoing: Gradients, incoming: Gradients) -> None:
         try:

@@ -224,6 +224,27 @@ def test_nothing_is_kept_alive_or_attached():
     assert len(run.steps) == 3
 
 
+@both_paths
+def test_no_graph_outlives_its_backward(batched):
+    class Marker:
+        pass
+
+    def backward(model):
+        output = model(torch.randn(8, 4)).square()
+        marker = output.grad_fn.metadata["marker"] = Marker()
+        (output + 1).sqrt().mean().backward()
+        return weakref.ref(marker)
+
+    model = mlp()
+    gc.disable()
+    try:
+        with watching(batched=batched):
+            alive = [backward(model)() is not None for _ in range(4)]
+    finally:
+        gc.enable()
+    assert alive == [False] * 4
+
+
 def test_the_scripts_own_modes_see_none_of_our_ops():
     def counted():
         calls, model = [], mlp()

@@ -1,8 +1,10 @@
 import pytest
 import torch
 
-from tests.support.healthy_loops import LOOPS
+from tests.support import healthy_loops, unusual_loops
 from tests.support.watching import watching
+
+LOOPS = [*healthy_loops.LOOPS, *unusual_loops.LOOPS]
 
 
 def outcome(loop):

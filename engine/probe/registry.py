@@ -9,6 +9,7 @@ from .loop.discards import Discards
 from .loop.eval_mode import EvalMode
 from .loop.idle import IdleParameters
 from .loop.leaks import GraphLeaks
+from .loop.replicas import UndeclaredReplicas
 from .loop.reuse import GradientReuse
 from .loop.schedule_free import ScheduleFreeMode
 from .loop.unoptimized import ManualUpdates
@@ -39,6 +40,7 @@ CHECKS: tuple[type[Check], ...] = (
     EvalMode,
     ScheduleFreeMode,
     GraphLeaks,
+    UndeclaredReplicas,
     AcceleratorMemory,
     CruiseControl,
 )

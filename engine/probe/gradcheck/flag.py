@@ -41,7 +41,7 @@ class GradcheckFlag(Check):
             return
         helpers = torch._functorch.utils
         unwrap = helpers.unwrap_dead_wrappers
-        apply_code = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
+        apply_code = torch.autograd.Function.apply.__func__.__code__
 
         @functools.wraps(unwrap)
         @never_compiled

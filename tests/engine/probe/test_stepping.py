@@ -146,6 +146,12 @@ def test_an_error_from_the_scripts_signal_handler_is_the_scripts():
         signal.signal(signal.SIGUSR1, earlier)
 
 
+def test_ranks_with_no_declared_replicas_say_so(monkeypatch):
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert [text for text in trained()[0].unchecked if "nothing declares it a replica" in text]
+
+
 def test_a_missing_private_api_is_listed(monkeypatch):
     monkeypatch.setitem(engine.probe.internals.NEEDED, "_C._gone", "module calls")
     assert [text for text in trained()[0].unchecked if "has no _C._gone" in text]

@@ -166,9 +166,11 @@ class ChartPanel(Panel, can_focus=True):
             self._view.go_to(step)
 
     def on_mouse_scroll_up(self, event: events.MouseScrollUp) -> None:
+        event.stop()
         self._view.zoom(WHEEL_ZOOM, self._step_under(event))
 
     def on_mouse_scroll_down(self, event: events.MouseScrollDown) -> None:
+        event.stop()
         self._view.zoom(1 / WHEEL_ZOOM, self._step_under(event))
 
 

@@ -24,6 +24,7 @@ bench: .venv/.dev
 	$(BIN)/python -m tests.benchmarks.runner
 	$(BIN)/python -m tests.benchmarks.dashboard
 	$(BIN)/python -m tests.benchmarks.recordings
+	$(BIN)/python -m tests.benchmarks.long_run
 
 docs: .venv/.product
 	$(BIN)/python -m tui.cli.rules > docs/rules.md

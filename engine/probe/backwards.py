@@ -16,9 +16,10 @@ from torch.compiler import is_compiling
 from ..records.loop import Backward
 from .catalog import Param
 from .checks import BackwardPass
+from .collector import collect_before_walk, without_collector
 from .frames import hide_our_frames, user_place
 from .graph import walk
-from .internals import in_backward, is_recording, never_compiled, transparent, without_collector
+from .internals import in_backward, is_recording, never_compiled, transparent
 from .measure import Norms, measure_norms, readable, total
 from .tracks import Track
 
@@ -32,6 +33,7 @@ class Backwards:
     def __init__(self, probe: Probe) -> None:
         self._probe = probe
         self._last: tuple[list[Any], list[Param], list[Track]] = ([], [], [])
+        self._last_nodes = 0
         self._cruising: tuple[Any, Any] = (None, None)
         self._open: dict[int, BackwardPass] = {}  # by thread
 
@@ -79,6 +81,7 @@ class Backwards:
         if is_recording():
             probe.unchecked("capture", "steps captured in a CUDA graph, and their replays")
             return None
+        collect_before_walk(self._last_nodes)
         return without_collector(self._open_pass, roots, inputs)
 
     def _open_pass(self, roots: Sequence[Any], inputs: Sequence[Any]) -> BackwardPass | None:
@@ -89,6 +92,7 @@ class Backwards:
             if not probe.guarded(None, self._begin, backward):
                 return None
             self._open[threading.get_ident()] = backward
+            self._last_nodes = len(backward.graph.nodes)
             backward.graph.nodes = backward.graph.nodes[:1]
         return backward
 

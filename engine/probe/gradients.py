@@ -15,8 +15,7 @@ WITNESSES = 256  # elements compared, since a write through `.data` leaves the v
 
 @dataclass(slots=True)
 class _Known:
-    identity: tuple[int, int]  # of the gradient: its id and its version
-    witnesses: Tensor
+    identity: tuple[int, int, int]
     norm: float | None = None
 
 
@@ -48,11 +47,10 @@ class Gradients:
         for index, tensor in large:
             if not self._readback.is_immediate(tensor):
                 continue
-            identity, witnesses = (id(tensor), tensor._version), sample(tensor, WITNESSES)
-            known = self._known.get(params[index].id)
+            identity, known = _identity(tensor), self._known.get(params[index].id)
             if remember:
-                fresh[index] = _Known(identity, witnesses.clone())
-            elif known and known.identity == identity and torch.equal(known.witnesses, witnesses):
+                fresh[index] = _Known(identity)
+            elif known and known.identity == identity:
                 reused[index], tensors[index] = known.norm, None
         if remember:
             self._known = {params[index].id: known for index, known in fresh.items()}
@@ -65,3 +63,10 @@ class Gradients:
             done(norms)
 
         measure_norms(self._readback, tensors, arrived)
+
+
+def _identity(grad: Tensor) -> tuple[int, int, int]:
+    """A hash of the witnesses, not a copy: small blocks that outlive `zero_grad` would keep the
+    allocator from joining the freed gradients, and the heap would grow by one at a time."""
+    witnesses = sample(grad, WITNESSES).resolve_conj().clone().view(torch.uint8)
+    return id(grad), grad._version, hash(witnesses.numpy().tobytes())

@@ -1,13 +1,11 @@
 """The private torch APIs on which the probe's core rests."""
 
-import gc
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-Result = TypeVar("Result")
 _C: Any = torch._C
 
 # What goes unseen without each.
@@ -78,17 +76,6 @@ def unobserved(function: Callable[..., Any], *args: Any) -> Any:
             return function(*args)
         finally:
             _C._set_grad_enabled(grad_was_enabled)
-
-
-def without_collector(function: Callable[..., Result], *args: Any) -> Result:
-    """It would age a graph's thousands of short-lived objects, and so bring on full collections."""
-    was_collecting = gc.isenabled()
-    gc.disable()
-    try:
-        return function(*args)
-    finally:
-        if was_collecting:
-            gc.enable()
 
 
 def loss_scale(scaler: Any) -> torch.Tensor | None:

@@ -3,6 +3,7 @@
 from .checks import Check
 from .cruise import CruiseControl
 from .gradcheck.flag import GradcheckFlag
+from .heap import SpareBlocks
 from .loop.clipping import Clipping
 from .loop.device_memory import AcceleratorMemory
 from .loop.discards import Discards
@@ -24,6 +25,7 @@ from .updates.masters import MasterCheck
 
 CHECKS: tuple[type[Check], ...] = (
     DeviceRedirect,
+    SpareBlocks,
     HookSpans,
     Sites,
     NonFiniteCheck,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import mmap
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -39,7 +40,8 @@ class _Trail:
     model: Any  # compared by identity only
     start: bytes = b""
     starts: list[int] = field(default_factory=list)  # of each tensor within a sample
-    samples: dict[int, NDArray[np.float64]] = field(default_factory=dict)  # by track_step
+    samples: NDArray[np.float64] | None = None  # a row a step
+    steps: int = 0  # the rows that are filled
     leader: _Trail | None = None
 
 
@@ -106,13 +108,13 @@ class Pairing(Check):
 
     def _drop(self, track: int) -> None:
         if trail := self._trails.pop(track, None):
-            trail.samples.clear()
+            trail.samples, trail.steps = None, 0
 
     def _started(self, trail: _Trail, pieces: list[Values]) -> None:
         start = np.concatenate(pieces)
-        trail.start = start.tobytes()
+        trail.start, trail.samples = start.tobytes(), _blank_rows(len(start))
         trail.starts = np.cumsum([0, *map(len, pieces)]).tolist()
-        featureless = len(np.unique(start)) <= 2  # such as two norm layers of one model
+        featureless = len(set(start.tolist())) <= 2  # such as two norm layers of one model
         for track, other in self._trails.items():
             same_start = (other.start, other.shapes) == (trail.start, trail.shapes)
             if other is trail or other.leader or not same_start or not len(start):
@@ -129,16 +131,21 @@ class Pairing(Check):
             return
 
     def _stepped(self, trail: _Trail, step: int, track_step: int, pieces: list[Values]) -> None:
-        trail.samples[track_step] = np.concatenate(pieces)
+        if trail.samples is None or track_step != trail.steps:
+            return
+        np.concatenate(pieces, out=trail.samples[track_step])
+        trail.steps += 1
         for follower in [trail] if trail.leader else self._trails.values():
             leader = follower.leader
-            if leader and track_step in leader.samples and track_step in follower.samples:
-                self._report(leader, follower, step, track_step)
+            if leader and trail in (leader, follower):
+                if track_step < min(leader.steps, follower.steps):
+                    self._report(leader, follower, step, track_step)
 
     def _report(self, leader: _Trail, follower: _Trail, step: int, track_step: int) -> None:
+        assert leader.samples is not None and follower.samples is not None
         reference = leader.samples[track_step]
         with np.errstate(all="ignore"):
-            gap = abs(follower.samples.pop(track_step) - reference)
+            gap = abs(follower.samples[track_step] - reference)
             relative = np.where(gap == 0, 0.0, gap / abs(reference))
         spans = zip(follower.labels, follower.starts, follower.starts[1:], strict=False)
         tensors = [
@@ -162,3 +169,9 @@ class Pairing(Check):
                 tensors=len(tensors),
             )
         )
+
+
+def _blank_rows(width: int) -> NDArray[np.float64]:
+    """Off the script's heap, where it would split a freed gradient for good."""
+    pages = mmap.mmap(-1, FOLLOWED_STEPS * max(width, 1) * 8, flags=mmap.MAP_PRIVATE)
+    return np.ndarray((FOLLOWED_STEPS, width), np.float64, pages)

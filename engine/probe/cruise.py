@@ -11,6 +11,7 @@ import math
 import operator
 import threading
 from collections.abc import Sequence
+from types import NoneType
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -19,7 +20,7 @@ from ..records.loop import Backward, Step
 from .checks import BackwardPass, Check, Stretch, Update
 from .frames import user_place
 from .graph import walk
-from .packing import array_norms, in_place
+from .packing import InPlace, array_norms, in_place
 from .snapshot import SmallSnapshot
 from .tracks import tensors_of
 
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
 FIRST_STEP = 1000  # before it, twins are followed and a short script has every check on every step
 ROUTINE_STEPS = 32  # in a row, before the checks may rest
 MAX_STEP_S = 0.005  # in a slower loop the full path costs under a tenth
-STRETCHES = (13, 19, 16, 23)  # steps between full ones; uneven, or they could miss every n-th step
+STRETCHES = (66, 82, 72, 97)  # steps between full ones; uneven, or they could miss every n-th step
 
 _grad_of, _version_of = operator.attrgetter("grad"), operator.attrgetter("_version")
 
@@ -98,11 +99,13 @@ class Cruise:
         self._reached_ids = [param.id for param in self._reached]
         self._held_ids = [param.id for param in update.params]
         self._tensor_ids = list(map(id, update.tensors))
+        self._positions = list(map(self._leaf_ids.index, self._tensor_ids))
         self._place = update.settlement.used[0].place if update.settlement else None
         self._version = self._probe.tracks.version
         self._stretch = Stretch(update.track, update.params)
         self._left: list[Tensor] = []  # the gradients, as the backward left them
         self._before: Any = None
+        self._weights, self._gradients = InPlace(), InPlace()
 
     def begin_backward(self, roots: Sequence[Any]) -> bool:
         probe = self._probe
@@ -113,7 +116,7 @@ class Cruise:
         if (
             list(map(type, graph.nodes)) != self._kinds
             or list(map(id, leaves)) != self._leaf_ids
-            or any(leaf.grad is not None for leaf in leaves)
+            or set(map(type, map(_grad_of, leaves))) != {NoneType}
             or probe.tracks.version != self._version
             or probe.stepper.condition
             or roots[0].numel() != 1
@@ -130,7 +133,7 @@ class Cruise:
         probe = self._probe
         backward.step = probe.clock.step
         grads = list(map(_grad_of, backward.tensors))
-        arrays = in_place(grads)
+        arrays = self._gradients(grads)
         norms = array_norms(arrays) if arrays else []
         if self.pending is not backward or not (norms and _are_routine(norms)):
             self.pending = None
@@ -158,11 +161,11 @@ class Cruise:
         if not self.pending or not self._left or id(optimizer) != id(self._track.optimizer()):
             return False
         tensors = tensors_of(optimizer.param_groups)
-        grads = list(map(_grad_of, tensors))
-        weights, arrays = in_place(tensors), in_place(grads)
+        grads = list(map(_grad_of, self.pending.tensors))  # in the order that is cached
+        weights, arrays = self._weights(tensors), self._gradients(grads)
         if not weights or not arrays or list(map(id, tensors)) != self._tensor_ids:
             return False
-        norms = array_norms(arrays)
+        norms = array_norms(list(map(arrays.__getitem__, self._positions)))
         if not _are_routine(norms):
             return False
         snapshot = SmallSnapshot(self._probe.readback, weights)
@@ -173,7 +176,7 @@ class Cruise:
     def end_update(self, optimizer: Any) -> None:
         probe, track, stretch = self._probe, self._track, self._stretch
         (tensors, grad_norms, snapshot, loss), self._before = self._before, None
-        deltas, norms = snapshot.read(tensors)
+        deltas, norms = snapshot.read(self._weights(tensors))
         grads = [grad for grad in map(_grad_of, tensors) if grad is not None]
         stretch.steps, stretch.grad_norms, stretch.weight_norms = (
             stretch.steps + 1,

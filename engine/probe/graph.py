@@ -38,10 +38,16 @@ class Graph:
 
 def walk(roots: Sequence[Any]) -> Graph:
     """`roots` are tensors or gradient edges."""
-    starts = [root.grad_fn if isinstance(root, Tensor) else root.node for root in roots]
-    nodes: list[Any] = list(dict.fromkeys(node for node in starts if node is not None))
-    graph = Graph(roots, nodes, [r for r in roots if isinstance(r, Tensor) and r.grad_fn is None])
-    seen: set[Any] = {None, *nodes}
+    nodes: list[Any] = []
+    graph = Graph(roots, nodes, [])
+    seen: set[Any] = {None}
+    for root in roots:
+        start = root.grad_fn if isinstance(root, Tensor) else root.node
+        if start is None:
+            graph.leaves.append(root)
+        elif start not in seen:
+            seen.add(start)
+            nodes.append(start)
     storages: dict[int, int] = {}
     for node in nodes:
         kind = type(node)

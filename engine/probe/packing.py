@@ -7,6 +7,7 @@ import ctypes
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +23,9 @@ FEW_TENSORS = 32
 MAX_IN_PLACE_ELEMENTS = 1 << 16  # a float32 dot product this long is still accurate
 
 _PACKABLE = {Tensor, torch.nn.Parameter}
+_extent_of = operator.attrgetter("nbytes", "dtype")
+# Unlike `dot`, it warns of no overflow. Numpy's dispatcher is a quarter of a short call.
+_vdot = getattr(np.vdot, "__wrapped__", np.vdot)
 _flatten = torch._C._nn.flatten_dense_tensors
 
 
@@ -106,5 +110,22 @@ def in_place(tensors: Sequence[Any]) -> list[NDArray[np.float32]] | None:
     return arrays
 
 
+class InPlace:
+    """`in_place` for tensors that are read again and again, and seldom move."""
+
+    def __init__(self) -> None:
+        self._where: list[Any] = []
+        self._arrays: list[NDArray[np.float32]] | None = None
+
+    def __call__(self, tensors: Sequence[Any]) -> list[NDArray[np.float32]] | None:
+        try:
+            where = [*map(Tensor.data_ptr, tensors), *map(_extent_of, tensors)]
+        except (TypeError, RuntimeError, NotImplementedError):  # None, or sparse
+            return None
+        if where != self._where:
+            self._where, self._arrays = where, in_place(tensors)
+        return self._arrays
+
+
 def array_norms(arrays: list[NDArray[np.float32]]) -> list[Any]:
-    return list(map(math.sqrt, map(np.vdot, arrays, arrays)))  # `vdot` warns of no overflow
+    return list(map(math.sqrt, map(_vdot, arrays, arrays)))

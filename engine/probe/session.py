@@ -74,7 +74,7 @@ class Probe:
         self._unchecked: dict[str, str] = {}
         self._core_failures = 0
         self._test: str | None = None
-        self._checks = [kind(self) for kind in checks]
+        self._checks = dict.fromkeys(kind(self) for kind in checks)  # an ordered set
         self._listeners: dict[str, list[tuple[Check, Callable[..., None]]]] = {}
         self._index_listeners()
 
@@ -161,7 +161,7 @@ class Probe:
                 self.link.flush()
                 self.switch_off()
         elif owner in self._checks:
-            self._checks.remove(owner)
+            del self._checks[owner]
             self._index_listeners()
             text = f"{owner.name}: switched off at step {self.clock.step} ({cause})"
             self.unchecked(f"check {owner.name}", text)

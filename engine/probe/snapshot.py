@@ -51,15 +51,15 @@ class SmallSnapshot:
         return torch.from_numpy(self._copies[index])
 
     def measure(self, weights: Sequence[Tensor], done: Done, thorough: bool = True) -> None:
-        deltas, norms = self.read(weights)
+        deltas, norms = self.read(in_place(weights))
         if deltas and (math.inf in norms or self._readback.is_waiting):
             measure_norms(self._readback, weights, lambda exact: done(deltas, cast(Any, exact)))
         else:
             self._readback.then(lambda: done(deltas, norms))
 
-    def read(self, weights: Sequence[Tensor]) -> tuple[list[float], list[float]]:
+    def read(self, arrays: list[NDArray[np.float32]] | None) -> tuple[list[float], list[float]]:
         """As `measure`, but at once, and a norm may be Inf only because its squares overflow."""
-        arrays, copies = in_place(weights), self._copies
+        copies = self._copies
         if not arrays or list(map(len, arrays)) != list(map(len, copies)):
             return [], []
         norms = array_norms(arrays)

@@ -20,6 +20,7 @@ FAULT_STEP = 103
 def _cruise_early(monkeypatch):
     monkeypatch.setattr(cruise, "FIRST_STEP", 40)
     monkeypatch.setattr(cruise, "MAX_STEP_S", 60)
+    monkeypatch.setattr(cruise, "STRETCHES", (13, 19, 16, 23))
     monkeypatch.setattr("engine.probe.origin.sites.FIRST_EVENTS", 0)
 
 
@@ -47,6 +48,10 @@ def train(run, fault):
         nn.utils.clip_grad_norm_(model.parameters(), 0.5)
         if now == "edited gradient":
             model[0].bias.grad[0] = torch.nan
+        if now == "moved weight":
+            model[0].weight.data = model[0].weight.data * 2
+        if now == "replaced gradient":
+            model[0].weight.grad = model[0].weight.grad * 2
         if now == "bad weight":
             optimizer.param_groups[0]["lr"] = float("inf")
         optimizer.step()
@@ -58,6 +63,8 @@ def train(run, fault):
 FAULTS = {
     "": [],
     "accumulates": [],
+    "moved weight": [],
+    "replaced gradient": [],
     "bad data": ["non-finite"],
     "bad gradient": ["non-finite"],
     "edited gradient": ["non-finite"],

@@ -12,6 +12,7 @@ _C: Any = torch._C
 NEEDED = {
     "autograd._engine_run_backward": "backward passes",
     "_C._current_graph_task_id": "backward passes",
+    "_C._AutoDispatchBelowADInplaceOrView": "the norms of small tensors",
     "nn.Module._call_impl": "module calls",
     "optim.Optimizer.profile_hook_step": "optimizer steps",
     "optim.Optimizer._patch_step_function": "optimizer steps",
@@ -76,6 +77,11 @@ def unobserved(function: Callable[..., Any], *args: Any) -> Any:
             return function(*args)
         finally:
             _C._set_grad_enabled(grad_was_enabled)
+
+
+def untracked_views() -> Any:
+    """A context in which a view costs half as much. No such view may outlive it."""
+    return _C._AutoDispatchBelowADInplaceOrView()
 
 
 def loss_scale(scaler: Any) -> torch.Tensor | None:

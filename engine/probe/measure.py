@@ -36,9 +36,7 @@ def readable(tensor: Tensor | None) -> Tensor | None:
 
 
 def total(norms: Iterable[float | None]) -> float | None:
-    known: Any = list(norms)
-    if None in known:
-        known = [norm for norm in known if norm is not None]
+    known = [norm for norm in norms if norm is not None]
     if not known:
         return None
     combined = math.hypot(*known)

@@ -17,6 +17,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from .internals import untracked_views
+
 SMALL_ELEMENTS = 1 << 14  # past this, copying costs more than a call
 MAX_PACKED_ELEMENTS = 1 << 21
 FEW_TENSORS = 32
@@ -57,7 +59,8 @@ def pack(tensors: Sequence[Any]) -> tuple[Plan, Tensor] | None:
     if len(small) < 2 or not small[0].is_cpu:  # one alone would come back as a view
         return None
     try:
-        flat = _flatten(small)
+        with untracked_views():
+            flat = _flatten(small)
     except (RuntimeError, NotImplementedError):  # sparse, or on several devices
         return None
     if flat.dtype is torch.float32 or flat.dtype is torch.float64:

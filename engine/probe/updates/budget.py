@@ -17,7 +17,7 @@ INCOME_A_TENSOR = 1 / 32
 INCOME_AN_ELEMENT = 1 / 250_000
 MAX_PAYING_ELEMENTS = 3_500_000  # samples of larger tensors miss the cache, and cost more
 RESTING_SHARE = 0.2
-MAX_INCOME = 32.0  # 2 to 4 ms
+MAX_INCOME = 24.0  # about 2 ms
 
 RUN_ALLOWANCE = 3_000.0  # about 0.2 s: a small model is checked in full for its first 150 steps
 TRACK_ALLOWANCE = 300.0  # and a later one for its first 15

@@ -6,6 +6,10 @@ from collections.abc import Sequence
 from .catalog import Param
 from .tracks import Track, Tracks
 
+# A loop that builds an optimizer for each update would never end its step. Once this many tracks
+# have stepped in one, and some of them are gone, each new track begins a step.
+MANY_TRACKS = 64
+
 
 class Clock:
     def __init__(self, tracks: Tracks) -> None:
@@ -18,6 +22,7 @@ class Clock:
         self._stepped: set[Track] = set()
         self._expected: set[Track] | None = None  # those that stepped in the step before
         self._by_hand = False  # this step's backward feeds no optimizer
+        self._tracks_are_passing = False
         self._comparisons = 0
         self._expected_comparisons = 0
         self._zero_at = time.perf_counter()
@@ -28,14 +33,16 @@ class Clock:
     def backward_begins_step(self, params: Sequence[Param], tracks: Sequence[Track]) -> bool:
         if not tracks:
             return bool(self._stepped) or (self.microbatch > 0 and self._nothing_to_feed())
-        if self._stepped.issuperset(tracks):
+        if all(map(self.update_begins_step, tracks)):
             return True
         # An idle or replaced optimizer may hold the same parameters as the one that stepped.
         held = (param.tracks for param in params if param.tracks)
         return bool(self._stepped) and not any(map(self._stepped.isdisjoint, held))
 
     def update_begins_step(self, track: Track) -> bool:
-        return track in self._stepped
+        if track in self._stepped:
+            return True
+        return self._tracks_are_passing and not track.steps and bool(self._stepped)
 
     def _nothing_to_feed(self) -> bool:
         """An optimizer that no graph reaches may be waiting for copies of the gradients."""
@@ -58,6 +65,8 @@ class Clock:
 
     def update_done(self, track: Track) -> None:
         self._stepped.add(track)
+        if len(self._stepped) % MANY_TRACKS == 0:
+            self._tracks_are_passing |= any(other.optimizer() is None for other in self._stepped)
 
     def compared(self) -> None:
         self._comparisons += 1

@@ -51,6 +51,7 @@ class Sites(Check):
         super().__init__(probe)
         self.thread = _Thread()
         self._layouts: dict[Hashable, Layout] = {}
+        self._layout_nodes = 0
         self._patience = PATIENCE_BACKWARDS
         self._missing: set[Layout] = set()
         self._events_at_first_backward: int | None = None
@@ -167,6 +168,7 @@ class Sites(Check):
         layout.attempts += 1
         if layout.attempts == 1:
             layout.checkpoints = any(map(nodes.is_reentrant_checkpoint, graph))
+            self._layout_nodes += len(kinds)
             self._forget_old()
         if not layout.complete and layout.attempts <= MAX_ATTEMPTS:
             self._copy_spans(layout, graph)
@@ -180,10 +182,11 @@ class Sites(Check):
     def _forget_old(self) -> None:
         layouts = self._layouts
         while len(layouts) > MAX_LAYOUTS and (
-            sum(len(layout.kinds) for layout in layouts.values()) > MAX_LAYOUT_NODES
-            or len(layouts) > MAX_LAYOUTS**2
+            self._layout_nodes > MAX_LAYOUT_NODES or len(layouts) > MAX_LAYOUTS**2
         ):
-            self._missing.discard(layouts.pop(next(iter(layouts))))
+            oldest = layouts.pop(next(iter(layouts)))
+            self._layout_nodes -= len(oldest.kinds)
+            self._missing.discard(oldest)
 
     def _copy_spans(self, layout: Layout, graph: Sequence[Node]) -> None:
         layout.numbers = [node._sequence_nr() for node in graph]

@@ -12,8 +12,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import engine
+from engine.probe import clock
 from engine.probe.measure import measure_norms
 from engine.probe.readback import Readback
+from engine.probe.tracks import Track
 from engine.records.loop import Logged, ManualUpdate, SkippedStep
 from tests.support.models import loss_of, mlp, sgd, train_step
 from tests.support.watching import watching
@@ -262,3 +264,23 @@ def test_the_scripts_own_modes_see_none_of_our_ops():
     expected = counted()
     with watching():
         assert counted() == expected
+
+
+@pytest.mark.parametrize("new_models", [False, True])
+def test_a_new_optimizer_at_every_turn_still_counts_steps_and_keeps_no_tracks(new_models):
+    def live_tracks():
+        gc.collect()
+        return sum(type(item) is Track for item in gc.get_objects())
+
+    model, before, turns = nn.Linear(2, 1), live_tracks(), 5 * clock.MANY_TRACKS
+    with watching() as run:
+        for _ in range(turns):
+            model = nn.Linear(2, 1) if new_models else model
+            optimizer = sgd(model)
+            optimizer.zero_grad()
+            model(torch.ones(2)).sum().backward()
+            optimizer.step()
+        assert live_tracks() - before < clock.MANY_TRACKS
+    later = list(range(1, turns - clock.MANY_TRACKS + 1))
+    assert [step.step for step in run.steps] == [0] * clock.MANY_TRACKS + later
+    assert run.findings == []

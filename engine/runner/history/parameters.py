@@ -12,6 +12,7 @@ from ...records.run import Finding
 from .timelines import Entry, until
 
 _MISSING = -1.0  # no norm is negative
+MAX_BLANK_ROWS = 5_000  # a sweep leaves its finished models behind
 _LAYOUTS = 64  # lists of ids that are shared between steps
 
 
@@ -91,9 +92,10 @@ def _cell(column: "array[float]", at: int) -> float | None:
     return column[at] if column and column[at] != _MISSING else None
 
 
-def table(names: Names, entries: Iterable[Entry], findings: Iterable[Finding]) -> list[ParamRow]:
+def table(names: Names, entries: Sequence[Entry], findings: Sequence[Finding]) -> list[ParamRow]:
     """`entries` hold frames, the oldest first."""
-    rows = {id_: ParamRow(id_, names.param(id_), info) for id_, info in names.params.items()}
+    shown = _shown(names.params, entries, findings)
+    rows = {id_: ParamRow(id_, names.param(id_), info) for id_, info in shown.items()}
     for track in names.tracks.values():
         for number, group in enumerate(track.groups):
             for param in group.params:
@@ -115,6 +117,17 @@ def table(names: Names, entries: Iterable[Entry], findings: Iterable[Finding]) -
             if row := rows.get(param):
                 row.findings += (finding,)
     return list(rows.values())
+
+
+def _shown(
+    params: dict[int, ParamInfo], entries: Sequence[Entry], findings: Sequence[Finding]
+) -> dict[int, ParamInfo]:
+    if len(params) <= MAX_BLANK_ROWS:
+        return params
+    filled = set().union(*(e.item.places for e in entries), *(f.params for f in findings))
+    if len(params) - len(filled) <= MAX_BLANK_ROWS:
+        return params
+    return {id_: info for id_, info in params.items() if id_ in filled}
 
 
 def trail(

@@ -9,7 +9,7 @@ from engine.records.loop import Backward
 from engine.records.run import Output, Paused, Resumed, Source, Unchecked
 from engine.records.updates import GroupCheck, Twin, UpdateChecked
 from engine.runner.history import History, notes, output, timelines
-from tests.support.runs import END, START, finding, history_of, run, step_records
+from tests.support.runs import END, START, definitions, finding, history_of, run, step_records
 
 
 def test_the_state_follows_the_run():
@@ -151,3 +151,11 @@ def test_a_group_left_out_of_a_check_keeps_its_verdict():
     history = history_of(UpdateChecked(step=n, track=0, groups=[groups[n]]) for n in (0, 1))
     assert history.update_checks()[0].groups == groups[::-1]
     assert history.update_checks(0)[0].groups == groups[:1]
+
+
+@pytest.mark.parametrize(("defined", "listed"), [(5_003, 5_003), (20_000, 4)])
+def test_thousands_of_parameters_without_values_are_left_out_of_the_table(defined, listed):
+    history = history_of([*definitions(defined), *step_records(0, params=3), finding(params=[9])])
+    rows = history.parameters()
+    assert len(rows) == listed
+    assert {0, 1, 2, 9} <= {row.id for row in rows}

@@ -191,6 +191,8 @@ class Backwards:
         self._open.pop(threading.get_ident(), None)
         self._cruising = (None, None)
         self._probe.end_cruise()
+        if backward.feed:
+            self._probe.guarded(None, self._probe.feeds.cancel, backward.feed)
         self._probe.guarded(None, self._probe.notify, "backward_failed", backward, error)
 
     @never_compiled

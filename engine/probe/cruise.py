@@ -48,6 +48,9 @@ class CruiseControl(Check):
     def uninstall(self) -> None:
         self.probe.cruise = None
 
+    def optimizer_built(self) -> None:
+        self.probe.end_cruise()
+
     def before_backward(self, backward: BackwardPass) -> None:
         track = backward.tracks[0] if len(backward.tracks) == 1 else None
         route = None

@@ -77,6 +77,13 @@ class Feeds:
                 feed.waiting += 1
                 _append(self.account(track).pending, feed)
 
+    def cancel(self, feed: Feed) -> None:
+        """Its backward raised, as on running out of memory: it feeds no step, and is not lost."""
+        feed.waiting = 0
+        for feeds in (self._loose, *(self.account(track).pending for track in feed.tracks)):
+            if feed in feeds:
+                feeds.remove(feed)
+
     def note_gradients(self, backward: BackwardPass, grads: list[Any]) -> None:
         left = (backward.params, list(map(id, grads)))
         for track in backward.tracks:

@@ -123,6 +123,7 @@ class InPlace:
     def __call__(self, tensors: Sequence[Any]) -> list[NDArray[np.float32]] | None:
         try:
             where = [*map(Tensor.data_ptr, tensors), *map(_extent_of, tensors)]
+            where += map(Tensor.is_contiguous, tensors)
         except (TypeError, RuntimeError, NotImplementedError):  # None, or sparse
             return None
         if where != self._where:

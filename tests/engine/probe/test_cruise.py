@@ -34,6 +34,8 @@ def train(run, fault):
         x = torch.randn(8, 4) * (torch.nan if now == "bad data" else 1)
         if now != "not cleared":
             optimizer.zero_grad()
+        if now == "new optimizer":
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
         if now == "left in eval mode":
             validate(model)
         for microbatch in range(2 if since in ("accumulates", "discards") else 1):
@@ -52,6 +54,8 @@ def train(run, fault):
             model[0].weight.data = model[0].weight.data * 2
         if now == "replaced gradient":
             model[0].weight.grad = model[0].weight.grad * 2
+        if now == "expanded gradient":
+            model[0].bias.grad = model[0].bias.grad[:1].expand_as(model[0].bias)
         if now == "bad weight":
             optimizer.param_groups[0]["lr"] = float("inf")
         optimizer.step()
@@ -63,6 +67,8 @@ def train(run, fault):
 FAULTS = {
     "": [],
     "accumulates": [],
+    "new optimizer": [],
+    "expanded gradient": [],
     "moved weight": [],
     "replaced gradient": [],
     "bad data": ["non-finite"],

@@ -284,3 +284,26 @@ def test_a_new_optimizer_at_every_turn_still_counts_steps_and_keeps_no_tracks(ne
     later = list(range(1, turns - clock.MANY_TRACKS + 1))
     assert [step.step for step in run.steps] == [0] * clock.MANY_TRACKS + later
     assert run.findings == []
+
+
+def test_a_backward_that_raised_and_was_cleared_is_in_no_steps_loss():
+    def out_of_memory(_):
+        raise torch.OutOfMemoryError
+
+    model, losses = nn.Linear(2, 1), []
+    with watching() as run:
+        optimizer = sgd(model)
+        for attempt in range(60):
+            optimizer.zero_grad()
+            output = model(torch.randn(4, 2))
+            if attempt % 2:
+                output.register_hook(out_of_memory)
+            loss = output.square().mean()
+            try:
+                loss.backward()
+            except torch.OutOfMemoryError:
+                continue
+            optimizer.step()
+            losses.append(loss.item())
+    assert [step.loss for step in run.steps] == losses
+    assert run.findings == []

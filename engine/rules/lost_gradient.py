@@ -19,9 +19,10 @@ weight. The run trains on less data than it computes. This rule fires when that 
 - to an unfinished accumulation, as at the end of an epoch;
 - 20 times with no step at all.
 
-It stays quiet for steps that GradScaler or the script skips, a closure's later evaluations,
-two-pass optimizers, gradients that are copied and assigned back, and a separate backward in a
-script that reads `.grad` or differentiates its inputs (Fisher information, saliency, attacks).
+It stays quiet for steps that GradScaler or the script skips, a step given up for lack of memory, a
+closure's later evaluations, two-pass optimizers, gradients that are copied and assigned back, and a
+separate backward in a script that reads `.grad` or differentiates its inputs (Fisher information,
+saliency, attacks).
 
 Clear the gradients once a step, and step on what is left over at the end of an epoch.
 """

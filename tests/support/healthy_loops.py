@@ -410,3 +410,24 @@ def graphs_in_reference_cycles():
 
 
 LOOPS = [v for v in list(globals().values()) if getattr(v, "__module__", None) == __name__]
+
+
+def recovering_from_lack_of_memory():
+    def exhausted(*_):
+        raise torch.OutOfMemoryError
+
+    model = mlp()
+    optimizer = sgd(model)
+    for step in range(STEPS):
+        try:
+            for microbatch in range(3):
+                loss = exhausted() if (step, microbatch) == (7, 2) else loss_of(model)
+                if (step, microbatch) == (17, 2):
+                    loss.register_hook(exhausted)
+                loss.backward()
+            optimizer.step()
+        except torch.OutOfMemoryError:
+            if step == 7:
+                optimizer.zero_grad()
+        optimizer.zero_grad()
+    return model

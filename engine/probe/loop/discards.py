@@ -1,6 +1,7 @@
 """Finds backwards whose gradients are cleared before anything uses them."""
 
 import math
+import sys
 from typing import Any
 
 import torch
@@ -34,6 +35,17 @@ class Discards(Check):
         feed = self.probe.feeds.latest
         if feed and feed.waiting and not feed.fed:
             feed.notes.setdefault("cleared_at", user_place())
+            if _is_out_of_memory(sys.exception()):
+                self._give_up(feed.tracks)
+
+    def backward_failed(self, backward: BackwardPass, error: BaseException) -> None:
+        self._give_up(backward.tracks)
+
+    def _give_up(self, tracks: list[Track]) -> None:
+        """A script that recovers from an error is right to drop the step's earlier microbatches."""
+        for track in tracks:
+            for feed in self.probe.feeds.account(track).pending:
+                feed.notes["spoilt"] = True
 
     def before_backward(self, backward: BackwardPass) -> None:
         feed = backward.feed
@@ -80,7 +92,7 @@ class Discards(Check):
     def backward_measured(self, backward: BackwardPass) -> None:
         self._latest = (backward.params, backward.grad_norms)
         if backward.feed and not math.isfinite(sum(filter(None, backward.grad_norms))):
-            backward.feed.notes["non_finite"] = True
+            backward.feed.notes["spoilt"] = True
 
     def before_update(self, update: Update) -> None:
         settlement = update.settlement
@@ -129,10 +141,16 @@ class Discards(Check):
 
 
 def _lost(dropped: list[Feed]) -> list[Feed]:
-    if any("non_finite" in feed.notes for feed in dropped):  # skipped, and with good reason
+    if any("spoilt" in feed.notes for feed in dropped):  # skipped, and with good reason
         return []
     unused = (feed for feed in dropped if not (feed.fed or feed.waiting or feed.reevaluation))
     return [feed for feed in unused if not feed.notes.get("moved")]
+
+
+def _is_out_of_memory(error: BaseException | None) -> bool:
+    if type(error) is RuntimeError:  # as the CPU's and Apple's allocators raise it
+        return "memory" in str(error)
+    return isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
 def _differ(a: float, b: float) -> bool:

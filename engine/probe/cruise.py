@@ -69,7 +69,8 @@ class CruiseControl(Check):
         is_routine = (
             route[0] == track.id
             and (len(used), update.closure_calls, track.wrapper) == (1, 0, None)
-            and len(route[1]) == len(update.active) == len(update.params)
+            and len(update.active) == len(update.params)
+            and sorted(route[2]) == sorted(map(id, update.tensors))
             and track.optimizer() is update.optimizer
             and _are_routine(update.grad_norms)
             and math.isfinite(sum(update.weight_norms))

@@ -110,3 +110,20 @@ def test_stepping_and_limits_hold_during_a_cruise():
     pauses = [(pause.step, pause.point) for pause in run.of(Paused)]
     assert pauses == [(FAULT_STEP, "step"), (FAULT_STEP + 1, "backward")]
     assert (len(run.backwards), len(run.steps)) == (107, 107)
+
+
+def test_master_weights_keep_to_the_full_path():
+    model = mlp().bfloat16()
+    masters = [weight.detach().float().requires_grad_() for weight in model.parameters()]
+    with watching() as run:
+        optimizer = torch.optim.SGD(masters, lr=0.01)
+        for _ in range(80):
+            model.zero_grad()
+            model(torch.randn(8, 4).bfloat16()).square().mean().backward()
+            for master, weight in zip(masters, model.parameters(), strict=True):
+                master.grad = weight.grad.float()
+            optimizer.step()
+            assert run.probe.cruise is None
+            for master, weight in zip(masters, model.parameters(), strict=True):
+                weight.data.copy_(master)
+    assert (len(run.steps), run.findings) == (80, [])

@@ -14,7 +14,7 @@ BATCH_COST = 8.0  # of each further call of the oracle, for another group or ste
 # What a step earns. Many or large tensors make a step slow, so it can afford more.
 INCOME_A_STEP = 0.4
 INCOME_A_TENSOR = 1 / 32
-INCOME_AN_ELEMENT = 1 / 250_000
+INCOME_AN_ELEMENT = 1 / 500_000
 MAX_PAYING_ELEMENTS = 3_500_000  # samples of larger tensors miss the cache, and cost more
 RESTING_SHARE = 0.2
 MAX_INCOME = 24.0  # about 2 ms

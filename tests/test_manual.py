@@ -7,12 +7,13 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.optimizers import fused_sgd_is_broken
 from tests.support.processes import ROOT
 from tests.support.watching import run_script
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SETUP = ("make ", "pip ")  # test_install.py and CI itself run these
-FAULTY = re.compile(r"--fault|nonfinite|fused_sgd|bad\.tui")
+FAULTY = re.compile(r"--fault|nonfinite|bad\.tui" + "|fused_sgd" * fused_sgd_is_broken())
 TRAINING = """
     import torch
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from engine.records.updates import Twin
-from tests.support.optimizers import assert_checked
+from tests.support.optimizers import assert_checked, fused_sgd_is_broken
 from tests.support.watching import run_plain, run_script
 
 SCENARIOS = Path(__file__).parents[2] / "scenarios"
@@ -53,13 +53,6 @@ def test_schedule_free_with_the_wrong_momentum():
     args = ["--fault", "momentum", "--cases", "sgd", "--steps", "6"]
     (finding,) = run_script(SCHEDULE_FREE, *args, **ON_CPU).findings
     assert finding.rule == "twin-mismatch" and "sgd closure vs sgd plain" in finding.message
-
-
-def fused_sgd_is_broken():
-    weight = torch.ones(100, dtype=torch.bfloat16)
-    weight.grad = torch.ones_like(weight)
-    torch.optim.SGD([weight], lr=0.5, fused=True).step()
-    return bool((weight == 1).any())
 
 
 @pytest.mark.skipif(not fused_sgd_is_broken(), reason="this PyTorch has fixed its fused SGD")

@@ -107,3 +107,10 @@ def _adamw_step(optimizer, group, param, state, slip):
         param.clamp_(-0.1, 0.1)
     if slip == "leaky moment":
         square.mul_(0.9)
+
+
+def fused_sgd_is_broken():
+    weight = torch.ones(100, dtype=torch.bfloat16)
+    weight.grad = torch.ones_like(weight)
+    torch.optim.SGD([weight], lr=0.5, fused=True).step()
+    return bool((weight == 1).any())

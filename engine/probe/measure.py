@@ -97,11 +97,18 @@ def _measure_each(
 
 
 def _norm_vector(tensors: list[Tensor], dtype: torch.dtype) -> Tensor:
-    if dtype is torch.float32 and tensors[0].is_cpu and all(t.is_contiguous() for t in tensors):
-        flat = (tensor.view(-1) for tensor in tensors)  # as quick as `norm`, and more accurate
-        return torch.stack([torch.dot(vector, vector) for vector in flat]).sqrt_()
+    if dtype is torch.float32 and tensors[0].is_cpu:
+        return torch.stack(list(map(sum_of_squares, tensors))).sqrt_()
     wider = torch.float32 if dtype in _HALF else None
     return torch.stack(torch._foreach_norm(tensors, 2, dtype=wider))
+
+
+def sum_of_squares(tensor: Tensor) -> Tensor:
+    """For float32 on the CPU, where `dot` is as quick as `norm`, and more accurate."""
+    if not tensor.is_contiguous():
+        return torch.linalg.vector_norm(tensor).square_()
+    flat = tensor.view(-1)
+    return torch.dot(flat, flat)
 
 
 def _careful_norm(tensor: Any) -> float:

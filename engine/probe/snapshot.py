@@ -10,7 +10,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .measure import EXACT_ELEMENTS, SAMPLE_ELEMENTS, measure_norms, readable, sample
+from .measure import (
+    EXACT_ELEMENTS,
+    SAMPLE_ELEMENTS,
+    Norms,
+    measure_norms,
+    readable,
+    sample,
+    sum_of_squares,
+)
 from .packing import array_norms, in_place, pack, packed_norms
 from .readback import Readback
 
@@ -127,8 +135,6 @@ class _AnySnapshot:
             return
         copies = self._copies or []
         views = self._views(others)
-        if copies:
-            torch._foreach_sub_(copies, views)
         is_quick = [not thorough and w.is_cpu and w.dtype is torch.float32 for w in others]
         read = [v if quick else w for v, w, quick in zip(views, others, is_quick, strict=True)]
 
@@ -142,7 +148,25 @@ class _AnySnapshot:
             done(deltas, norms)
 
         tensors = [*copies, *read, *(weights[index] for index in overflowed)]
-        measure_norms(self._readback, tensors, arrived)
+        values = self._subtract(copies, views, read)
+        if values and not overflowed and math.inf not in values:
+            arrived(values)
+        else:
+            measure_norms(self._readback, tensors, arrived)
+
+    def _subtract(self, copies: list[Tensor], views: list[Tensor], read: list[Tensor]) -> Norms:
+        """Turns the copies into changes. On the CPU it also gives the norms of those and of
+        `read`, if it can take each while the subtraction has left it in the cache."""
+        at_hand = self._readback.is_immediate
+        if not all(at_hand(t) and t.dtype is torch.float32 for t in (*copies, *read)):
+            torch._foreach_sub_(copies, views)
+            return []
+        changes: Norms = []
+        weights: Norms = []
+        for copy, view, weight in zip(copies, views, read, strict=True):
+            changes.append(math.sqrt(sum_of_squares(copy.sub_(view)).item()))
+            weights.append(math.sqrt(sum_of_squares(weight).item()))
+        return changes + weights
 
     def _fits(self, weights: list[Any]) -> bool:
         if not weights:

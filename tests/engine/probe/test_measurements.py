@@ -62,6 +62,21 @@ def test_accumulated_and_clipped_step(batched, dtype, width):
     assert not step.delta_estimated
 
 
+@pytest.mark.parametrize("size", [1.0, 1e25], ids=["ordinary", "squares overflow"])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_a_weight_too_large_to_pack_has_exact_norms(layout, size):
+    model = nn.Conv2d(128, 64, 3).to(memory_format=layout)
+    model.weight.data.mul_(size)
+    with watching() as run:
+        optimizer = sgd(model, lr=0.5, weight_decay=0.1)
+        model(torch.randn(2, 128, 3, 3)).mean().backward()
+        before = copies(model)
+        optimizer.step()
+    (step,) = run.steps
+    assert step.delta_norms == pytest.approx([norm([d]) for d in change(before, model)], rel=1e-5)
+    assert step.weight_norms == pytest.approx([norm([p]) for p in model.parameters()], rel=1e-5)
+
+
 @both_paths
 def test_a_large_weight_has_an_estimated_delta_and_exact_norms(batched):
     model = nn.Linear(1024, 512)

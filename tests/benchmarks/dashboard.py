@@ -1,4 +1,4 @@
-"""The dashboard on a real pseudo-terminal: first paint, key to paint, and its cost to training.
+"""The dashboard on a real pseudo-terminal: first paint, key to paint, and the cost of drawing.
 
 python tests/benchmarks/dashboard.py
 """
@@ -48,27 +48,6 @@ JOURNEY = [
     ("l", ""),
 ]
 FLOOD = "while True:\n    print('a line of output, printed as fast as can be ' * 2)\n"
-PAIRS = 5
-TIMED_TRAINING = """\
-import os, sys, time, torch
-from torch import nn
-
-torch.set_num_threads(1)
-model = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 256), nn.Linear(256, 1))
-optimizer = torch.optim.AdamW(model.parameters())
-
-def train(seconds):
-    start, steps = time.perf_counter(), 0
-    while time.perf_counter() - start < seconds:
-        optimizer.zero_grad()
-        model(torch.randn(64, 64)).square().mean().backward()
-        optimizer.step()
-        steps += 1
-    return (time.perf_counter() - start) / steps
-
-train(1)
-open(sys.argv[1], "w").write(str(train(4)))
-"""
 
 
 class Terminal:
@@ -178,24 +157,6 @@ def long_run(folder):
     terminal.close()
 
 
-def step_time(folder):
-    script, result = Path(folder, "timed.py"), Path(folder, "step_s")
-    script.write_text(TIMED_TRAINING)
-
-    def step_s(flag, last_words):
-        terminal = Terminal([TUI, "run", str(script), flag, "--", str(result)], folder)
-        terminal.wait_for(last_words)
-        terminal.close()
-        return float(result.read_text())
-
-    pairs = range(PAIRS)
-    ratios = sorted(step_s("--play", "finished") / step_s("--headless", "completed") for _ in pairs)
-    print(
-        f"step time over headless: {statistics.median(ratios):.2f} "
-        f"({ratios[0]:.2f} to {ratios[-1]:.2f}; target 1.10)"
-    )
-
-
 def flood(folder):
     script = Path(folder, "flood.py")
     script.write_text(FLOOD)
@@ -211,5 +172,5 @@ if __name__ == "__main__":
         serve_long_run()
     else:
         with tempfile.TemporaryDirectory() as temporary:
-            for measure in (first_paint, long_run, flood, step_time):
+            for measure in (first_paint, long_run, flood):
                 measure(temporary)

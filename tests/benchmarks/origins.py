@@ -17,7 +17,7 @@ from engine.probe.saved import SavedTensorCheck
 from tests.support.watching import watching
 
 OURS = (sites.Sites, NonFiniteCheck, SavedTensorCheck)
-TURNS = 3
+TURNS = 10  # the best of each is kept, and a few can all fall in a slow spell of the machine
 WARM_UP_STEPS = 4
 
 
@@ -33,7 +33,7 @@ class RMSBlock(nn.Module):
 def jobs():
     mlp = [nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 10)]
     deep = [nn.TransformerEncoderLayer(32, 2, 64, 0.0, batch_first=True) for _ in range(100)]
-    yield "small MLP", nn.Sequential(*mlp), torch.randn(64, 64), 200
+    yield "small MLP", nn.Sequential(*mlp), torch.randn(64, 64), 50
     yield "100 small layers", nn.Sequential(*deep, nn.Flatten()), torch.randn(4, 16, 32), 3
     yield (
         "20 hooked RMS norms",

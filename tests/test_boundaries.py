@@ -12,6 +12,8 @@ FORBIDDEN = {
     "engine": VIEWS,
     "engine/records": TORCH | {"engine.rules", "engine.runner"},
     "engine/rules": TORCH | {"engine.runner"},
+    "engine/history": TORCH | {"engine.recording", "engine.runner"},
+    "engine/recording": TORCH | {"engine.runner"},
     "engine/runner": TORCH,
     "engine/probe": {"engine.runner"},
     "engine/oracles": {"torch", "engine.probe", "engine.rules", "engine.runner"},

@@ -12,7 +12,8 @@ from types import FrameType
 from typing import Any
 
 from ..records.base import Place
-from .imports import OUR_FOLDER
+
+OUR_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 
 _OURS = os.path.join(OUR_FOLDER, "")
 _SCENARIOS = os.path.join(os.path.dirname(OUR_FOLDER), "tui", "_scenarios", "")

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 from torch.compiler import is_compiling
 from torch.optim import Optimizer
 
+from .compat.imports import after_import
 from .frames import hide_our_frames, user_place
-from .imports import after_import
 from .internals import never_compiled, transparent
 
 if TYPE_CHECKING:

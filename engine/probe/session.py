@@ -17,7 +17,7 @@ from ..records.base import Record
 from ..records.commands import Settings, Welcome
 from ..records.loop import TestStarted
 from ..records.run import Hello, Leaving, Unchecked
-from . import endings, internals, optimizer_hooks
+from . import internals, optimizer_hooks
 from .backwards import Backwards
 from .catalog import Catalog
 from .checks import Check
@@ -33,6 +33,7 @@ from .questions import Questions
 from .readback import Readback
 from .registry import CHECKS
 from .scaling import Scaling
+from .startup import endings
 from .stepping import Point, Stepper
 from .steps import Updates
 from .tracks import Tracks

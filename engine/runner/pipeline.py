@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 
 from ..records.base import Record
 from ..records.run import AwaitingVerdict, Finding, Paused, RunEnded, Source, Unchecked
+from ..records.shards import ShardCombiner
 from ..rules.judge import Ignore, Judge
-from .shards import ShardCombiner
 
 Sink = Callable[[Record], None]
 MAX_SOURCE_BYTES = 2**20

@@ -11,7 +11,7 @@ from ..records.commands import SETTINGS_VARIABLE, Go, Settings
 from ..records.run import Severity
 from ..rules.judge import Ignore
 
-BOOT_FOLDER = Path(__file__).resolve().parent.parent / "probe" / "boot"
+BOOT_FOLDER = Path(__file__).resolve().parent.parent / "probe" / "startup" / "boot"
 SEED_LIMIT = 2**32  # numpy and PYTHONHASHSEED take no more
 
 

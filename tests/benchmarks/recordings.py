@@ -10,8 +10,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from engine.runner.history import History, SeriesKey
-from engine.runner.recording import Recorder
+from engine.history import History, SeriesKey
+from engine.recording import Recorder
 from tests.support.processes import Terminal, Workspace, wait_until
 from tests.support.runs import run, write
 

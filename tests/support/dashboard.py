@@ -6,10 +6,10 @@ import math
 from contextlib import asynccontextmanager, contextmanager
 
 from engine.conditions import parse_condition
+from engine.history import History
 from engine.records.base import Place
 from engine.records.loop import Backward, GroupInfo, ParamInfo, Params, Step, Track
 from engine.records.run import Finding, Output, Paused, RunEnded, RunStarted, Source
-from engine.runner.history import History
 from tui.dashboard.app import Dashboard
 from tui.dashboard.session import Session
 from tui.dashboard.view import View

@@ -4,9 +4,9 @@ import zlib
 
 from msgspec import msgpack
 
+from engine.recording import Recording
+from engine.recording.format import ENTRY, PREAMBLE, FrameKind, frame
 from engine.records.wire import encode
-from engine.runner.recording import Recording
-from engine.runner.recording.format import ENTRY, PREAMBLE, FrameKind, frame
 
 ODD_VALUES = [
     0,

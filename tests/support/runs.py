@@ -5,11 +5,11 @@ import random
 
 from msgspec.structs import replace
 
+from engine.history import History
+from engine.recording.format import Origin
+from engine.recording.writer import Writer
 from engine.records.loop import Backward, GroupInfo, ParamInfo, Params, Step, Track
 from engine.records.run import Finding, RunEnded, RunStarted
-from engine.runner.history import History
-from engine.runner.recording.format import Origin
-from engine.runner.recording.writer import Writer
 
 START = RunStarted(argv=["train.py"], cwd="/project", started_at=1_700_000_000.0, seed=7)
 END = RunEnded(status="completed", exit_code=0, backward_calls=1, optimizer_steps=1)

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import click
 
-from engine.runner.history.parting import ATOL, RTOL
-from engine.runner.recording import Recording
-from engine.runner.recording.comparison import Comparison, Difference, Parting
+from engine.history.parting import ATOL, RTOL
+from engine.recording import Recording
+from engine.recording.comparison import Comparison, Difference, Parting
 
 from ..text import clean, counted, number
 from .errors import Refusal

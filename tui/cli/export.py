@@ -7,9 +7,9 @@ from pathlib import Path
 
 import click
 
+from engine.recording import Recording
+from engine.recording.format import SIGNATURE
 from engine.records.base import Record
-from engine.runner.recording import Recording
-from engine.runner.recording.format import SIGNATURE
 
 from ..reports import exports
 from .errors import Refusal

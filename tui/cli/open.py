@@ -7,9 +7,9 @@ from pathlib import Path
 
 import click
 
+from engine.recording import Recording
+from engine.recording.folders import runs_in
 from engine.records.run import Output, RunEnded
-from engine.runner.recording import Recording
-from engine.runner.recording.folders import runs_in
 
 from ..reports.text import TextLog
 from ..text import clean

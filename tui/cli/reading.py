@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import click
 
-from engine.runner.recording import Recording, RecordingError
+from engine.recording import Recording, RecordingError
 
 from ..text import clean
 from .errors import Refusal

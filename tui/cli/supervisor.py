@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from engine import recording
 from engine.records.commands import Go
-from engine.runner import recording
 from engine.runner.console import Console
 from engine.runner.live import LiveRun
 from engine.runner.pipeline import Sink
@@ -25,7 +25,7 @@ from .errors import Refusal
 from .signals import Signals
 
 if TYPE_CHECKING:
-    from engine.runner.history import History
+    from engine.history import History
 
 POLL_S = 0.2
 STALLED_READER_S = 5.0  # once we are told to end and the script has, before its output is dropped
@@ -111,7 +111,7 @@ class Supervisor:
         if outputs.report:
             sinks.append(Report(Path(outputs.report), self._warn))
         if self._plan.interactive:
-            from engine.runner.history import History
+            from engine.history import History
 
             self._history = History()
             self._history.archive = self._recorder.archive

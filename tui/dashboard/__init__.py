@@ -8,8 +8,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from engine.history import History
     from engine.runner.controls import Controls
-    from engine.runner.history import History
 
     from .session import Restart
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import groupby
 
-from engine.runner.history import Bucket, History, SeriesKey
+from engine.history import Bucket, History, SeriesKey
 
 from ..text import byte_size, number
 from .charting.chart import Point, Trace

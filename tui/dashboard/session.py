@@ -5,9 +5,9 @@ import time
 from collections.abc import Callable
 
 from engine.conditions import ConditionError
+from engine.history import History
 from engine.records.inspection import Evaluation
 from engine.runner.controls import Controls
-from engine.runner.history import History
 
 from .spans import Span
 from .view import View
@@ -167,7 +167,7 @@ class Session:
                 self.exchanges[index] = (source, answer)
 
     def _compare_with(self, earlier: History) -> None:
-        from engine.runner.history.parting import losses_part
+        from engine.history.parting import losses_part
 
         step, before = self.view.state.step, earlier.state().step
         if step is None or before is None or self._compared_to == min(step, before):

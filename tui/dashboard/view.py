@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Hashable
 
+from engine.history import History
 from engine.records.run import Finding
-from engine.runner.history import History
 
 from ..text import location
 from .spans import Span

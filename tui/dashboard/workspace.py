@@ -8,7 +8,7 @@ from textual.app import ComposeResult
 from textual.containers import Horizontal, Vertical
 from textual.widget import Widget
 
-from engine.runner.history import ParamRow
+from engine.history import ParamRow
 
 from .panes.charts import MAX_CHARTS, ChartPanel, Charts
 from .panes.findings import Findings

@@ -12,8 +12,8 @@ from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING
 
 from ..checks import BackwardPass, Check, Update
+from ..compat.imports import after_import
 from ..graph import Graph
-from ..imports import after_import
 from ..internals import in_backward, sequence_nr
 from . import nodes
 from .layouts import Layout, SiteMap

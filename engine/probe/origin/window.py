@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from torch.nn import Module
 
 from ...records.autograd import NonFinite
+from ..compat.imports import after_import
 from ..frames import user_place, variables
-from ..imports import after_import
 from ..internals import in_backward
 from . import nodes
 from .sites import Sites

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from engine.probe.imports import OUR_FOLDER
+from engine.probe.frames import OUR_FOLDER
 from engine.probe.readback import Readback
 from tests.support.models import mlp
 from tests.support.watching import watching

@@ -6,9 +6,9 @@ from engine.records.base import Place
 from engine.records.evidence import ReusedGradient
 from engine.records.loop import GroupInfo, ParamInfo, Params, Step, Track
 from engine.records.run import Hello, RunEnded, Unchecked
+from engine.records.shards import ShardCombiner
 from engine.rules.judge import MAX_FINDINGS_A_RULE, Ignore, Judge
 from engine.rules.zero_lr import ZeroLr
-from engine.runner.shards import ShardCombiner
 
 END = RunEnded(status="completed", exit_code=0)
 

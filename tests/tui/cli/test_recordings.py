@@ -14,9 +14,9 @@ from click.testing import CliRunner
 from msgspec.structs import replace
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from engine.recording import Recording, thinning
 from engine.records.loop import Backward, Logged, ManualUpdate, Params, SkippedStep
 from engine.records.run import Output
-from engine.runner.recording import Recording, thinning
 from tests.support.fuzzing import with_odd_values
 from tests.support.processes import Terminal, Workspace, finish
 from tests.support.runs import END, START, definitions, finding, run, step_records, write

@@ -8,7 +8,7 @@ from textual import events
 from textual.app import ComposeResult
 from textual.containers import Grid
 
-from engine.runner.history import Point
+from engine.history import Point
 
 from .. import metrics
 from ..charting.braille import DOTS_ACROSS

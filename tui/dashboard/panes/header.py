@@ -2,8 +2,8 @@
 
 from collections.abc import Hashable
 
+from engine.history import RunState
 from engine.records.run import Paused, RunEnded
-from engine.runner.history import RunState
 
 from ...text import counted, duration, number
 from ..numbers import figure, meter

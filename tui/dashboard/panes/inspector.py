@@ -5,8 +5,8 @@ from collections.abc import Hashable
 
 from textual import events
 
+from engine.history import ParamRow
 from engine.records.inspection import Inspection, TensorView
-from engine.runner.history import ParamRow
 
 from ...text import number
 from ..charting.chart import Chart, Look, Point, Trace

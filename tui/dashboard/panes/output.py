@@ -4,7 +4,7 @@ from collections.abc import Hashable
 
 from rich.cells import chop_cells
 
-from engine.runner.history import OutputLine
+from engine.history import OutputLine
 
 from ..spans import Line, safe
 from ..view import View

@@ -7,8 +7,8 @@ from typing import Any
 
 from msgspec import Struct
 
+from engine.history import ParamRow
 from engine.records.run import Finding
-from engine.runner.history import ParamRow
 
 from ..view import View
 

@@ -8,7 +8,7 @@ from typing import Any
 from textual import events
 from textual.binding import Binding
 
-from engine.runner.history import ParamRow
+from engine.history import ParamRow
 
 from ...text import counted
 from ..numbers import BAD, figure, shape, sparkline

@@ -6,9 +6,9 @@ from typing import BinaryIO
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from engine.history.points import Key, samples
 from engine.records.names import Names
 from engine.records.run import RunStarted
-from engine.runner.history.points import Key, samples
 
 from ...text import clean
 from . import Read

@@ -11,8 +11,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from ....records.autograd import NonFinite
-from ...frames import is_user_file, variables
-from ...imports import OUR_FOLDER
+from ...frames import OUR_FOLDER, is_user_file, variables
 from ..values import bad_rows, level, looks_like_mask, readable, summarize
 from .slicing import Suspect
 from .suspects import suspects_of_variable

@@ -1,0 +1,1 @@
+"""Gets the probe into a process, before and as the script imports torch."""

@@ -3,6 +3,7 @@ import sys
 
 import pytest
 
+from tests.support.forked import ForkServer
 from tests.support.processes import Workspace
 
 
@@ -24,3 +25,10 @@ def _quick_collections():
 @pytest.fixture
 def work(tmp_path):
     return Workspace(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def forked():
+    server = ForkServer()
+    yield server
+    server.close()

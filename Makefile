@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test check bench docs screenshots
+.PHONY: demo test check compare bench docs screenshots
 
 demo: .venv/.product
 	$(BIN)/tui run scenarios/accum.py
@@ -16,6 +16,11 @@ check: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(MAKE) test
+
+# Shows what the working tree records and finds that a commit does not, and the reverse.
+OLD ?= HEAD
+compare: .venv/.dev
+	$(BIN)/python -m tests.compare $(OLD) $(ARGS)
 
 bench: .venv/.dev
 	$(BIN)/python -m tests.benchmarks.overhead

@@ -1,0 +1,89 @@
+"""Runs cases under one version of `engine/`: its probe, its records and its rules."""
+
+import functools
+import gzip
+import importlib.metadata
+import importlib.util
+import io
+import json
+import multiprocessing
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import tarfile
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import msgspec
+
+from tests.compare.cases import ROOT
+
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "torch-tui", "compare")
+
+
+class Version:
+    """A copy of `engine/`, so that the working tree can be edited while it is compared."""
+
+    def __init__(self, name):
+        self._copy = tempfile.TemporaryDirectory()
+        self._cache = None  # only a commit's results are kept
+        if Path(name, "engine").is_dir():
+            shutil.copytree(Path(name, "engine"), Path(self._copy.name, "engine"))
+            return
+        try:
+            tree = _git("rev-parse", "--verify", f"{name}:engine").decode().strip()
+        except subprocess.CalledProcessError:
+            raise ValueError(f"{name} is neither a commit nor a folder with engine/") from None
+        with tarfile.open(fileobj=io.BytesIO(_git("archive", name, "engine"))) as archive:
+            archive.extractall(self._copy.name, filter="data")
+        torch = importlib.metadata.version("torch")
+        self._cache = CACHE / f"{tree}-torch{torch}-python{platform.python_version()}"
+
+    def results(self, cases, jobs):
+        """Yields each case's exit status and records, as plain data."""
+        spawn = multiprocessing.get_context("spawn")
+        with ProcessPoolExecutor(jobs, spawn, _import_engine, [self._copy.name]) as pool:
+            yield from pool.map(functools.partial(_result, cache=self._cache), cases)
+
+
+def _git(*args):
+    return subprocess.run(["git", *args], cwd=ROOT, capture_output=True, check=True).stdout
+
+
+def _import_engine(folder):
+    spec = importlib.util.spec_from_file_location("engine", Path(folder, "engine", "__init__.py"))
+    sys.modules["engine"] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules["engine"])
+
+
+def _result(case, cache):
+    if cache is None:
+        return json.loads(_run(case))
+    path = cache / f"{case.digest}.json.gz"
+    if not path.exists():
+        cache.mkdir(parents=True, exist_ok=True)
+        partial = path.with_suffix(f".{os.getpid()}")
+        partial.write_bytes(gzip.compress(_run(case).encode()))
+        partial.replace(path)
+    return json.loads(gzip.decompress(path.read_bytes()))
+
+
+def _run(case):
+    """The result as JSON, without the paths that differ from one run or checkout to another."""
+    run = _server().watched(case.folder / case.script, *case.args, flags=case.flags)
+    records = msgspec.to_builtins(run.records)
+    text = json.dumps({"exit status": run.returncode, "records": records})
+    engine = Path(sys.modules["engine"].__file__).parent
+    for folder in (run.folder, case.folder, engine.parent, sys.prefix):
+        text = text.replace(f"{folder}/", "")
+    return text
+
+
+@functools.cache
+def _server():
+    from tests.support.forked import ForkServer  # it imports `engine`, which is chosen by now
+
+    return ForkServer()

@@ -26,7 +26,7 @@ from engine.runner.plan import RunPlan
 from engine.runner.probes import Probes
 
 SEED = 1
-PATIENCE_S = 300
+PATIENCE_S = 120
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}  # a pool of threads does not survive a fork
 UNSET = ("PYTHONUNBUFFERED", "PYTHONHASHSEED", "PYTEST_CURRENT_TEST", "RANK")
 

@@ -1,0 +1,20 @@
+"""Drops the loss of a long RNN at once, and its last hidden state only after further steps."""
+import torch
+from torch import nn
+
+torch.set_num_threads(1)
+torch.manual_seed(0)
+cell = nn.RNNCell(2, 2)
+optimizer = torch.optim.SGD(cell.parameters(), lr=0.05)
+states = []
+for length in (20_000, 5, 5):
+    hidden = None
+    for x in torch.randn(length, 1, 2):
+        hidden = cell(x, hidden)
+    optimizer.zero_grad()
+    hidden.square().sum().backward()
+    optimizer.step()
+    states.append(hidden)
+while states:
+    print("state", round(states.pop().sum().item(), 6))
+print("done")

@@ -1,4 +1,4 @@
-"""Trains for 1,200 steps, and then deletes the model and its bare weights to make room for the next."""
+"""Stops a long run between backward and step, and deletes the model to make room for the next."""
 import gc
 import weakref
 
@@ -9,9 +9,11 @@ torch.set_num_threads(1)
 torch.manual_seed(0)
 model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
-for _ in range(1200):
+for step in range(1338):
     optimizer.zero_grad()
     model(torch.randn(8, 4)).square().mean().backward()
+    if step == 1337:
+        break
     optimizer.step()
 storages = [weakref.ref(p.untyped_storage()) for p in model.parameters()]
 del model, optimizer

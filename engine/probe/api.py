@@ -7,10 +7,10 @@ import torch
 
 from ..records.loop import Logged
 from . import session
-from .devices import chosen_device
-from .internals import never_compiled
-from .measure import readable
-from .readback import Values
+from .compat.state import never_compiled
+from .startup.devices import chosen_device
+from .tensors.norms import readable
+from .tensors.readback import Values
 
 
 def _watching() -> session.Probe | None:
@@ -61,7 +61,7 @@ def log(values: dict[str, Any]) -> None:
 
 @never_compiled
 def compare(name: str, actual: Any, expected: Any, rtol: float | None, atol: float | None) -> None:
-    from .twins.compare import compare
+    from .checks.twins.compare import compare
 
     probe = _watching()
     compare(probe, name, actual, expected, rtol, atol)
@@ -77,7 +77,7 @@ def register_oracle(optimizer_class: type, rule: Callable[..., Any]) -> None:
 
 
 def gradcheck(function: Callable[..., Any], inputs: Sequence[Any]) -> None:
-    from .gradcheck.explicit import gradcheck
+    from .checks.gradcheck.explicit import gradcheck
 
     probe = _watching()
     gradcheck(probe, function, *inputs)

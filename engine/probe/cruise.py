@@ -17,12 +17,12 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from ..records.loop import Backward, Step
-from .checks import BackwardPass, Check, Stretch, Update
-from .frames import user_place
-from .graph import walk
-from .packing import InPlace, array_norms, in_place
-from .snapshot import SmallSnapshot
-from .tracks import tensors_of
+from .graph.walk import walk
+from .script.frames import user_place
+from .tensors.packing import InPlace, array_norms, in_place
+from .tensors.snapshot import SmallSnapshot
+from .training.check import BackwardPass, Check, Stretch, Update
+from .training.tracks import tensors_of
 
 if TYPE_CHECKING:
     from .session import Probe

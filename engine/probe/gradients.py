@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .catalog import Param
-from .measure import EXACT_ELEMENTS, Norms, measure_norms, readable, sample
-from .readback import Readback
+from .tensors.norms import EXACT_ELEMENTS, Norms, measure_norms, readable, sample
+from .tensors.readback import Readback
+from .training.catalog import Param
 
 WITNESSES = 256  # elements compared, since a write through `.data` leaves the version as it was
 

@@ -9,8 +9,8 @@ out free small blocks oldest first, so a stock of older ones keeps the slivers f
 import ctypes
 import platform
 
-from .checks import BackwardPass, Check
-from .measure import EXACT_ELEMENTS
+from .tensors.norms import EXACT_ELEMENTS
+from .training.check import BackwardPass, Check
 
 SLIVER_BYTES = range(24, 128, 16)
 SPARE_BLOCKS = 1000  # of each size: more than a step takes, and 1 MB in all

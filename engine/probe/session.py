@@ -17,26 +17,27 @@ from ..records.base import Record
 from ..records.commands import Settings, Welcome
 from ..records.loop import TestStarted
 from ..records.run import Hello, Leaving, Unchecked
-from . import internals, optimizer_hooks
-from .backwards import Backwards
-from .catalog import Catalog
-from .checks import Check
-from .clock import Clock
+from .checks.registry import CHECKS
+from .compat import state as internals
+from .compat.patches import Patches
+from .control.link import Link
+from .control.questions import Questions
+from .control.safe_points import Point, Stepper
 from .cruise import Cruise
-from .feeds import Feeds
-from .frames import is_from_signal_handler
 from .gradients import Gradients
-from .link import Link
-from .modules import ModuleCalls
-from .patches import Patches
-from .questions import Questions
-from .readback import Readback
-from .registry import CHECKS
-from .scaling import Scaling
+from .hooks import optimizers as optimizer_hooks
+from .hooks.forward import ModuleCalls
+from .hooks.grad_scaler import Scaling
+from .script.frames import is_from_signal_handler
 from .startup import endings
-from .stepping import Point, Stepper
-from .steps import Updates
-from .tracks import Tracks
+from .tensors.readback import Readback
+from .training.accumulation import Feeds
+from .training.backwards import Backwards
+from .training.catalog import Catalog
+from .training.check import Check
+from .training.clock import Clock
+from .training.steps import Updates
+from .training.tracks import Tracks
 
 MAX_CORE_FAILURES = 5  # one odd backward need not end the watching, but a run of them does
 MAX_UNCHECKED = 500

@@ -11,9 +11,9 @@ import time
 import torch
 from torch import nn
 
-from engine.probe.origin import sites
-from engine.probe.origin.check import NonFiniteCheck
-from engine.probe.saved import SavedTensorCheck
+from engine.probe.checks.non_finite.check import NonFiniteCheck
+from engine.probe.checks.saved_tensors import SavedTensorCheck
+from engine.probe.graph import sites
 from tests.support.watching import watching
 
 OURS = (sites.Sites, NonFiniteCheck, SavedTensorCheck)

@@ -3,9 +3,9 @@
 import torch
 from torch import nn
 
-from engine.probe.twins.pairing import Pairing
-from engine.probe.updates.check import UpdateCheck
-from engine.probe.updates.masters import MasterCheck
+from engine.probe.checks.twins.pairing import Pairing
+from engine.probe.checks.updates.check import UpdateCheck
+from engine.probe.checks.updates.masters import MasterCheck
 from engine.records.updates import UpdateChecked
 from tests.support.watching import watching
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from engine.probe.registry import CHECKS
+from engine.probe.checks.registry import CHECKS
 from engine.probe.session import Probe
 from engine.records import wire
 from engine.records.commands import Go, Settings, Stop, Verdict, Welcome

@@ -13,7 +13,7 @@ from torch import optim
 from engine.oracles.base import WEIGHT
 from engine.oracles.examiner import Examiner
 from engine.oracles.matching import match_optimizer
-from engine.probe.updates.reading import Reading
+from engine.probe.checks.updates.step_sample import Reading
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 EITHER = [False, True]

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from torch import nn
 
 from engine.probe import cruise
-from engine.probe.registry import CHECKS
+from engine.probe.checks.registry import CHECKS
 from engine.records.commands import Go
 from engine.records.run import Paused
 from tests.support.models import mlp, validate
@@ -21,7 +21,7 @@ def _cruise_early(monkeypatch):
     monkeypatch.setattr(cruise, "FIRST_STEP", 40)
     monkeypatch.setattr(cruise, "MAX_STEP_S", 60)
     monkeypatch.setattr(cruise, "STRETCHES", (13, 19, 16, 23))
-    monkeypatch.setattr("engine.probe.origin.sites.FIRST_EVENTS", 0)
+    monkeypatch.setattr("engine.probe.graph.sites.FIRST_EVENTS", 0)
 
 
 def train(run, fault):

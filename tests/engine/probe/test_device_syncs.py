@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch import nn
 
-from engine.probe.frames import OUR_FOLDER
-from engine.probe.readback import Readback
+from engine.probe.script.frames import OUR_FOLDER
+from engine.probe.tensors.readback import Readback
 from tests.support.models import mlp
 from tests.support.watching import watching
 

@@ -4,8 +4,8 @@ import tracemalloc
 import pytest
 import torch
 
-from engine.probe import inspection
-from engine.probe.inspection import view_tensor
+from engine.probe.control import inspection
+from engine.probe.control.inspection import view_tensor
 
 
 def random_tensor(*shape):

@@ -12,10 +12,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import engine
-from engine.probe import clock
-from engine.probe.measure import measure_norms
-from engine.probe.readback import Readback
-from engine.probe.tracks import Track
+from engine.probe.tensors.norms import measure_norms
+from engine.probe.tensors.readback import Readback
+from engine.probe.training import clock
+from engine.probe.training.tracks import Track
 from engine.records.loop import Logged, ManualUpdate, SkippedStep
 from tests.support.models import loss_of, mlp, sgd, train_step
 from tests.support.watching import watching

@@ -4,7 +4,7 @@ from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
-from engine.probe import old_saved
+from engine.probe.compat import old_saved
 from engine.records.autograd import SavedTensors
 from tests.support.watching import watching
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import engine
-from engine.probe.checks import Check
-from engine.probe.registry import CHECKS
+from engine.probe.checks.registry import CHECKS
+from engine.probe.training.check import Check
 from engine.records.commands import Evaluate, Go, Inspect, Stop
 from engine.records.inspection import Evaluation, Inspection
 from engine.records.run import Paused, Stopping
@@ -124,7 +124,7 @@ def test_a_check_that_raises_is_listed_and_changes_nothing(hook, batched):
 
 def test_a_core_that_keeps_failing_gives_up_and_changes_nothing(monkeypatch):
     expected = trained()[1]
-    monkeypatch.setattr("engine.probe.backwards.walk", lambda _: 1 / 0)
+    monkeypatch.setattr("engine.probe.training.backwards.walk", lambda _: 1 / 0)
     run, weight = trained()
     assert torch.equal(weight, expected)
     assert [text for text in run.unchecked if text.startswith("everything from step")]
@@ -153,5 +153,5 @@ def test_ranks_with_no_declared_replicas_say_so(monkeypatch):
 
 
 def test_a_missing_private_api_is_listed(monkeypatch):
-    monkeypatch.setitem(engine.probe.internals.NEEDED, "_C._gone", "module calls")
+    monkeypatch.setitem(engine.probe.compat.state.NEEDED, "_C._gone", "module calls")
     assert [text for text in trained()[0].unchecked if "has no _C._gone" in text]

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from engine.probe.link import Link
+from engine.probe.control.link import Link
 from engine.records.loop import Logged
 from engine.records.tail import read_ahead, tail_path
 from engine.runner.transport import Listener

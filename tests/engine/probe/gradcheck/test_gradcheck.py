@@ -8,7 +8,7 @@ from torch import nn
 from torch.autograd.function import once_differentiable
 
 import engine
-from engine.probe.gradcheck import flag, isolation
+from engine.probe.checks.gradcheck import flag, isolation
 from engine.records.autograd import GradientChecked
 from tests.support.watching import CORPUS, run_plain, run_script, watching
 

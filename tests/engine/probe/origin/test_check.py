@@ -11,7 +11,8 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from engine.probe.origin import causes, reporter
+from engine.probe.checks.non_finite import reporter
+from engine.probe.checks.non_finite import search as causes
 from engine.records.autograd import NonFinite
 from engine.records.commands import Go
 from engine.records.run import Paused

@@ -6,8 +6,8 @@ import time
 
 import pytest
 
-from engine.probe import old_saved
-from engine.probe.origin import sites
+from engine.probe.compat import old_saved
+from engine.probe.graph import sites
 from tests.support.origins import FOLDER, SCRIPTS, non_finite, origin_of, run
 from tests.support.watching import CASES, CORPUS
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from engine.probe.origin import lines, sites
+from engine.probe.graph import lines, sites
 from tests.support.roots import ROOT_LINE, batches, positive_model, train
 from tests.support.watching import watching
 

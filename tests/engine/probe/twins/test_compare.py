@@ -9,7 +9,7 @@ import torch
 from torch import nn, optim
 
 import engine
-from engine.probe.twins import distance
+from engine.probe.checks.twins import distance
 from engine.records.commands import Go
 from engine.records.run import Paused
 from engine.records.updates import Twin

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn, optim
 
-from engine.probe.twins import pairing
+from engine.probe.checks.twins import pairing
 from engine.records.updates import Twin
 from tests.support.optimizers import UPDATE_CHECKS
 from tests.support.watching import watching

@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch import optim
 
-from engine.probe.updates.budget import Allowance, Budget
-from engine.probe.updates.sampling import SAMPLE_ELEMENTS, Stride
+from engine.probe.checks.updates.budget import Allowance, Budget
+from engine.probe.tensors.sampling import SAMPLE_ELEMENTS, Stride
 from engine.records.updates import UpdateChecked
 from tests.support.optimizers import own_adamw, train
 

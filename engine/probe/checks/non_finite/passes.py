@@ -1,0 +1,160 @@
+"""Looks into one backward pass: its loss beforehand, and its gradients as they flow."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from msgspec.structs import replace
+from torch import Tensor
+
+from ....records.autograd import NonFinite
+from ...compat import nodes
+from ...compat.nodes import Node
+from ...compat.state import never_compiled, transparent
+from ...graph.layouts import Layout
+from ...tensors.non_finite import level, readable, unobserved
+from .backward import DeferredWatch, Gradients, GradientWatch, every_candidate, likely_candidates
+from .forward import Blame
+from .recompute import Replay
+from .search import Inquiry
+
+# A healthy pass may make and drop a bad gradient at every step, as `sqrt(relu(x))` does.
+MAX_DESCRIBED_HITS = 4
+
+Inquire = Callable[[Sequence[Node], Layout | None], Inquiry]
+
+
+class Pass:
+    def __init__(self, inquire: Inquire, hits: Counter[Any], fail: Callable[[Exception], None]):
+        self.cause: NonFinite | None = None  # of a bad loss
+        self.blame: Blame | None = None
+        self._inquire, self._hits, self._fail = inquire, hits, fail
+        self._watches: list[GradientWatch] = []
+        self._deferred: list[tuple[DeferredWatch, Layout]] = []
+        self._undo: list[Callable[[], None]] = []
+
+    def blame_loss(
+        self, roots: Sequence[Any], graph: Sequence[Node], layout: Layout | None
+    ) -> None:
+        try:
+            self._blame_loss(roots, graph, layout)
+        except Exception as error:
+            self._fail(error)
+
+    def _blame_loss(
+        self, roots: Sequence[Any], graph: Sequence[Node], layout: Layout | None
+    ) -> None:
+        root = next((root for root in roots if level(root)), None)
+        tensor = readable(root)
+        if root is None or tensor is None:
+            return
+        inquiry = self._inquire(graph, layout)
+        edge = nodes.edge_of(root)
+        if edge is None:
+            self.cause = inquiry.leaf(root, NonFinite(phase="forward", certainty="unknown"))
+            return
+        replay = Replay([edge[0]], inquiry.variables.in_graph())
+        self.cause, self.blame = inquiry.forward(replay, edge, tensor)
+        if self.cause.certainty == "unknown":
+            for frame in replay.checkpoints:
+                self._after_recomputing(frame, lambda: self._retry(inquiry, replay, edge, tensor))
+
+    def _retry(self, inquiry: Inquiry, replay: Replay, edge: nodes.Edge, tensor: Tensor) -> None:
+        if self.cause is not None and self.cause.certainty == "unknown":
+            replay.reveal()
+            cause, found = inquiry.forward(replay, edge, tensor)
+            if cause.certainty != "unknown":
+                self.cause, self.blame = cause, found
+
+    def _after_recomputing(self, frame: Any, action: Callable[[], None]) -> None:
+        """A checkpoint hides its block's values until the pass itself recomputes them."""
+        recompute = frame.recompute_fn
+
+        @never_compiled
+        def look() -> None:
+            try:
+                with unobserved():
+                    action()
+            except Exception as error:
+                self._fail(error)
+
+        @transparent
+        def recompute_and_look(*args: Any) -> Any:
+            try:
+                return recompute(*args)
+            finally:  # it usually ends by raising, once it has all that backward needs
+                look()
+
+        frame.recompute_fn = recompute_and_look
+        self._undo.append(lambda: setattr(frame, "recompute_fn", recompute))
+
+    @property
+    def awaits_nested_pass(self) -> bool:
+        if self.cause is None or self.cause.certainty != "unknown" or self.blame is None:
+            return False
+        return nodes.is_reentrant_checkpoint(self.blame.node)
+
+    def blames(self, node: Node) -> bool:
+        return self.blame is not None and self.blame.node is node
+
+    def blames_scale(self, scale: float | None) -> bool:
+        """Only GradScaler's own product overflowed."""
+        found = self.blame
+        if scale is None or found is None or found.kind != "op" or nodes.op(found.node) != "mul":
+            return False
+        factors = (o.value.tensor for o in found.operands if o.edge is None and o.value)
+        return any(factor.numel() == 1 and factor.item() == scale for factor in factors)
+
+    def watch(self, graph: Sequence[Node], layout: Layout, closely: bool, on_host: bool) -> None:
+        if layout.hooked is None:
+            layout.hooked = likely_candidates(graph)
+        positions = every_candidate(graph) if closely else layout.hooked
+        if not positions:
+            return
+        if not on_host:
+            self._deferred.append(
+                (DeferredWatch({graph[i]: i for i in positions}, self._fail), layout)
+            )
+            return
+
+        def explain(node: Node, incoming: Gradients, outgoing: Tensor) -> NonFinite:
+            self._hits[type(node)] += 1
+            deep = self._hits[type(node)] <= MAX_DESCRIBED_HITS
+            return self._inquire(graph, layout).backward(node, incoming, outgoing, deep)
+
+        self._watches.append(GradientWatch([graph[i] for i in positions], explain, self._fail))
+
+    def close(self) -> None:
+        """Lets go of the graph."""
+        for watch in self._watches:
+            watch.close()
+        for deferred, _ in self._deferred:
+            deferred.close()
+        while self._undo:
+            self._undo.pop()()
+        self.blame = None
+
+    def gradient_cause(self) -> NonFinite | None:
+        """Inner passes come first: the outer one sees only that a whole block went bad."""
+        found = [watch.origin for watch in (*self._watches[1:], *self._watches[:1]) if watch.origin]
+        if found:
+            return found[0]
+        suspects = {
+            (layout.kinds[position].__name__, self._inquire((), layout).sites.site_at(position))
+            for watch, layout in self._deferred[1:] + self._deferred[:1]
+            for position in watch.spoilers()
+        }
+        suspects = {s for s in suspects if not s[0].startswith(("Checkpoint", "Compiled"))}
+        if len({(op, site.place) for op, site in suspects}) != 1:
+            return None
+        op, site = suspects.pop()
+        cause = NonFinite(phase="backward", certainty="inferred", op=op, module=site.module)
+        return (
+            replace(cause, place=site.place) if site.place else replace(cause, certainty="unknown")
+        )
+
+    def interrupted_cause(self) -> NonFinite | None:
+        """For a pass that anomaly detection has stopped at its first NaN."""
+        return next((watch.latest for watch in reversed(self._watches) if watch.latest), None)

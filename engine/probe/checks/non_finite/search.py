@@ -1,0 +1,314 @@
+"""Turns what the graph, the script's variables and a traced step show into one cause."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from types import FunctionType
+from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace
+from torch import Tensor, nn
+
+from ....records.autograd import NonFinite, TensorSummary
+from ...compat import nodes
+from ...compat.nodes import Edge, Node
+from ...graph.layouts import SiteMap
+from ...graph.ops import SINGULAR
+from ...script.frames import user_place
+from ...tensors.non_finite import HALF_TYPES, Level, level, looks_like_mask, readable, summarize
+from .backward import Gradients
+from .forward import Blame, blame
+from .recompute import Operand, Replay
+from .source import no_graph as outside
+from .source.edits import suspects_after
+from .source.no_graph import Frames, Variables
+from .source.slicing import Suspect
+from .source.suspects import suspects_of_callable, suspects_of_line
+from .tracing import OpTrace
+from .weights import initial_weight
+
+if TYPE_CHECKING:
+    from ...session import Probe
+
+MAX_SHOWN_INPUTS = 4
+
+
+@dataclass
+class Inquiry:
+    """Into one graph, at one moment."""
+
+    probe: Probe
+    sites: SiteMap
+    frames: Frames
+    trace: OpTrace | None
+    model_inputs: set[int]  # the storages of the tensors last passed to a model
+
+    @functools.cached_property
+    def variables(self) -> Variables:
+        return Variables(self.frames)
+
+    def forward(self, replay: Replay, edge: Edge, tensor: Tensor) -> tuple[NonFinite, Blame]:
+        found = blame(replay, edge, tensor)
+        traced = None if found.kind == "leaf" else self.traced(tensor, self._at(found))
+        if traced and traced.certainty == "exact":
+            return traced, found
+        cause = self._describe(found, replay)
+        if cause.certainty == "unknown" and not traced:
+            cause = (
+                self._by_source(found, tensor, cause)
+                or self._by_line(replay, found, cause)
+                or cause
+            )
+        return (traced if traced and cause.certainty == "unknown" else cause), found
+
+    def _by_source(self, found: Blame, root: Tensor, cause: NonFinite) -> NonFinite | None:
+        """Where the graph gives an op with no line, or a line with no op."""
+        if found.kind == "lost":
+            holders = self.variables.being(found.tensor)
+            return outside.single_line(outside.suspects_of(holders), cause)
+        if found.kind != "op" or cause.place is not None:
+            return None
+        suspects = self._in_compiled_code(found.node) or outside.suspects_of(
+            self.variables.being(root)
+        )
+        ops = (cause.op, "div") if cause.op == "reciprocal" else (cause.op,)
+        line = outside.single_line([s for s in suspects if s.kind != "op" or s.op in ops], cause)
+        return line and replace(cause, certainty="inferred", place=line.place, notes=[])
+
+    def _by_line(self, replay: Replay, found: Blame, cause: NonFinite) -> NonFinite | None:
+        """For a tensor with no graph that no variable holds: reads the line that it came in on."""
+        site = self.sites.site(found.node)
+        if (
+            found.kind not in ("constant", "dropped")
+            or cause.culprit != "outside"
+            or not site.place
+        ):
+            return None
+        in_graph = {
+            (self.sites.site(node).place, "div" if op == "reciprocal" else op)
+            for node in replay.saved
+            if (op := nodes.op(node)) in SINGULAR
+        }
+        found_suspects = suspects_of_line(
+            site.place, outside.users(self.frames), self.sites.modules(site)
+        )
+        suspects = {s for s in found_suspects if not s.guarded and (s.place, s.op) not in in_graph}
+        if self.variables.holds_bad_data():  # it may have come in as an argument
+            suspects.add(Suspect("data"))
+        return outside.verdict(suspects, cause)
+
+    def _in_compiled_code(self, node: Node) -> set[Suspect]:
+        site = self.sites.site(node)
+        names = (frame.f_globals for frame, _ in outside.users(self.frames))
+        functions = [f for scope in names for f in list(scope.values()) if type(f) is FunctionType]
+        code = self.sites.compiled_code(site, functions)
+        return set() if code is None else set(suspects_of_callable(code))
+
+    def _in_compiled_block(self, node: Node, block: NonFinite) -> NonFinite:
+        """In half precision any product may overflow, so the source cannot tell."""
+        if any(metadata.dtype in HALF_TYPES for metadata in node._input_metadata) or any(
+            isinstance(item, Tensor) and item.dtype in HALF_TYPES
+            for _, item in nodes.flattened(nodes.saved_tensors(node))
+        ):
+            return block
+        if self.variables.holds_bad_data():
+            return block
+        suspects = [suspect for suspect in self._in_compiled_code(node) if not suspect.guarded]
+        return outside.single_line(suspects, replace(block, culprit="op")) or block
+
+    def traced(self, tensor: Tensor, seen: NonFinite) -> NonFinite | None:
+        source = self.trace.source(tensor) if self.trace else None
+        if source is None:
+            return None
+        if source.cause is None:
+            return None if source.earlier is None else self.constant(source.earlier, seen, True)
+        if source.is_blank and source.cause.output is None:
+            return replace(source.cause, notes=["its memory was never written to"])
+        return source.cause
+
+    def _at(self, found: Blame) -> NonFinite:
+        site = self.sites.site(found.node)
+        certainty: Any = "exact" if found.exact else "inferred"
+        return NonFinite(
+            phase="forward",
+            certainty=certainty if site.place else "unknown",
+            op=nodes.forward_name(found.node),
+            module=site.module,
+            place=site.place,
+            output=summarize(found.tensor),
+            inputs=_summaries(found.operands),
+            notes=["it ran in compiled code, which has no lines"] * bool(site.compiled),
+        )
+
+    def _describe(self, found: Blame, replay: Replay) -> NonFinite:
+        cause = self._at(found)
+        unknown = replace(cause, certainty="unknown")
+        if found.kind == "leaf":
+            return self.leaf(found.node.variable, unknown)
+        if found.kind == "constant":
+            cause = self.constant(found.tensor, unknown)
+            is_mask = cause.certainty == "unknown" and looks_like_mask(found.tensor)
+            return (
+                replace(self._at(found.turned_by), certainty="unknown")
+                if is_mask and found.turned_by
+                else cause
+            )
+        if found.kind == "block":
+            return self._block(found, replay, unknown)
+        if found.kind == "lost":
+            return unknown
+        for doubt in found.doubts:
+            holders = self.variables.explaining(found.tensor, nodes.output_like((doubt, 0))[0])
+            holders = [h for h in holders if found.kind != "mask" or level(h.tensor) == Level.NAN]
+            if found.kind == "op":
+                holders = [h for h in holders if h.tensor.numel() > 1 or found.tensor.numel() == 1]
+            if holders:
+                met = replace(self._at(Blame("dropped", doubt, found.tensor)), certainty="unknown")
+                return outside.explain(holders, replace(met, culprit="outside"), False)
+        if found.kind == "dropped":
+            return replace(unknown, culprit="outside")
+        counted = replay.saved.get(found.node, {}).get("total_weight")
+        if isinstance(counted, Tensor) and not counted.any():
+            cause = replace(cause, inputs=[], notes=["every label is ignored, so the mean is 0/0"])
+        if found.turned_by is not None:
+            later = self._at(found.turned_by)
+            where = f" on line {later.place.line}" if later.place else ""
+            cause = replace(cause, notes=[*cause.notes, f"{later.op}{where} then made it NaN"])
+        return replace(cause, culprit="mask") if found.kind == "mask" else cause
+
+    def _block(self, found: Blame, replay: Replay, unknown: NonFinite) -> NonFinite:
+        node = found.node
+        held = [*(item for _, item in nodes.flattened(replay.saved.get(node, {})))]
+        for item in held:
+            tensor = readable(item)
+            if tensor is None or item.requires_grad or not level(tensor) or looks_like_mask(tensor):
+                continue
+            if self._is_model_input(tensor) or self.variables.being(tensor, in_graph=False):
+                return self.constant(item, unknown)
+        block = replace(unknown, culprit="block")
+        if nodes.is_compiled(node):
+            block = replace(block, op="a compiled region", notes=[])
+            return self._in_compiled_block(node, block) if _all_seen(found) else block
+        if nodes.is_reentrant_checkpoint(node):
+            return replace(block, op="a checkpointed block")
+        if nodes.is_custom(node) and _all_seen(found):
+            suspects = suspects_of_callable(node._forward_cls.forward)
+            return outside.single_line(suspects, unknown) or block
+        return block
+
+    def _is_model_input(self, tensor: Tensor) -> bool:
+        return outside.address(tensor) in self.model_inputs
+
+    def constant(self, tensor: Tensor, seen: NonFinite, from_before: bool = False) -> NonFinite:
+        """`from_before`: a traced step has shown that none of its ops made it."""
+        if from_before and tensor._base is not None:
+            tensor = tensor._base
+        values = readable(tensor)
+        if values is None:
+            return seen
+        for root in list(self.probe.catalog.roots.values()):
+            for weight in nn.Module.parameters(root):
+                own = readable(weight)
+                if own is not None and outside.address(own) == outside.address(values):
+                    return self.leaf(weight, seen)
+        if seen.place and (wide := self.variables.overflowing_as(values)):
+            inputs = [summary for summary in [summarize(wide.tensor, wide.name)] if summary]
+            return replace(seen, certainty="inferred", op="to_copy", inputs=inputs)
+        seen = replace(
+            seen,
+            culprit="outside",
+            certainty="unknown",
+            output=summarize(values, "tensor"),
+            inputs=[],
+        )
+        cause = outside.explain(self.variables.holding(values), seen, self._is_model_input(values))
+        if from_before and cause.certainty == "unknown":
+            note = "it was there before this step began: in the data, or left by an earlier step"
+            return replace(cause, phase="input", notes=[note])
+        return cause
+
+    def leaf(self, tensor: Tensor, seen: NonFinite) -> NonFinite:
+        catalog = self.probe.catalog
+        known = catalog.find(tensor)
+        if known is None and not isinstance(tensor, nn.Parameter):
+            source = self.trace.source(tensor) if self.trace else None
+            if source and source.cause:
+                return source.cause
+            data = NonFinite(phase="input", certainty="inferred", culprit="data")
+            return replace(data, output=summarize(tensor, "an input that requires grad"))
+        (param,) = catalog.resolve([tensor])
+        catalog.announce([param], [tensor])
+        updated = (
+            any(track.steps for track in param.tracks) if param.tracks else self.probe.clock.step
+        )
+        if not updated:
+            return initial_weight(param, tensor)
+        source = self.trace.source(tensor) if self.trace else None
+        if source and source.cause:
+            return replace(source.cause, phase="optimizer", weight=param.id)
+        if not tensor.requires_grad:  # frozen, and not needed until now
+            return replace(initial_weight(param, tensor), certainty="inferred")
+        unknown = NonFinite(
+            phase="optimizer",
+            certainty="unknown",
+            culprit="weight",
+            weight=param.id,
+            output=summarize(tensor, "weight"),
+        )
+        edits = suspects_after(user_place())
+        return outside.single_line(edits, replace(unknown, culprit="op")) or unknown
+
+    def backward(self, node: Node, incoming: Gradients, outgoing: Tensor, deep: bool) -> NonFinite:
+        """Called from the node's hook, while what it saved is still alive."""
+        site = self.sites.site(node)
+        is_block = nodes.is_compiled(node) or nodes.is_reentrant_checkpoint(node)
+        cause = NonFinite(
+            phase="backward",
+            certainty="exact" if site.place and not is_block else "unknown",
+            culprit="block" if is_block else "op",
+            op="a compiled region" if nodes.is_compiled(node) else type(node).__name__,
+            module=site.module,
+            place=site.place,
+        )
+        if not deep:
+            return cause
+        if nodes.is_compiled(node):
+            return self._in_compiled_block(
+                node, replace(cause, output=summarize(outgoing, "gradient"))
+            )
+        replay = Replay([node])
+        operands = replay.operands(node)
+        arrived = [s for g in incoming if (s := summarize(g, "incoming gradient"))][:1]
+        result = summarize(replay.saved[node].get("result"), "forward result")
+        inputs = [*(_summaries(operands) or filter(None, [result])), *arrived]
+        cause = replace(cause, output=summarize(outgoing, "gradient"), inputs=inputs)
+        bad = [o for o in operands if o.level and o.edge and o.value]
+        if is_block or not bad or bad[0].edge is None or bad[0].value is None:
+            return cause
+        earlier, _ = self.forward(replay, bad[0].edge, bad[0].value.tensor)
+        note = f"the loss left it out, but its zero gradient met it in {cause.op}"
+        if (
+            earlier.phase == "forward"
+            and earlier.culprit == "op"
+            and earlier.certainty != "unknown"
+        ):
+            if earlier.place != cause.place:
+                return replace(earlier, notes=[note])
+        elif earlier.culprit == "weight":
+            return earlier
+        source = {"data": "the data", "mask": "a -inf mask"}.get(earlier.culprit, earlier.op)
+        return replace(
+            cause, notes=[f"its input was not finite in the forward pass, by way of {source}"]
+        )
+
+
+def _all_seen(found: Blame) -> bool:
+    return all(operand.value for operand in found.operands)
+
+
+def _summaries(operands: list[Operand]) -> list[TensorSummary]:
+    """Guessed values are not shown as if they had been seen."""
+    known = [o for o in operands if o.value is not None and not o.value.guesses]
+    found = (summarize(o.value.tensor, o.name) for o in known[:MAX_SHOWN_INPUTS] if o.value)
+    return [summary for summary in found if summary is not None]

@@ -1,0 +1,224 @@
+"""`--trace-step`: checks the result of every op, and remembers which op spoiled each tensor."""
+
+import math
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from msgspec.structs import replace
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
+from torch.utils._pytree import tree_leaves
+
+from ....records.autograd import NonFinite
+from ...graph.ops import FILLS, op_of_aten
+from ...tensors.non_finite import Level, level, looks_like_mask, readable, summarize
+
+MAX_SPOILED_TENSORS = 20_000
+MAX_DESCRIBED_ORIGINS = 2_000  # describing costs several passes over each tensor
+MAX_COPIED_ELEMENTS = 1 << 24  # of an input that the op is about to overwrite
+
+_CONSTANTS = FILLS | {
+    "full",
+    "full_like",
+    "new_full",
+    "scalar_tensor",
+    "lift_fresh",
+    "constant_pad_nd",
+}
+_OVERWRITES = frozenset({"copy", "fill", "zero", "uniform", "normal", "bernoulli", "set", "resize"})
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where a tensor's bad values come from."""
+
+    cause: NonFinite | None  # None if they were there before the step
+    order: int
+    level: Level
+    is_mask: bool = False
+    is_blank: bool = False  # never initialised
+    earlier: Tensor | None = None  # the tensor that brought them into the step
+
+
+class OpTrace(TorchDispatchMode):
+    """`locate` adds to a cause where the script now is. `note_op` is called before each op."""
+
+    supports_higher_order_operators = True
+
+    def __init__(
+        self,
+        locate: Callable[[NonFinite, bool], NonFinite],
+        note_op: Callable[[], None],
+        fail: Callable[[Exception], None],
+    ) -> None:
+        super().__init__()
+        self.active = False
+        self._locate, self._note_op, self._fail = locate, note_op, fail
+        self._sources: dict[StorageWeakRef, Source] = {}
+        self._origins = 0
+        self._stance = ExitStack()
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # that wrapper would import Dynamo, which is kept off by `run_eagerly`
+
+    def start(self) -> None:
+        """Goes beneath the script's own modes, whose blocks may end in the middle of the step."""
+        above = [_pop_mode() for _ in range(torch._C._len_torch_dispatch_stack())]
+        for mode in [self, *reversed(above)]:
+            _push_mode(mode)
+        self.active = True
+        self.run_eagerly()
+
+    def run_eagerly(self) -> None:
+        """Compiled code would hide its ops."""
+        if self.active and hasattr(sys.modules.get("torch._dynamo"), "reset"):
+            with suppress(RuntimeError):  # refused within a compiled region
+                self._stance.enter_context(torch.compiler.set_stance("force_eager"))
+
+    def stop(self) -> None:
+        self.active = False
+        modes = [_pop_mode() for _ in range(torch._C._len_torch_dispatch_stack())]
+        for mode in reversed(modes):
+            if mode is not self:
+                _push_mode(mode)
+        self._stance.close()
+
+    def source(self, value: Any) -> Source | None:
+        tensor = readable(value)
+        return None if tensor is None else self._sources.get(_storage(tensor))
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        inputs = None
+        try:
+            if self.active and getattr(func, "namespace", "") == "aten":
+                self._note_op()
+                inputs = _inputs(func, args, kwargs)
+        except Exception as error:
+            self._give_up(error)
+        try:
+            result = func(*args, **kwargs)
+        except Exception as error:
+            if inputs is not None:  # the traceback is to end at the script's call, as it would
+                error.__traceback__ = None
+            raise
+        try:
+            if inputs is not None:
+                self._check(func, inputs, args[0] if result is None and args else result)
+        except Exception as error:
+            self._give_up(error)
+        return result
+
+    def _give_up(self, error: Exception) -> None:
+        self.active = False
+        self._fail(error)
+
+    def _check(self, func: Any, inputs: list[tuple[str, Any, Any]], result: Any) -> None:
+        op = op_of_aten(func.overloadpacket.__name__)
+        if func.is_view and op != "lift_fresh":
+            return
+        outputs = tree_leaves(result)
+        one_by_one = func.__name__.startswith(("_foreach", "_fused"))
+        for position, output in enumerate(outputs):
+            tensor = readable(output)
+            if tensor is None:
+                continue
+            if "empty" in op:
+                blank = NonFinite(phase="forward", certainty="exact", op=op)
+                self._keep(tensor, Source(self._locate(blank, False), 0, Level.NAN, is_blank=True))
+            elif reached := level(tensor):
+                own = (
+                    []
+                    if op == "lift_fresh"
+                    else _unpacked(inputs, position if one_by_one else None)
+                )
+                self._keep(tensor, self._source_of(op, own, tensor, reached))
+
+    def _keep(self, tensor: Tensor, source: Source) -> None:
+        if len(self._sources) >= MAX_SPOILED_TENSORS:
+            alive = [item for item in self._sources.items() if not item[0].expired()]
+            self._sources = dict(alive[-MAX_SPOILED_TENSORS // 2 :])
+        self._sources[_storage(tensor)] = source
+
+    def _source_of(
+        self, op: str, inputs: list[tuple[str, Any, Any]], output: Tensor, reached: Level
+    ) -> Source:
+        bad = [
+            self._inherited(given, found) for _, given, value in inputs if (found := level(value))
+        ]
+        worst = max(
+            bad, key=lambda s: (not s.is_blank, s.level, not s.is_mask, -s.order), default=None
+        )
+        numbers = [v for _, _, v in inputs if isinstance(v, float) and not math.isfinite(v)]
+        is_written = op in _CONSTANTS and (numbers or op == "lift_fresh")
+        if (
+            worst
+            and not (worst.is_mask and reached > worst.level)
+            and not (is_written and worst.is_blank)
+        ):
+            return worst
+        self._origins += 1
+        is_mask = reached == Level.INF and bool(is_written or numbers) and looks_like_mask(output)
+        cause = NonFinite(phase="forward", certainty="exact", op=op)
+        if worst or is_mask:
+            cause = replace(cause, culprit="mask")
+        elif is_written:
+            cause = replace(cause, culprit="data", phase="input", op=None)
+        if self._origins <= MAX_DESCRIBED_ORIGINS:
+            summaries = (summarize(value, name) for name, _, value in inputs)
+            cause = replace(cause, output=summarize(output), inputs=[s for s in summaries if s])
+        in_graph = any(isinstance(given, Tensor) and given.requires_grad for _, given, _ in inputs)
+        return Source(self._locate(cause, in_graph), self._origins, reached, is_mask)
+
+    def _inherited(self, given: Tensor, found: Level) -> Source:
+        known = self.source(given)
+        if known is None:
+            is_mask = looks_like_mask(given) and not given.requires_grad
+            return Source(None, 0, found, is_mask, earlier=given)
+        return Source(known.cause, known.order, found, known.is_mask, known.is_blank, known.earlier)
+
+
+def _storage(tensor: Tensor) -> StorageWeakRef:
+    return StorageWeakRef(tensor.untyped_storage())
+
+
+def _inputs(func: Any, args: Any, kwargs: Any) -> list[tuple[str, Any, Any]]:
+    """Each argument that the op reads: its name, itself, and its value before the op."""
+    overwrites = op_of_aten(func.overloadpacket.__name__) in _OVERWRITES
+    found = []
+    for position, argument in enumerate(func._schema.arguments):
+        given = args[position] if position < len(args) else kwargs.get(argument.name)
+        written = argument.alias_info is not None and argument.alias_info.is_write
+        if not (written and (overwrites or argument.kwarg_only)):
+            found.append((argument.name, given, _copied(given) if written else given))
+    return found
+
+
+def _copied(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_copied(item) for item in value]
+    tensor = readable(value)
+    if tensor is None or tensor.numel() > MAX_COPIED_ELEMENTS and not level(tensor):
+        return None
+    return tensor.clone()
+
+
+def _unpacked(
+    inputs: list[tuple[str, Any, Any]], position: int | None
+) -> list[tuple[str, Any, Any]]:
+    """Lists are opened; a foreach op reads one position of each."""
+    found = []
+    for name, given, value in inputs:
+        if not isinstance(given, list | tuple):
+            found.append((name, given, value))
+        else:
+            pairs = list(zip(given, value, strict=True))
+            chosen = pairs if position is None else pairs[position : position + 1]
+            found += [(name, *pair) for pair in chosen]
+    return found

@@ -1,0 +1,177 @@
+"""Pairs tracks that start from equal weights, and estimates how far apart they drift."""
+
+from __future__ import annotations
+
+import functools
+import mmap
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ....oracles.matching import Unmatched
+from ....records.updates import TensorDistance, Twin
+from ...tensors.readback import Values
+from ...tensors.sampling import Gather, Stride, Ticket, local_real, precision_of
+from ...training.check import Check, Update
+from .distance import nan_first
+
+if TYPE_CHECKING:
+    from ...session import Probe
+
+FOLLOWED_STEPS = 1000
+SAMPLED_TENSORS = 8
+ELEMENTS_A_TENSOR = 32  # so a track's history is at most 2 MB
+MAX_FOLLOWED = 12  # tracks; the one that has waited longest for a step is dropped
+MAX_PAIRS = 32  # a sweep starts all its trials the same way, and nobody reads more charts
+
+
+@dataclass(eq=False)
+class _Trail:
+    """The same few weights of one track, after each of its first steps."""
+
+    name: str
+    shapes: list[Any]
+    picks: list[int]  # positions among the optimizer's tensors
+    labels: list[str]
+    model: Any  # compared by identity only
+    start: bytes = b""
+    starts: list[int] = field(default_factory=list)  # of each tensor within a sample
+    samples: NDArray[np.float64] | None = None  # a row a step
+    steps: int = 0  # the rows that are filled
+    leader: _Trail | None = None
+
+
+class Pairing(Check):
+    name = "automatic twins"
+
+    def __init__(self, probe: Probe) -> None:
+        super().__init__(probe)
+        self._trails: OrderedDict[int, _Trail] = OrderedDict()
+        self._pairs = 0
+
+    def before_update(self, update: Update) -> None:
+        if not update.outermost or update.track_step or self._pairs > MAX_PAIRS:
+            return
+        picks = [i for i, tensor in enumerate(update.tensors) if tensor.numel()]
+        picks = [i for i in picks if update.tensors[i].requires_grad] or picks
+        if len(picks) > SAMPLED_TENSORS:
+            last = len(picks) - 1
+            picks = [picks[n * last // (SAMPLED_TENSORS - 1)] for n in range(SAMPLED_TENSORS)]
+        if not picks:
+            return
+        shapes = [tensor.shape for tensor in update.tensors]
+        labels = [update.params[index].name for index in picks]
+        model = update.params[picks[0]].model
+        trail = _Trail(update.track.name, shapes, picks, labels, model)
+        self._trails[update.track.id] = trail
+        if len(self._trails) > MAX_FOLLOWED:
+            self._drop(next(iter(self._trails)))
+        self._read(update, trail, functools.partial(self._started, trail))
+
+    def update_measured(self, update: Update) -> None:
+        """Not `after_update`: a wrapper may move the weights again once its optimizer has."""
+        trail = self._trails.get(update.track.id)
+        if trail and update.track_step < FOLLOWED_STEPS:
+            self._trails.move_to_end(update.track.id)
+            done = functools.partial(self._stepped, trail, update.step, update.track_step)
+            self._read(update, trail, done)
+
+    def _read(self, update: Update, trail: _Trail, done: Callable[[list[Values]], None]) -> None:
+        gather = Gather()
+        tickets: list[Ticket] = []
+        try:
+            for index in trail.picks:
+                if (
+                    index >= len(update.tensors)
+                    or update.tensors[index].shape != trail.shapes[index]
+                ):
+                    raise Unmatched("its parameters have changed")
+                weight = local_real(update.tensors[index])
+                precision_of(weight)
+                if weight.is_sparse or weight.is_sparse_csr:
+                    raise Unmatched("a weight is sparse")
+                tickets.append(
+                    gather.add(Stride.over(weight.shape, None, ELEMENTS_A_TENSOR).view(weight))
+                )
+        except Unmatched:
+            self._drop(update.track.id)
+            return
+
+        def arrived(arrays: list[Values]) -> None:
+            done([ticket.read(arrays) for ticket in tickets])
+
+        self.probe.readback.later(gather.tensors(), arrived)
+
+    def _drop(self, track: int) -> None:
+        if trail := self._trails.pop(track, None):
+            trail.samples, trail.steps = None, 0
+
+    def _started(self, trail: _Trail, pieces: list[Values]) -> None:
+        start = np.concatenate(pieces)
+        trail.start, trail.samples = start.tobytes(), _blank_rows(len(start))
+        trail.starts = np.cumsum([0, *map(len, pieces)]).tolist()
+        featureless = len(set(start.tolist())) <= 2  # such as two norm layers of one model
+        for track, other in self._trails.items():
+            same_start = (other.start, other.shapes) == (trail.start, trail.shapes)
+            if other is trail or other.leader or not same_start or not len(start):
+                continue
+            if featureless and trail.model and trail.model is other.model:
+                continue
+            self._pairs += 1
+            if self._pairs > MAX_PAIRS:
+                text = f"automatic twins: only the first {MAX_PAIRS} pairs of tracks are charted"
+                self.probe.unchecked("automatic twins", text)
+            else:
+                trail.leader = other
+                self._trails.move_to_end(track)
+            return
+
+    def _stepped(self, trail: _Trail, step: int, track_step: int, pieces: list[Values]) -> None:
+        if trail.samples is None or track_step != trail.steps:
+            return
+        np.concatenate(pieces, out=trail.samples[track_step])
+        trail.steps += 1
+        for follower in [trail] if trail.leader else self._trails.values():
+            leader = follower.leader
+            if leader and trail in (leader, follower):
+                if track_step < min(leader.steps, follower.steps):
+                    self._report(leader, follower, step, track_step)
+
+    def _report(self, leader: _Trail, follower: _Trail, step: int, track_step: int) -> None:
+        assert leader.samples is not None and follower.samples is not None
+        reference = leader.samples[track_step]
+        with np.errstate(all="ignore"):
+            gap = abs(follower.samples[track_step] - reference)
+            relative = np.where(gap == 0, 0.0, gap / abs(reference))
+        spans = zip(follower.labels, follower.starts, follower.starts[1:], strict=False)
+        tensors = [
+            TensorDistance(
+                name=label,
+                max_abs_diff=float(gap[a:b].max()),
+                max_rel_diff=float(relative[a:b].max()),
+            )
+            for label, a, b in spans
+            if b > a
+        ]
+        self.probe.emit(
+            Twin(
+                name=f"{follower.name} vs {leader.name}",
+                step=step,
+                max_abs_diff=float(gap.max()),
+                max_rel_diff=float(relative.max()),
+                declared=False,
+                track_step=track_step,
+                worst=sorted(tensors, key=lambda t: nan_first(t.max_abs_diff), reverse=True),
+                tensors=len(tensors),
+            )
+        )
+
+
+def _blank_rows(width: int) -> NDArray[np.float64]:
+    """Off the script's heap, where it would split a freed gradient for good."""
+    pages = mmap.mmap(-1, FOLLOWED_STEPS * max(width, 1) * 8, flags=mmap.MAP_PRIVATE)
+    return np.ndarray((FOLLOWED_STEPS, width), np.float64, pages)

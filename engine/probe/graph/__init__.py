@@ -1,0 +1,1 @@
+"""Walks autograd graphs, and knows which line and module made each node."""

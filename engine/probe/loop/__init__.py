@@ -1,1 +1,0 @@
-"""Checks that gather the evidence for the rules about the training loop."""

@@ -1,0 +1,225 @@
+"""Reads the user's source: its scopes, what writes each variable, and which ops can fail."""
+
+import ast
+import functools
+import linecache
+import os
+import time
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ..graph.ops import SINGULAR
+
+ScopeNode = ast.Module | ast.FunctionDef
+_GROWING_METHODS = frozenset({"append", "extend", "insert", "appendleft"})
+_BOUNDING_CALLS = frozenset({"clamp", "clamp_min", "clip", "max", "maximum", "softplus"})
+# Norms and products fail only in backward, or on huge values.
+_FAILING_CALLS = (SINGULAR - {"norm", "dist", "cdist", "pdist", "prod", "cumprod", "atan2"}) | {
+    *("divide", "true_divide", "power", "arccos", "arcsin", "arctanh", "corrcoef", "cov", "inv"),
+    *("inverse", "logdet", "half", "kl_div"),
+}
+_DIVISIONS = frozenset({"div", "divide", "true_divide"})
+_started_at = time.time()
+
+
+@dataclass(frozen=True)
+class Write:
+    statement: ast.stmt
+    value: ast.expr
+    line: int  # from which the variable holds the value
+    replaces: bool  # nothing of the old value stays
+    block: range  # the lines that are reached only through this statement
+    position: int | None = None  # in a tuple that is unpacked
+
+
+@dataclass(frozen=True)
+class Hazard:
+    op: str
+    operand: ast.expr | None  # the divisor or argument that it fails on
+
+
+def note_start() -> None:
+    global _started_at
+    _started_at = time.time()
+    parse.cache_clear()
+
+
+@functools.lru_cache(maxsize=16)
+def parse(file: str) -> ast.Module | None:
+    """None for a file that was edited during the run, since it is not the code that is running."""
+    try:
+        if os.path.getmtime(file) > _started_at:
+            return None
+        with warnings.catch_warnings(action="ignore"):  # the script has been warned already
+            tree = ast.parse("".join(linecache.getlines(file)))
+    except (OSError, SyntaxError, ValueError, RecursionError):
+        return None
+    return tree if tree.body else None
+
+
+def lines_of(node: ast.stmt) -> range:
+    decorators = getattr(node, "decorator_list", [])
+    start = min(part.lineno for part in [node, *decorators])
+    return range(start, (node.end_lineno or node.lineno) + 1)
+
+
+def scope_at(file: str, line: int) -> ScopeNode | None:
+    tree = parse(file)
+    if tree is None:
+        return None
+    around = [n for n in ast.walk(tree) if isinstance(n, ast.FunctionDef) and line in lines_of(n)]
+    return max(around, key=lambda node: node.lineno) if around else tree
+
+
+def statements(scope: ast.AST) -> Iterator[tuple[ast.stmt, range]]:
+    """Each statement of one scope, with the lines from it to the end of its block."""
+    for field in ("body", "handlers", "orelse", "finalbody"):
+        block = getattr(scope, field, [])
+        for statement in block:
+            yield statement, range(statement.lineno, block[-1].end_lineno + 1)
+            if not isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+                for inner, lines in statements(statement):
+                    always_runs = isinstance(statement, ast.With) and inner in statement.body
+                    yield (
+                        inner,
+                        range(lines.start, block[-1].end_lineno + 1) if always_runs else lines,
+                    )
+
+
+def statement_at(scope: ScopeNode, line: int) -> ast.expr | None:
+    """The expression of the simple statement on that line."""
+    around = (s for s, _ in statements(scope) if line in lines_of(s) and not hasattr(s, "body"))
+    return getattr(next(around, None), "value", None)
+
+
+def loops_at(scope: ScopeNode, line: int) -> list[range]:
+    loops = (lines_of(s) for s, _ in statements(scope) if isinstance(s, ast.For | ast.While))
+    return [lines for lines in loops if line in lines]
+
+
+def dotted(node: ast.expr) -> str | None:
+    """`self.target` for that expression; None if it is more than a name."""
+    if isinstance(node, ast.Name):
+        return node.id
+    if isinstance(node, ast.Attribute) and (owner := dotted(node.value)):
+        return f"{owner}.{node.attr}"
+    return None
+
+
+def call_name(call: ast.Call) -> str:
+    function = call.func
+    return function.attr if isinstance(function, ast.Attribute) else dotted(function) or ""
+
+
+def writes(scope: ScopeNode, name: str) -> list[Write]:
+    found = []
+    for statement, block in statements(scope):
+        end = statement.lineno if isinstance(statement, ast.For) else statement.end_lineno
+        for value, replaces, position in _written(statement, name):
+            found.append(Write(statement, value, end or 0, replaces, block, position))
+    return found
+
+
+def _written(statement: ast.stmt, name: str) -> Iterator[tuple[ast.expr, bool, int | None]]:
+    if isinstance(statement, ast.Assign):
+        for target in statement.targets:
+            yield from _bound(target, statement.value, name)
+    elif isinstance(statement, ast.AnnAssign) and statement.value:
+        yield from _bound(statement.target, statement.value, name)
+    elif isinstance(statement, ast.For):
+        if any(dotted(n) == name for n in ast.walk(statement.target) if isinstance(n, ast.Name)):
+            yield statement.iter, True, None
+    elif isinstance(statement, ast.AugAssign) and _container(statement.target) == name:
+        operation = ast.BinOp(statement.target, statement.op, statement.value)
+        yield ast.copy_location(operation, statement), False, None
+    elif isinstance(statement, ast.Expr) and isinstance(call := statement.value, ast.Call):
+        method = call_name(call)
+        if (method.endswith("_") or method in _GROWING_METHODS) and _container(call) == name:
+            yield call, False, None
+
+
+def _bound(
+    target: ast.expr, value: ast.expr, name: str
+) -> Iterator[tuple[ast.expr, bool, int | None]]:
+    if isinstance(target, ast.Tuple | ast.List):
+        paired = isinstance(value, ast.Tuple) and len(value.elts) == len(target.elts)
+        for position, part in enumerate(target.elts):
+            if paired and isinstance(value, ast.Tuple):
+                yield from _bound(part, value.elts[position], name)
+            else:
+                yield from ((v, replaces, position) for v, replaces, _ in _bound(part, value, name))
+    elif _container(target) == name:
+        yield value, dotted(target) == name, None
+
+
+def _container(node: ast.expr) -> str | None:
+    """The variable that `x[0]`, `x.data` or `x.mul_(2).add_(1)` writes into."""
+    while True:
+        if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
+            node = node.func.value
+        elif (
+            isinstance(node, ast.Subscript)
+            or isinstance(node, ast.Attribute)
+            and node.attr == "data"
+        ):
+            node = node.value
+        else:
+            return dotted(node)
+
+
+def hazard(node: ast.expr) -> Hazard | None:
+    """The op at the top of this expression, if it can make a NaN or Inf from ordinary values."""
+    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Div | ast.FloorDiv):
+        return Hazard("div", node.right)
+    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Pow):
+        return None if _is_whole(node.right) else Hazard("pow", node.left)
+    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult):  # 0 * inf
+        return Hazard("mul", None) if literal(node.left) or literal(node.right) else None
+    if not isinstance(node, ast.Call):
+        return None
+    name = call_name(node).rstrip("_")
+    receiver = node.func.value if isinstance(node.func, ast.Attribute) else None
+    module = dotted(receiver) if receiver else None
+    if name == "mean" and isinstance(receiver, ast.Subscript):  # a selection may be empty
+        return Hazard(name, None) if isinstance(receiver.slice, ast.Compare | ast.Name) else None
+    if name not in _FAILING_CALLS or module == "math":  # `math` raises instead
+        return None
+    if name in ("pow", "power") and node.args and _is_whole(node.args[-1]):
+        return None
+    if name in _DIVISIONS:
+        return Hazard("div", node.args[-1] if node.args else None)
+    is_function = module in ("torch", "np", "numpy", "F", None) and node.args
+    return Hazard(name, node.args[0] if is_function else receiver)
+
+
+def _is_whole(node: ast.expr) -> bool:
+    value = node.value if isinstance(node, ast.Constant) else None
+    return isinstance(value, int | float) and value == int(value)
+
+
+def is_guarded(operand: ast.expr | None) -> bool:
+    """It is kept from zero, as in `x + 1e-8` or `x.clamp_min(eps)`."""
+    if isinstance(operand, ast.BinOp) and isinstance(operand.op, ast.Add):
+        sides = (operand.left, operand.right)
+        return any(isinstance(s, ast.Constant) or "eps" in (dotted(s) or "").lower() for s in sides)
+    if isinstance(operand, ast.Call) and call_name(operand) == "sqrt":
+        inner = hazard(operand)
+        return inner is not None and is_guarded(inner.operand)
+    if isinstance(operand, ast.Call) and call_name(operand) in _BOUNDING_CALLS:
+        return call_name(operand) != "max" or dotted(operand.func) == "max"
+    return False
+
+
+def literal(node: ast.expr) -> str | None:
+    """For `float("nan")`, `math.inf` and the like: "mask" if it is -inf, and otherwise "value"."""
+    if isinstance(node, ast.IfExp):
+        return literal(node.body) or literal(node.orelse)
+    if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub):
+        return literal(node.operand) and "mask"
+    text = ""
+    if isinstance(node, ast.Attribute):
+        text = node.attr
+    elif isinstance(node, ast.Call) and call_name(node) == "float" and node.args:
+        text = str(getattr(node.args[0], "value", "")).lower()
+    return {"nan": "value", "inf": "value", "-inf": "mask"}.get(text)

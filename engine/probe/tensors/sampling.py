@@ -1,0 +1,169 @@
+"""Copies the same few elements out of a weight, its gradient and its state, in few kernels."""
+
+import math
+import random
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from ...oracles.matching import Unmatched
+from ...oracles.rounding import PRECISIONS, Array, Precision
+from ..compat.state import local_shard
+
+# Reading costs the same up to about this many, and a fault in 4% of a tensor shows in 99% of reads.
+SAMPLE_ELEMENTS = 128
+TAIL_SHARE = 0.25  # of samples end on the last element, which kernels treat apart from the rest
+SPARSE_COLUMNS = 8
+SPARSE_IDLE_ROWS = 4  # beside those that the gradient names, to see that the rest stay put
+
+_PRECISIONS = {getattr(torch, name): precision for name, precision in PRECISIONS.items()}
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+
+class Ticket(NamedTuple):
+    """Where a piece will be among the arrays that `Gather.tensors` become."""
+
+    bucket: int
+    start: int
+    stop: int
+
+    def read(self, arrays: Sequence[Array]) -> Array:
+        return arrays[self.bucket][self.start : self.stop]
+
+
+class Gather:
+    """Collects one-dimensional views, and copies them with one `cat` for each device and dtype."""
+
+    def __init__(self) -> None:
+        self._buckets: dict[tuple[torch.device, torch.dtype], int] = {}
+        self._pieces: list[list[torch.Tensor]] = []
+        self._sizes: list[int] = []
+
+    def add(self, piece: torch.Tensor) -> Ticket:
+        bucket = self._buckets.setdefault((piece.device, piece.dtype), len(self._pieces))
+        if bucket == len(self._pieces):
+            self._pieces.append([])
+            self._sizes.append(0)
+        self._pieces[bucket].append(piece)
+        start = self._sizes[bucket]
+        self._sizes[bucket] = stop = start + piece.numel()
+        return Ticket(bucket, start, stop)
+
+    def tensors(self) -> list[torch.Tensor]:
+        """The copies. It lets go of the views."""
+        pieces, self._pieces = self._pieces, []
+        return [torch.cat(bucket) for bucket in pieces]
+
+
+def local_real(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's elements, with a complex number as two real ones."""
+    if type(tensor) not in _PLAIN_TYPES:
+        tensor = tensor if (shard := local_shard(tensor)) is None else shard
+        if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            raise Unmatched(f"the elements of a {type(tensor).__name__} cannot be read")
+    if tensor.is_meta or tensor.is_nested:
+        raise Unmatched("meta and nested tensors cannot be read")
+    if tensor.is_complex():
+        if tensor.is_sparse:
+            raise Unmatched("sparse complex tensors are not checked")
+        return torch.view_as_real(tensor.resolve_conj())
+    return tensor
+
+
+def precision_of(tensor: torch.Tensor) -> Precision:
+    if tensor.dtype not in _PRECISIONS:
+        raise Unmatched(f"there is no tolerance for {dtype_name(tensor)}")
+    return _PRECISIONS[tensor.dtype]
+
+
+def dtype_name(tensor: torch.Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+class Stride(NamedTuple):
+    """Evenly spaced elements in row-major order, whatever the layout in memory."""
+
+    start: int
+    stride: int
+    size: int
+
+    @classmethod
+    def over(
+        cls, shape: Sequence[int], chance: random.Random | None, size: int = SAMPLE_ELEMENTS
+    ) -> "Stride":
+        """Without `chance`, the same elements each time."""
+        elements = math.prod(shape)
+        if elements <= size:
+            return cls(0, 1, elements)
+        stride = elements // size
+        while math.gcd(stride, shape[-1]) > 1:  # or it would keep to a few columns
+            stride -= 1
+        last_start = elements - 1 - stride * (size - 1)
+        if chance is None:
+            return cls(last_start // 2, stride, size)
+        if chance.random() < TAIL_SHARE:
+            return cls(last_start, stride, size)
+        return cls(chance.randint(0, last_start), stride, size)
+
+    def view(self, tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.is_contiguous():
+            offset = int(tensor.storage_offset()) + self.start
+            return tensor.as_strided((self.size,), (self.stride,), offset)
+        stop = self.start + self.stride * self.size
+        index = torch.arange(self.start, stop, self.stride, device=tensor.device)
+        coordinates = []
+        for length in reversed(tensor.shape):  # `take` is missing on MPS
+            coordinates.append(index % length)
+            index = index // length
+        return tensor[tuple(reversed(coordinates))]
+
+    def position(self, sampled: int) -> int:
+        return self.start + self.stride * sampled
+
+
+class SparseTickets(NamedTuple):
+    total: Ticket
+    magnitude: Ticket  # the sum of the entries' absolute values
+    terms: Ticket
+
+
+class Rows:
+    """A few columns of rows that a sparse gradient names, found without coalescing or a sync."""
+
+    def __init__(self, grad: torch.Tensor, chance: random.Random) -> None:
+        self._sparse_dims = grad.sparse_dim()
+        self._width = math.prod(grad.shape[self._sparse_dims :])
+        self._columns = Stride.over((self._width,), chance, SPARSE_COLUMNS)
+        named = self._row_numbers(grad)
+        picked = Stride.over(named.shape, chance, SAMPLE_ELEMENTS // self._columns.size)
+        idle = Stride.over((grad.numel() // self._width,), chance, SPARSE_IDLE_ROWS)
+        others = torch.arange(idle.size, device=named.device) * idle.stride + idle.start
+        self._rows = torch.cat([picked.view(named), others]).sort().values
+        self.size = len(self._rows) * self._columns.size
+
+    def _row_numbers(self, sparse: torch.Tensor) -> torch.Tensor:
+        indices = sparse._indices()
+        numbers = indices[0]
+        for dim in range(1, self._sparse_dims):
+            numbers = numbers * sparse.shape[dim] + indices[dim]
+        return numbers.contiguous()
+
+    def _narrowed(self, rows: torch.Tensor) -> torch.Tensor:
+        start, stride, size = self._columns
+        return rows[:, start : start + stride * size : stride]
+
+    def view(self, tensor: torch.Tensor) -> torch.Tensor:
+        return self._narrowed(tensor.reshape(-1, self._width))[self._rows].reshape(-1)
+
+    def add_sparse(self, sparse: torch.Tensor, gather: Gather) -> SparseTickets:
+        numbers = self._row_numbers(sparse)
+        slots = torch.searchsorted(self._rows, numbers).clamp(max=len(self._rows) - 1)
+        values = self._narrowed(sparse._values().reshape(len(numbers), self._width)).float()
+        entries = torch.stack([values, values.abs(), torch.ones_like(values)])
+        entries = entries.where((self._rows[slots] == numbers)[:, None], 0.0)
+        sums = entries.new_zeros(3, len(self._rows), self._columns.size).index_add_(
+            1, slots, entries
+        )
+        sums = sums[:, torch.searchsorted(self._rows, self._rows)]  # a row may be picked twice
+        return SparseTickets(*(gather.add(part.reshape(-1)) for part in sums))

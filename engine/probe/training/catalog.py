@@ -1,0 +1,254 @@
+"""Gives parameters their ids and names, without keeping any of them alive.
+
+A strong reference would hold a deleted model's memory, and a weak one breaks `swap_tensors`. So a
+parameter is known by `id()`, which is trusted while an optimizer or its module still holds it.
+"""
+
+from __future__ import annotations
+
+import itertools
+import time
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, nn
+
+from ...records.base import Record
+from ...records.loop import ParamInfo, Params
+from ..compat.state import fsdp_pairs
+from ..script import naming
+from .placement import ddp_replicas, shard_and_replica_ranks
+
+if TYPE_CHECKING:
+    from .tracks import Track
+
+FREE_SEARCHES = 10  # after these, a script that keeps making models gets a share of the time
+SEARCH_SHARE = 0.02
+MIN_SWEEP_SIZE = 2048
+MAX_LABELS = 10_000
+
+
+@dataclass(slots=True, eq=False)
+class Model:
+    label: str
+    root: weakref.ref[nn.Module]
+
+
+@dataclass(slots=True, eq=False)
+class Param:
+    id: int
+    name: str
+    model: Model | None = None
+    owner: weakref.ref[nn.Module] | None = None
+    attribute: str = ""
+    tracks: list[Track] = field(default_factory=list)  # those whose optimizers hold it
+    master: Param | None = None  # the master weight that is optimized in its place
+    master_of: Param | None = None
+    replica_ranks: list[int] = field(default_factory=list)
+    info: ParamInfo | None = None  # as last announced
+    layout: tuple[Any, ...] = ()  # the shape, dtype and device in `info`
+
+    def tensor(self) -> Tensor | None:
+        """Found through its module, or else through its optimizer."""
+        for track in self.tracks:
+            for param, tensor in zip(track.params, track.tensors(), strict=False):
+                if param is self:
+                    return tensor
+        return self.module_tensor()
+
+    def module(self) -> nn.Module | None:
+        return self.owner() if self.owner else None
+
+    def module_tensor(self) -> Tensor | None:
+        module = self.module()
+        if module is None:
+            return None
+        registered: Any = module._parameters
+        if self.attribute in registered:
+            return registered[self.attribute]
+        return next((t for n, t, _ in naming.own_parameters(module) if n == self.attribute), None)
+
+    @property
+    def label(self) -> str:
+        return naming.join(self.model.label if self.model else "", self.name)
+
+
+class Catalog:
+    def __init__(self, emit: Callable[[Record], None]) -> None:
+        self.roots: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+        self._emit = emit
+        self._params: dict[int, Param] = {}
+        self._stand_ins: dict[int, weakref.ref[nn.Module]] = {}  # FSDP2's, with their units
+        self._modules: dict[int, tuple[weakref.ref[nn.Module], str, Model]] = {}
+        self._watched: dict[int, Model] = {}
+        self._labels: dict[str, int] = {}
+        self._ids = itertools.count()
+        self._searches = 0
+        self._next_search_at = 0.0
+        self._sweep_size = MIN_SWEEP_SIZE
+
+    def find(self, tensor: Tensor) -> Param | None:
+        param = self._params.get(id(tensor))
+        if param is None or param.tracks:
+            return param
+        if param.owner:
+            return param if param.module_tensor() is tensor else None
+        if param.master_of:  # its optimizer has gone, so the id may be another tensor's by now
+            return None
+        return param if param.layout[:1] in ((), (tensor.shape,)) else None
+
+    def by_id(self, param_id: int) -> Param | None:
+        return next((param for param in self._params.values() if param.id == param_id), None)
+
+    def module_path(self, module_id: int) -> str | None:
+        """The path of a module within its model: "" for the model itself, None if it is in none."""
+        known = self._modules.get(module_id)
+        return known[1] if known and known[0]() is not None else None
+
+    def model_of(self, module: nn.Module) -> Model | None:
+        known = self._modules.get(id(module))
+        return known[2] if known and known[0]() is module else None
+
+    def tracks_of(self, module: nn.Module) -> set[Track]:
+        """Those that optimize any of its parameters."""
+        found = filter(None, map(self.find, nn.Module.parameters(module)))
+        return {track for param in found for track in (param.master or param).tracks}
+
+    def resolve(self, tensors: Sequence[Tensor], fallbacks: Sequence[str] = ()) -> list[Param]:
+        """Their entries, made if need be. `fallbacks` name those that nothing else does."""
+        self._sweep()
+        found = [self.find(tensor) for tensor in tensors]
+        if None in found:
+            unknown = {id(t): t for t, param in zip(tensors, found, strict=True) if param is None}
+            self._define(unknown, dict(zip(map(id, tensors), fallbacks, strict=False)))
+            return [self._params[id(tensor)] for tensor in tensors]
+        return found  # type: ignore[return-value]
+
+    def shards_for(self, leaves: list[Tensor]) -> list[Tensor]:
+        """The same leaves, but FSDP2's shards in place of the stand-ins that its graphs hold."""
+        units = {id(unit): unit for leaf in leaves if (unit := self._unit_of(leaf)) is not None}
+        shards = {id(s): shard for u in units.values() for s, shard, _, _ in fsdp_pairs(u)}
+        return [shards.get(id(leaf), leaf) for leaf in leaves] if shards else leaves
+
+    def _unit_of(self, leaf: Tensor) -> nn.Module | None:
+        if id(leaf) not in self._stand_ins and id(leaf) not in self._params:
+            self._stand_ins = {k: unit for k, unit in self._stand_ins.items() if unit() is not None}
+            for root in list(self.roots.values()):
+                for _, unit in naming.submodules(root):
+                    stand_ins = (id(stand_in) for stand_in, *_ in fsdp_pairs(unit))
+                    self._stand_ins.update(dict.fromkeys(stand_ins, weakref.ref(unit)))
+        known = self._stand_ins.get(id(leaf))
+        return known() if known else None
+
+    def announce(self, params: Sequence[Param], tensors: Sequence[Tensor]) -> None:
+        """Send the definitions that are new, or that a move or a cast has changed."""
+        changed = []
+        for param, tensor in zip(params, tensors, strict=True):
+            layout = (tensor.shape, tensor.dtype, tensor.device)
+            if param.info is None or layout != param.layout:
+                param.layout, param.info = layout, _describe(param, tensor)
+                changed.append(param.info)
+        if changed:
+            self._emit(Params(params=sorted(changed, key=lambda info: info.id)))
+
+    def forget_announcements(self) -> None:
+        for param in self._params.values():
+            param.info = None
+
+    def watch(self, module: nn.Module, name: str) -> None:
+        self._watched = {key: m for key, m in self._watched.items() if m.root() is not None}
+        model = self._watched[id(module)] = Model(name, weakref.ref(module))
+        known = {id(t): p for t in nn.Module.parameters(module) if (p := self.find(t)) is not None}
+        self._name_parts(module, model, known)
+
+    def _define(self, unknown: dict[int, Tensor], fallbacks: dict[int, str]) -> None:
+        watched = [root for m in self._watched.values() if (root := m.root()) is not None]
+        candidates = self._modules_near(unknown)
+        fresh = {key: Param(-1, "") for key in unknown}
+        waiting = dict(fresh)
+        for root in (*watched, *naming.models_among(candidates)):
+            if waiting and any(id(tensor) in waiting for tensor in _held(root)):
+                self._name_parts(root, self._model_for(root), waiting)
+        names = naming.variable_names(unknown[key] for key in waiting) if waiting else {}
+        for key, param in waiting.items():
+            param.id = next(self._ids)
+            param.name = names.get(key) or fallbacks.get(key) or f"tensor {param.id}"
+        for module in candidates:
+            ranks, replicas = ddp_replicas(module)
+            for tensor in replicas:
+                if id(tensor) in fresh:
+                    fresh[id(tensor)].replica_ranks = ranks
+        self._params.update(fresh)
+
+    def _modules_near(self, unknown: dict[int, Tensor]) -> list[nn.Module]:
+        """Those that were called; and all, for a model or wrapper that never is, if time allows."""
+        called = list(self.roots.values())
+        covered = unknown.keys() <= {id(tensor) for root in called for tensor in _held(root)}
+        started = time.perf_counter()
+        if self._searches >= (1 if covered else FREE_SEARCHES) and started < self._next_search_at:
+            return called
+        everything = naming.all_modules()
+        self._searches += 1
+        self._next_search_at = started + (time.perf_counter() - started) / SEARCH_SHARE
+        return everything + called
+
+    def _model_for(self, root: nn.Module) -> Model:
+        model = self._watched.get(id(root)) or self.model_of(root)
+        if model and model.root() is root:
+            return model
+        label = naming.variable_names([root]).get(id(root)) or naming.class_name(root)
+        if len(self._labels) > MAX_LABELS:
+            self._labels.clear()
+        uses = self._labels[label] = self._labels.get(label, 0) + 1
+        return Model(label if uses == 1 else f"{label}#{uses}", weakref.ref(root))
+
+    def _name_parts(self, root: nn.Module, model: Model, waiting: dict[int, Param]) -> None:
+        """Takes those that it finds out of `waiting`. Ids follow the order of the model."""
+        paths = {id(module): (path, module) for path, module in naming.submodules(root)}
+        order = {id(module): at for at, module in enumerate(nn.Module.modules(root))}
+        held: Iterable[tuple[str, Tensor, nn.Module]] = (
+            entry for _, module in paths.values() for entry in naming.own_parameters(module)
+        )
+        for path, module in paths.values():
+            self._modules[id(module)] = (weakref.ref(module), path, model)
+        # A registered name wins over one from a plain list, such as DDP's or an RNN's own index.
+        ranked = sorted(held, key=lambda e: ("[" in e[0], order.get(id(e[2]), len(order))))
+        for name, tensor, holder in ranked:
+            if param := waiting.pop(id(tensor), None):
+                param.id = param.id if param.id >= 0 else next(self._ids)
+                param.name, param.model = naming.join(paths[id(holder)][0], name), model
+                param.owner, param.attribute, param.info = weakref.ref(holder), name, None
+
+    def _sweep(self) -> None:
+        if len(self._params) + len(self._modules) > self._sweep_size:
+            self._params = {
+                key: param
+                for key, param in self._params.items()
+                if param.tracks or param.module() is not None
+            }
+            self._modules = {
+                k: known for k, known in self._modules.items() if known[0]() is not None
+            }
+            self._sweep_size = max(MIN_SWEEP_SIZE, 2 * (len(self._params) + len(self._modules)))
+
+
+def _held(root: nn.Module) -> Iterable[Tensor]:
+    return (t for _, part in naming.submodules(root) for _, t, _ in naming.own_parameters(part))
+
+
+def _describe(param: Param, tensor: Tensor) -> ParamInfo:
+    shard_ranks, replica_ranks = shard_and_replica_ranks(tensor)
+    return ParamInfo(
+        id=param.id,
+        name=param.name,
+        model=param.model.label if param.model else "",
+        shape=[] if tensor.is_nested else list(tensor.shape),
+        dtype=str(tensor.dtype).removeprefix("torch."),
+        device=str(tensor.device),
+        kind="parameter" if param.model or isinstance(tensor, nn.Parameter) else "tensor",
+        master_of=param.master_of.id if param.master_of else None,
+        shard_ranks=shard_ranks,
+        replica_ranks=replica_ranks or param.replica_ranks,
+    )

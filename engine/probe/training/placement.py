@@ -1,0 +1,46 @@
+"""Which ranks share a parameter, as shards or as replicas. It uses no collective."""
+
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+
+from ..compat.state import local_shard
+
+
+def shard_and_replica_ranks(tensor: Any) -> tuple[list[int], list[int]]:
+    """For a DTensor: the ranks with its other shards, and those with copies of this shard."""
+    if local_shard(tensor) is None:
+        return [], []
+    mesh = tensor.device_mesh
+    here = mesh.get_coordinate()
+    if here is None:
+        return [], []
+
+    def along(free: list[bool]) -> list[int]:
+        index = tuple(
+            slice(None) if is_free else at for is_free, at in zip(free, here, strict=True)
+        )
+        ranks = sorted(mesh.mesh[index].flatten().tolist())
+        return ranks if len(ranks) > 1 else []
+
+    replicated = [placement.is_replicate() for placement in tensor.placements]
+    sharded = [not (p.is_replicate() or p.is_partial()) for p in tensor.placements]
+    return along(sharded), along(replicated)
+
+
+def ddp_replicas(module: nn.Module) -> tuple[list[int], list[nn.Parameter]]:
+    """For a DDP wrapper: its ranks, and the parameters that it promises to keep equal on them."""
+    if not isinstance(module, nn.parallel.DistributedDataParallel):
+        return [], []
+    group = vars(module).get("process_group")
+    hooks = [getattr(hook, "__name__", "") for hook, _ in vars(module).get("_comm_hooks", ())]
+    if group is None or not dist.is_initialized():
+        return [], []
+    ranks = sorted(dist.get_process_group_ranks(group))
+    joins = getattr(vars(module).get("_join_config"), "enable", False)
+    if joins or "post_localSGD_hook" in hooks:  # its replicas part by design
+        ranks = [dist.get_rank()]
+    ignored = set(vars(module).get("parameters_to_ignore", ()))
+    kept = [p for name, p in nn.Module.named_parameters(module.module) if name not in ignored]
+    return ranks, kept

@@ -1,0 +1,229 @@
+"""Optimizers, the parameters that each holds, and the master weights among them."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...records import loop
+from ...records.base import Place, Record
+from ..tensors.norms import readable
+from .catalog import Catalog, Param
+
+MAX_REFRESHED = 64  # the newest tracks are searched again for a parameter that none holds
+
+
+@dataclass(slots=True, eq=False, weakref_slot=True)
+class Track:
+    optimizer: weakref.ref[Any]
+    place: Place | None
+    id: int = -1  # given when it is first announced
+    name: str = ""
+    params: list[Param] = field(default_factory=list)  # in the order of its groups
+    signature: list[Any] | None = None  # what `params` was made from
+    steps: int = 0
+    last_step_at: float | None = None
+    step_s: float | None = None
+    reached: bool = False  # by any backward
+    bypassed: bool = False  # its weights move though it is never seen to step
+    announced: bool = False
+    notes: dict[object, Any] = field(default_factory=dict)  # each check's own, under itself
+    wrapper: weakref.ref[Any] | None = None  # what steps it, where that is no optimizer
+
+    def groups(self) -> list[dict[str, Any]]:
+        return getattr(self.optimizer(), "param_groups", None) or []
+
+    def tensors(self) -> list[Tensor]:
+        return tensors_of(self.groups())
+
+
+def tensors_of(groups: Sequence[dict[str, Any]]) -> list[Tensor]:
+    return [tensor for group in groups for tensor in group["params"]]
+
+
+class Tracks:
+    def __init__(self, catalog: Catalog, emit: Callable[[Record], None]) -> None:
+        self.version = 0  # changes whenever a parameter joins or leaves a track
+        self._catalog, self._emit = catalog, emit
+        self._by_optimizer: dict[int, Track] = {}
+        self._wrapped: dict[int, weakref.ref[Any]] = {}  # by an inner optimizer's id: its wrapper
+        self._new: list[Track] = []
+        self._dead: list[Track] = []
+        self._ids = itertools.count()
+        self._names: dict[str, int] = {}
+        self._unclaimed: list[Param] = []
+
+    def __iter__(self) -> Iterator[Track]:
+        return iter(list(self._by_optimizer.values()))
+
+    def register(self, optimizer: Any, place: Place | None) -> Track:
+        """Called as the optimizer is built, when it has no groups yet."""
+        key = id(optimizer)
+        if key not in self._by_optimizer:
+
+            def died(_: Any) -> None:  # may run at any point, on any thread
+                if gone := self._by_optimizer.pop(key, None):
+                    self._dead.append(gone)
+
+            self._by_optimizer[key] = Track(weakref.ref(optimizer, died), place)
+            self._new.append(self._by_optimizer[key])
+        return self._by_optimizer[key]
+
+    def of(self, optimizer: Any) -> Track:
+        """Its track, up to date. An optimizer that another one wraps shares that one's track."""
+        self.settle()
+        while id(optimizer) in self._wrapped and _holds(
+            outer := self._wrapped[id(optimizer)](), optimizer
+        ):
+            optimizer = outer
+        track = self.register(optimizer, None)
+        self._refresh(track)
+        return track
+
+    def behind(self, wrapper: Any) -> Track | None:
+        """The track of an optimizer, or of whatever shows an optimizer's groups as its own."""
+        if id(wrapper) in self._by_optimizer:
+            return self.of(wrapper)
+        tensors = tensors_of(getattr(wrapper, "param_groups", ()))
+        param = self._catalog.find(tensors[0]) if tensors else None
+        return param.tracks[-1] if param and param.tracks else None
+
+    def settle(self) -> None:
+        """Take in the optimizers that were built or deleted since the last event."""
+        while self._dead:
+            self._release(self._dead.pop())
+        if not self._new:
+            return
+        new, self._new = self._new, []
+        for outer in (track.optimizer() for track in new):
+            for inner in _attributes(outer):
+                if inner is not outer and id(inner) in self._by_optimizer:
+                    if _holds(inner, outer) or not _overlap(inner, outer):
+                        continue
+                    self._wrapped = {k: ref for k, ref in self._wrapped.items() if ref()}
+                    self._wrapped[id(inner)] = weakref.ref(outer)
+                    self._release(self._by_optimizer.pop(id(inner)))
+        for track in new:
+            if id(track.optimizer()) in self._by_optimizer:
+                self._refresh(track)
+        self._unclaimed = []
+
+    def claim(self, params: list[Param], tensors: Sequence[Tensor]) -> list[Param]:
+        """The same parameters, but master weights in place of the tensors that they stand for."""
+        loose = [
+            i for i, p in enumerate(params) if not (p.tracks or (p.master and p.master.tracks))
+        ]
+        if loose:
+            recent = list(itertools.islice(reversed(self._by_optimizer.values()), MAX_REFRESHED))
+            for track in recent:
+                self._refresh(track)
+            if [params[i] for i in loose] != self._unclaimed:
+                self._unclaimed = [params[i] for i in loose]
+                for track in recent:
+                    self._link_masters(track, {params[i]: tensors[i] for i in loose}, set(params))
+        return [p.master if p.master and p.master.tracks else p for p in params]
+
+    def _link_masters(self, track: Track, loose: dict[Param, Tensor], reached: set[Param]) -> None:
+        """A master is a wider or offloaded copy, with equal values, that no graph reaches."""
+        by_shape: dict[Any, list[Param]] = {}
+        for each, tensor in loose.items():
+            if not each.tracks and not (each.master and each.master.tracks):
+                by_shape.setdefault(tensor.shape, []).append(each)
+        tensors = track.tensors()
+        for master, wide in zip(track.params, tensors, strict=True):
+            if master in reached or master.master_of:
+                continue
+            candidates = by_shape.get(wide.shape, [])
+            if param := next((p for p in candidates if _is_copy(wide, loose[p])), None):
+                candidates.remove(param)
+                param.master, master.master_of = master, param
+                master.name, master.model, master.info = param.name, param.model, None
+                master.replica_ranks = param.replica_ranks
+                track.announced = False
+
+    def _refresh(self, track: Track) -> None:
+        groups = track.groups()
+        signature = [list(map(id, group["params"])) for group in groups]
+        if signature == track.signature:
+            return
+        fallbacks = [
+            str(names[at]) if at < len(names) else f"param_groups[{index}][{at}]"
+            for index, group in enumerate(groups)
+            for names in [group.get("param_names") or ()]
+            for at in range(len(group["params"]))
+        ]
+        params = self._catalog.resolve(tensors_of(groups), fallbacks)
+        self._release(track)
+        track.signature, track.params, track.announced = signature, params, False
+        for param in params:
+            if track not in param.tracks:
+                param.tracks.append(track)
+
+    def announce(self, track: Track) -> None:
+        if track.announced:
+            return
+        self._refresh(track)
+        track.announced = True
+        self._catalog.announce(track.params, track.tensors())
+        kind = type(track.optimizer()).__name__
+        if track.id < 0:
+            track.id = next(self._ids)
+        if not track.name:
+            labels = list(dict.fromkeys(p.model.label for p in track.params if p.model))
+            name = labels[0] if len(labels) == 1 else kind
+            name = f"{name} {kind}" if name in self._names and name != kind else name
+            if len(self._names) > MAX_REFRESHED**2:
+                self._names.clear()
+            uses = self._names[name] = self._names.get(name, 0) + 1
+            track.name = name if uses == 1 else f"{name}#{uses}"
+        ids = (param.id for param in track.params)
+        groups = [
+            loop.GroupInfo(
+                name=str(group.get("name", index)),
+                params=list(itertools.islice(ids, len(group["params"]))),
+            )
+            for index, group in enumerate(track.groups())
+        ]
+        self._emit(
+            loop.Track(
+                track=track.id, name=track.name, optimizer=kind, groups=groups, place=track.place
+            )
+        )
+
+    def _release(self, track: Track) -> None:
+        self.version += 1
+        for param in track.params:
+            if track in param.tracks:
+                param.tracks.remove(track)
+        track.params, track.signature = [], None
+
+    def forget_announcements(self) -> None:
+        self.version += 1
+        for track in self:
+            track.announced = False
+
+
+def _attributes(optimizer: Any) -> list[Any]:
+    return list(getattr(optimizer, "__dict__", {}).values())
+
+
+def _holds(outer: Any, inner: Any) -> bool:
+    return any(value is inner for value in _attributes(outer))
+
+
+def _overlap(inner: Any, outer: Any) -> bool:
+    held = {id(tensor) for tensor in tensors_of(getattr(outer, "param_groups", ()))}
+    return all(id(tensor) in held for tensor in tensors_of(getattr(inner, "param_groups", ())))
+
+
+def _is_copy(master: Tensor, tensor: Tensor) -> bool:
+    if master.dtype.itemsize <= tensor.dtype.itemsize and master.device == tensor.device:
+        return False
+    wide, narrow = readable(master), readable(tensor)
+    return wide is not None and narrow is not None and torch.equal(wide.to(narrow), narrow)

@@ -5,22 +5,26 @@ from typing import Any
 
 import torch
 
+from ..oracles import custom
 from ..records.loop import Logged
 from . import session
-from .compat.state import never_compiled
+from .checks.gradcheck import explicit
+from .checks.twins import declared
+from .compat.compiler import never_compiled
+from .compat.modes import unobserved
 from .startup.devices import chosen_device
-from .tensors.norms import readable
+from .tensors.readable import scalar
 from .tensors.readback import Values
 
 
 def _watching() -> session.Probe | None:
     """The probe, if a runner hears it."""
     probe = session.current
-    if probe is None or not probe.active:
+    if probe is None or not probe.guard.active:
         return None
-    probe.connect()
-    probe.note_test()
-    return None if probe.link.closed else probe
+    probe.guard.run(probe.connection.connect)
+    probe.guard.run(probe.state.note_test)
+    return None if probe.connection.link.closed else probe
 
 
 def device() -> torch.device:
@@ -31,62 +35,62 @@ def watch(model: torch.nn.Module, name: str) -> None:
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"engine.watch takes a torch.nn.Module, not {type(model).__name__}")
     if probe := session.current:
-        probe.guarded(None, probe.catalog.watch, model, str(name))
-        for track in probe.tracks:
-            if any(param.info is None for param in track.params):
-                track.name, track.announced = "", False
+        probe.guard.enter(unobserved(probe.state.name_model), model, str(name))
 
 
 @never_compiled
+@unobserved
 def log(values: dict[str, Any]) -> None:
     tensors, numbers = {}, {}
     for name, value in values.items():
-        tensor = readable(value) if isinstance(value, torch.Tensor) else None
-        if tensor is not None and tensor.numel() == 1 and not tensor.is_complex():
+        if (tensor := scalar(value)) is not None:
             tensors[name] = tensor
         elif hasattr(value, "__float__") and not isinstance(value, torch.Tensor):
             numbers[name] = float(value)
         else:
             raise TypeError(f"engine.log: {name} must be one number, not {type(value).__name__}")
     if probe := _watching():
-        step = probe.clock.step
+        step = probe.state.clock.step
 
         def arrived(arrays: list[Values]) -> None:
             numbers.update({name: a.item() for name, a in zip(tensors, arrays, strict=True)})
-            probe.emit(Logged(step=step, values=numbers))
+            probe.connection.emit(Logged(step=step, values=numbers))
 
-        probe.guarded(None, probe.readback.later, list(tensors.values()), arrived)
-        probe.guarded(None, probe.link.flush)
+        probe.guard.run(probe.context.read, list(tensors.values()), arrived)
+        probe.guard.run(probe.connection.link.flush)
 
 
 @never_compiled
 def compare(name: str, actual: Any, expected: Any, rtol: float | None, atol: float | None) -> None:
-    from .checks.twins.compare import compare
-
     probe = _watching()
-    compare(probe, name, actual, expected, rtol, atol)
-    if probe:
-        probe.clock.compared()
-        probe.checkpoint("script")
+    loop = probe.context.loop if probe else None
+    twin = declared.measure(loop, name, actual, expected, rtol, atol)
+    if probe is None:
+        declared.raise_if_apart(twin)
+        return
+    probe.guard.run(declared.report, probe.context, twin)
+    probe.state.clock.compared()
+    probe.guard.run(probe.safe_points.reach, "script")
 
 
 def register_oracle(optimizer_class: type, rule: Callable[..., Any]) -> None:
-    from ..oracles.custom import register_oracle
-
-    register_oracle(optimizer_class, rule)
+    custom.register_oracle(optimizer_class, rule)
 
 
 def gradcheck(function: Callable[..., Any], inputs: Sequence[Any]) -> None:
-    from .checks.gradcheck.explicit import gradcheck
-
     probe = _watching()
-    gradcheck(probe, function, *inputs)
-    if probe:
-        probe.checkpoint("script")
+    function, trial = explicit.prepare(function, inputs)
+    if probe is None:
+        explicit.raise_if_wrong(function, trial.run(second_order=True))
+        return
+    with probe.guard.suspended():  # the calls that follow are no part of the training
+        result = trial.run(second_order=True)
+    probe.guard.run(explicit.report, probe.context, function, result, True)
+    probe.guard.run(probe.safe_points.reach, "script")
 
 
 @never_compiled
 def pause(reason: str) -> None:
     if probe := _watching():
-        probe.stepper.script_pause(str(reason))
-        probe.checkpoint("script")
+        probe.guard.run(probe.safe_points.script_pause, str(reason))
+        probe.guard.run(probe.safe_points.reach, "script")

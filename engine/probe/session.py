@@ -1,308 +1,188 @@
-"""The probe of one process: it wires the hooks to the checks, and keeps our failures our own."""
+"""Wires the probe of one process together, and sees it through the life of that process."""
 
 import atexit
-import multiprocessing.util
 import os
 import sys
-import threading
-from collections.abc import Callable, Sequence
-from traceback import extract_tb
+from collections.abc import Sequence
 from types import TracebackType
-from typing import Any, TypeVar
 
 import msgspec
-import torch
 
-from ..records.base import Record
-from ..records.commands import Settings, Welcome
-from ..records.loop import TestStarted
-from ..records.run import Hello, Leaving, Unchecked
+from ..records.commands import Settings
+from ..records.run import Leaving
 from .checks.registry import CHECKS
-from .compat import state as internals
+from .compat import features, old_saved
+from .compat.features import Feature
+from .compat.modes import unobserved
 from .compat.patches import Patches
-from .control.link import Link
+from .control.connection import Connection
+from .control.link import RunnerLink
 from .control.questions import Questions
-from .control.safe_points import Point, Stepper
-from .cruise import Cruise
-from .gradients import Gradients
-from .hooks import optimizers as optimizer_hooks
-from .hooks.forward import ModuleCalls
-from .hooks.grad_scaler import Scaling
-from .script.frames import is_from_signal_handler
+from .control.safe_points import SafePoints
+from .hooks import forward, grad_scaler, loop_calls
+from .hooks.backward import BackwardHook
+from .hooks.optimizers import OptimizerHook
+from .script import syntax
 from .startup import endings
+from .startup.redirect import redirect_cuda
 from .tensors.readback import Readback
-from .training.accumulation import Feeds
 from .training.backwards import Backwards
-from .training.catalog import Catalog
+from .training.calls import Calls
+from .training.changes import LastChanges
 from .training.check import Check
-from .training.clock import Clock
-from .training.steps import Updates
-from .training.tracks import Tracks
+from .training.context import Context
+from .training.dispatch import Dispatcher
+from .training.events import Exit
+from .training.guard import Guard
+from .training.state import LoopState
+from .training.steps import Steps
 
 MAX_CORE_FAILURES = 5  # one odd backward need not end the watching, but a run of them does
-MAX_UNCHECKED = 500
-_TEST_VARIABLE = "PYTEST_CURRENT_TEST"
-_HOOKS = [name for name, value in vars(Check).items() if callable(value) and name[0] != "_"]
-Kind = TypeVar("Kind", bound=Check)
+UNWATCHED = "unwatched"  # an `Unchecked` record with this key makes the run's verdict incomplete
 
 current: "Probe | None" = None
 
 
 class Probe:
-    def __init__(
-        self, settings: Settings, link: Link, checks: Sequence[type[Check]] = CHECKS
-    ) -> None:
-        self.settings, self.link = settings, link
-        self.active = True
-        self.stopping = False
-        self.rank = 0
-        self.world_size = 1
-        self.patches = Patches()
-        self.readback = Readback(self._failed)
-        self.catalog = Catalog(self.emit)
-        self.tracks = Tracks(self.catalog, self.emit)
-        self.clock = Clock(self.tracks)
-        self.feeds = Feeds()
-        self.gradients = Gradients(self.readback)
-        self.modules = ModuleCalls(self)
-        self.scaling = Scaling(self)
-        self.backwards = Backwards(self)
-        self.updates = Updates(self)
-        self.cruise: Cruise | None = None
-        self.stepper = Stepper(self)
-        self.questions = Questions(self)
-        self._lock = threading.RLock()
-        self._connected = self._ending = False
-        self._unchecked: dict[str, str] = {}
-        self._core_failures = 0
-        self._test: str | None = None
-        self._checks = dict.fromkeys(kind(self) for kind in checks)  # an ordered set
-        self._listeners: dict[str, list[tuple[Check, Callable[..., None]]]] = {}
-        self._index_listeners()
+    def __init__(self, settings: Settings, link: RunnerLink) -> None:
+        self.settings = settings
+        self.guard = Guard(self._failed)
+        readback = Readback(self.guard.failed)
+        self.connection = Connection(link, readback, self.finish)
+        self.state = LoopState(self.connection, readback, settings.trace_step)
+        # For the scenario API's calls, which are checks that the script itself asks for.
+        self.context = Context(self.state, settings, self.guard.run, self.guard.suspended)
+        self._changes = LastChanges()
+        questions = Questions(self.guard, self.state.catalog, self._changes)
+        self.safe_points = SafePoints(
+            self.state, self.connection, questions, settings, self._runner_gone
+        )
+        self.connection.on_send = self.safe_points.record_sent
+        self._checks = Dispatcher(self.state, settings, self.guard)
+        self._patches = Patches(self.guard)
+        self._failures = 0
+        self._has_ended = False
 
-    def install(self) -> None:
+    def install(self, checks: Sequence[type[Check]] = CHECKS) -> None:
         global current
         current = self
-        for path, unseen in internals.missing().items():
-            self.unchecked(path, f"{unseen}: torch {torch.__version__} has no {path}")
-        self.guarded(None, self.modules.install)
-        self.guarded(None, self.backwards.install)
-        self.guarded(None, optimizer_hooks.install, self)
-        self.guarded(None, self.scaling.install)
-        self.notify("install")
+        settings, state, patches = self.settings, self.state, self._patches
+        redirect_cuda(settings.device, patches, self.connection.unchecked)
+        self._list_missing()
+        syntax.note_start()
+        notify, safe_point = self._checks.notify, self.safe_points.reach
+        # Without a dashboard, nobody can ask for the last update.
+        steps = Steps(state, notify, self._changes if settings.await_verdicts else None)
+        calls = Calls(state, notify)
+        BackwardHook(state, Backwards(state, notify), steps, safe_point).install(patches)
+        OptimizerHook(state, steps, safe_point).install(patches)
+        forward.install(patches, state, calls, self.switch_off)
+        grad_scaler.install(patches, state, steps, safe_point)
+        loop_calls.install(patches, calls, with_functions=settings.gradcheck)
+        old_saved.observe_pack_hooks(patches, self.connection.unchecked)
+        state.sites.stamper.install(patches)
+        state.sites.set_stamping(features.has(Feature.BACKWARD))
+        self._checks.start(checks)
 
     def uninstall(self) -> None:
         global current
         self.switch_off()
-        self.patches.undo()
+        self._patches.undo()
         current = None
 
     def switch_off(self) -> None:
-        """The wrappers stay, since Dynamo may have guards on them, but they do nothing."""
-        if self.active:
-            self.notify("uninstall")
-            self.active = False
-            self._checks.clear()
-            self._index_listeners()
+        self._checks.close()
+        self.guard.switch_off()
+        self.state.sites.close()
 
-    def check(self, kind: type[Kind]) -> Kind | None:
-        """The running check of that class; None if it has been switched off."""
-        return next((check for check in self._checks if isinstance(check, kind)), None)
+    def _list_missing(self) -> None:
+        settings = self.settings
+        is_wanted = {
+            Feature.OPTIONAL: False,
+            Feature.TRACE: settings.trace_step is not None,
+            Feature.GRADCHECK: settings.gradcheck,
+            Feature.REDIRECTION: settings.device is not None,
+        }
+        for path, feature in features.MISSING.items():
+            if is_wanted.get(feature, True):
+                key = UNWATCHED if feature in (Feature.BACKWARD, Feature.STEPS) else feature.value
+                self.connection.unchecked(key, f"{feature.value}: {features.lack(path)}")
 
-    @internals.never_compiled
-    def guarded(self, owner: Check | None, function: Callable[..., Any], *args: Any) -> Any:
-        """Call under the lock and unobserved. If it raises, `owner` is switched off and the result
-        is None. The core passes no owner."""
-        if not self.active or (owner and owner not in self._checks):
-            return None
-        with self._lock:
-            caller, self.readback.owner = self.readback.owner, owner
-            try:
-                return internals.unobserved(function, *args)
-            except Exception as error:
-                self._failed(owner, error)
-                return None
-            finally:
-                self.readback.owner = caller
+    def _failed(self, cause: str) -> None:
+        self._failures += 1
+        if self._failures < MAX_CORE_FAILURES:
+            self.connection.unchecked("core", f"part of a step: the probe failed ({cause})")
+        elif self._failures == MAX_CORE_FAILURES:
+            self._give_up(f"the probe failed ({cause})")
 
-    def notify(self, hook: str, *args: Any) -> None:
-        readback = self.readback
-        caller = readback.owner
-        for check, listener in self._listeners[hook]:
-            readback.owner = check
-            try:
-                listener(*args)
-            except Exception as error:
-                self._failed(check, error)
-        readback.owner = caller
+    def _give_up(self, why: str) -> None:
+        self.switch_off()
+        self.state.readback.discard()
+        self.connection.unchecked(
+            UNWATCHED, f"everything from step {self.state.clock.step} on: {why}"
+        )
+        self.connection.connect()
+        self.connection.link.flush()
 
-    def checks_can_rest(self) -> bool:
-        return all(check.can_rest() for check, _ in self._listeners["can_rest"])
-
-    def end_cruise(self) -> None:
-        if self.cruise:
-            self.guarded(None, self.cruise.end)
-
-    def _index_listeners(self) -> None:
-        for hook in _HOOKS:
-            own = [c for c in self._checks if getattr(type(c), hook, None) is not vars(Check)[hook]]
-            self._listeners[hook] = [(check, getattr(check, hook)) for check in own]
-
-    def _failed(self, owner: Check | None, error: Exception) -> None:
-        if is_from_signal_handler(error):
-            raise error
-        where = extract_tb(error.__traceback__)[-1]
-        line = f"{os.path.basename(where.filename)}:{where.lineno}"
-        cause = f"{type(error).__name__}: {str(error)[:200]}, in {line}"
-        if owner is None:
-            self._core_failures += 1
-            gave_up = self._core_failures >= MAX_CORE_FAILURES
-            what = f"everything from step {self.clock.step} on" if gave_up else "part of a step"
-            self.unchecked("core", f"{what}: the probe failed ({cause})")
-            if gave_up:
-                self.link.flush()
-                self.switch_off()
-        elif owner in self._checks:
-            del self._checks[owner]
-            self._index_listeners()
-            text = f"{owner.name}: switched off at step {self.clock.step} ({cause})"
-            self.unchecked(f"check {owner.name}", text)
-            try:
-                owner.uninstall()
-            except Exception as second:
-                self._failed(owner, second)
-
-    def connect(self) -> None:
-        """Only a process that trains says hello, so launchers and data workers stay silent."""
-        if self._connected:
-            return
-        self._connected = True
-        if torch.utils.data.get_worker_info():
-            self.link.close()
-            return
-        self.link.open()
-        self.link.send(_hello())
-        welcome = self.link.receive(wait=True)
-        if isinstance(welcome, Welcome):
-            self.rank, self.world_size = welcome.rank, _hello().world_size
-            self.stepper.go(welcome.go)
-        if multiprocessing.parent_process():  # a forked one exits with no atexit
-            multiprocessing.util.Finalize(None, self.finish, exitpriority=0)
-        for key, text in self._unchecked.items():
-            self.emit(Unchecked(key=key, text=text))
-
-    def emit(self, record: Record) -> None:
-        """Send a record, after those that are still waiting for their values."""
-        with self._lock:
-            if not self._connected:
-                self.connect()
-            if record.rank != self.rank:
-                msgspec.structs.force_setattr(record, "rank", self.rank)
-            if self.readback.is_waiting:
-                self.readback.then(lambda: self.link.send(record))
-            else:
-                self.link.send(record)
-
-    def unchecked(self, key: str, text: str) -> None:
-        """Say what goes unchecked and why. A later text with the same key replaces this one."""
-        known = self._unchecked.get(key)
-        if known != text and (known or len(self._unchecked) < MAX_UNCHECKED):
-            self._unchecked[key] = text
-            if self._connected:
-                self.emit(Unchecked(key=key, text=text))
-
-    def alarm(self) -> None:
-        """What was just emitted may be an error: wait for the verdict at the next safe point."""
-        self.stepper.alarmed = self.settings.await_verdicts
-
-    def drain(self) -> None:
-        """Fetch all that is waiting, at the cost of a device sync."""
-        while self.active and self.readback.is_waiting:
-            self.guarded(None, self.readback.flush)
-
-    def enter_step(self, begins_step: bool) -> None:
-        """On entry to each backward and update. The script may pause or end here."""
-        self.note_test()
-        if begins_step or not self.clock.started:
-            with self._lock:
-                if not internals.in_backward():
-                    self.stepper.before_next_step()
-                self.clock.begin_step()
-                self.guarded(None, self.notify, "step_started", self.clock.step)
-
-    def note_test(self) -> None:
-        if "_pytest" not in sys.modules:  # a test's child process inherits the variable
-            return
-        test = os.environ.get(_TEST_VARIABLE, "").rpartition(" (")[0] or None
-        if test != self._test:
-            self._test = test
-            self.emit(TestStarted(name=test))
-
-    def checkpoint(self, point: Point) -> None:
-        """The script may pause or end here."""
-        if self.active and not internals.in_backward():
-            with self._lock:
-                self.stepper.checkpoint(point)
+    def _runner_gone(self) -> None:
+        if problem := self.connection.link.problem:
+            self.connection.start_again(RunnerLink(self.settings.socket))
+            self._give_up(problem)
+        elif self.settings.max_steps is None:
+            self.switch_off()
+        else:  # steps are still counted, so that the limit holds
+            self._checks.close()
 
     def script_ending(self, traceback: TracebackType | None) -> None:
-        if not self._ending:
-            self._ending = True
-            self.end_cruise()
-            self.drain()
-            self.guarded(None, self.notify, "script_ending", None if self.stopping else traceback)
-            self.guarded(None, self.link.flush)
+        if not self._has_ended:
+            self._has_ended = True
+            self.guard.enter(self._end_script, Exit(traceback, self.safe_points.has_stopped))
+
+    @unobserved
+    def _end_script(self, ending: Exit) -> None:
+        self.state.readback.drain()
+        self.state.tracks.settle()  # which names the modules, if no backward has yet
+        self._checks.notify("script_ended", ending)
+        self.connection.link.flush()
 
     def finish(self) -> None:
         # A daemon thread may be paused for good with the lock.
-        if self._lock.acquire(timeout=1):
+        if self.guard.lock.acquire(timeout=1):
             try:
                 self.script_ending(getattr(sys, "last_traceback", None))
-                self.drain()
-                self.guarded(None, self.notify, "finish")
-                self.drain()
-                if self._connected and self.active:
-                    self.emit(Leaving(error=endings.last_error()))
-                self.link.flush()
+                self.guard.enter(self._end_process)
                 self.switch_off()
             finally:
-                self._lock.release()
+                self.guard.lock.release()
+
+    @unobserved
+    def _end_process(self) -> None:
+        connection = self.connection
+        self.state.readback.drain()
+        self._checks.notify("process_ended")
+        if connection.is_connected or not features.has(Feature.BACKWARD):
+            connection.emit(Leaving(error=endings.last_error()))
+        self.state.readback.drain()
+        connection.link.flush()
+        if connection.link.problem:
+            self._runner_gone()
 
     def after_fork(self) -> None:
-        """The child speaks for itself, if it trains at all."""
-        self._lock = threading.RLock()
-        self.link.close()
-        self.link = Link(self.settings.socket)
-        self._connected = False
-        self.readback.discard()
-        self.cruise = None
-        self.clock = Clock(self.tracks)
-        self.stepper = Stepper(self)
-        self.catalog.forget_announcements()
-        self.tracks.forget_announcements()
-
-
-def _hello() -> Hello:
-    rank, world_size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        rank, world_size = (
-            str(torch.distributed.get_rank()),
-            str(torch.distributed.get_world_size()),
-        )
-    distributed = rank.isdigit() and world_size.isdigit()
-    return Hello(
-        rank=int(rank) if distributed else 0,
-        pid=os.getpid(),
-        distributed=distributed,
-        world_size=int(world_size) if distributed else 1,
-        torch_version=str(torch.__version__),
-    )
+        self.guard.after_fork()
+        self.connection.start_again(RunnerLink(self.settings.socket))
+        self.state.after_fork()
+        self.safe_points.reset()
 
 
 def attach(settings_json: str) -> None:
-    """Watch this process from now until it exits."""
+    """Watches this process from now until it exits."""
     settings = msgspec.json.decode(settings_json, type=Settings)
-    probe = Probe(settings, Link(settings.socket))
-    probe.install()
+    probe = Probe(settings, RunnerLink(settings.socket))
+    try:
+        probe.install()
+    except BaseException:
+        probe.uninstall()
+        raise
     atexit.register(probe.finish)
     os.register_at_fork(after_in_child=probe.after_fork)
     endings.listeners.append(probe.script_ending)

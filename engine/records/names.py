@@ -44,6 +44,10 @@ class Names:
         shared = len(self._models_by_name.get(info.name, ())) > 1
         return f"{info.model}.{info.name}" if shared and info.model else info.name
 
+    def params_of(self, track: int) -> frozenset[int]:
+        groups = self.tracks[track].groups if track in self.tracks else ()
+        return frozenset(param for group in groups for param in group.params)
+
     def track(self, track: int) -> str:
         known = self.tracks.get(track)
         return known.name if known else f"track {track}"

@@ -7,15 +7,20 @@ from typing import Any, ClassVar, Protocol
 from ..records.base import Place, Record
 from ..records.names import Names
 from ..records.run import Finding, RunEnded, RunStarted, Severity
+from .superseding import ALL, Explained, Params, Scope
 
 LISTED_NAMES = 3  # in a message; `subjects` holds more
 MAX_SUBJECTS = 50
 
 
 class Findings(Protocol):
-    def add(self, cause: Hashable, finding: Finding) -> None: ...
+    def add(self, key: Hashable, finding: Finding, scope: Scope) -> None:
+        """`scope` says what may hide the finding, and what it explains in its turn."""
 
     def withdraw(self, rule: str, key: Hashable, rank: int) -> None: ...
+
+    def unchecked(self, key: str, text: str) -> None:
+        """Says what a rule cannot judge. Only the first text with that key is shown."""
 
     def has(self, rule: str) -> bool:
         """Whether any rank has a finding of that rule."""
@@ -30,8 +35,6 @@ class Context:
     run: RunStarted | None = None
     names: Names = field(default_factory=Names)
     test: str | None = None
-    poisoned: set[int] = field(default_factory=set)  # parameters that a NaN or Inf has reached
-    flagged: dict[str, set[int]] = field(default_factory=dict)  # parameters named, by rule
 
 
 class Rule:
@@ -43,6 +46,8 @@ class Rule:
     explanation: ClassVar[str]  # Markdown, for `tui rules NAME` and docs/rules.md
     reads: ClassVar[tuple[type[Record], ...]]
     across_ranks: ClassVar[bool] = False  # one instance sees the records of all ranks
+    # The rules that name a cause of what this one sees. Their findings hide what they explain.
+    superseded_by: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, context: Context) -> None:
         self.context = context
@@ -63,11 +68,16 @@ class Rule:
         *,
         place: Place | None = None,
         params: Sequence[int] = (),
+        concerns: Params | None = None,
+        explains: Explained | None = None,
         **fields: Any,
     ) -> None:
         """`key` stands for the cause: a repeat adds to the first finding's count, and equal keys
-        on several ranks merge. `fields` are those of `Finding`."""
-        self.context.flagged.setdefault(self.name, set()).update(params)
+        on several ranks merge. `fields` are those of `Finding`.
+
+        A finding of a rule in `superseded_by` hides this one if it explains any parameter that this
+        one `concerns`. By default that is `params`, and it also `explains` those from now on.
+        """
         fields.setdefault("severity", self.severity)
         fields.setdefault("rank", self.context.rank)
         if "subjects" not in fields:
@@ -82,12 +92,11 @@ class Rule:
             test=self.context.test,
             **fields,
         )
-        self.context.findings.add(key, finding)
-
-    @property
-    def is_poisoned(self) -> bool:
-        """After a NaN or Inf, little else about a loop means anything."""
-        return bool(self.context.poisoned) or "non-finite" in self.context.flagged
+        own = frozenset(params) or ALL
+        scope = Scope(
+            self.superseded_by, own if concerns is None else concerns, explains or Explained(own)
+        )
+        self.context.findings.add(key, finding, scope)
 
     def withdraw(self, key: Hashable) -> None:
         self.context.findings.withdraw(self.name, key, self.context.rank)

@@ -19,8 +19,6 @@ optimizer is in train mode. Its weights are then the training iterate, not the a
 """
 
     def observe(self, record: TrainedInEvalMode | UsedInTrainMode) -> None:
-        if self.is_poisoned:
-            return
         if isinstance(record, UsedInTrainMode):
             self.report(
                 self.names.track(record.track),

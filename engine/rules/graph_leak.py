@@ -15,8 +15,6 @@ Keep `loss.item()` or `tensor.detach()` instead.
 """
 
     def observe(self, record: LiveGraphs) -> None:
-        if self.is_poisoned:
-            return
         holder = record.holders[0] if record.holders else "Something"
         self.report(
             record.place,

@@ -1,3 +1,4 @@
+from ..bounded import BoundedDict
 from ..records.evidence import DiscardedGradient
 from ..records.loop import Step
 from ..records.names import MAX_TRACKS
@@ -10,6 +11,7 @@ class LostGradient(Rule):
     name = "lost-gradient"
     summary = "a gradient was cleared before any step used it"
     reads = (DiscardedGradient, Step)
+    superseded_by = ("non-finite",)
     explanation = f"""\
 A backward's gradients were cleared, and none of them had reached an optimizer step or moved a
 weight. The run trains on less data than it computes. This rule fires when that happens:
@@ -29,15 +31,14 @@ Clear the gradients once a step, and step on what is left over at the end of an 
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._runs: dict[int, tuple[DiscardedGradient, DiscardedGradient]] = {}  # first and last
+        self._runs: BoundedDict[int, tuple[DiscardedGradient, DiscardedGradient]]  # first and last
+        self._runs = BoundedDict(MAX_TRACKS)
         self._starved: Step | None = None  # the latest step that had no gradient at all
 
     def observe(self, record: DiscardedGradient | Step) -> None:
         if isinstance(record, Step):
             self._starved = self._starved if record.params else record
-        elif not self.is_poisoned and not self._has_other_cause(record):
-            if len(self._runs) > MAX_TRACKS:
-                self._runs.clear()
+        elif not self._has_other_cause(record):
             first, last = self._runs.get(record.track, (record, record))
             first = first if record.track_step <= last.track_step + 1 else record
             self._runs[record.track] = (first, record)

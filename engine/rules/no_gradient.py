@@ -1,5 +1,6 @@
 from dataclasses import dataclass, field
 
+from ..bounded import BoundedDict
 from ..records.evidence import IdleParams
 from ..records.loop import Backward, Step
 from ..records.names import MAX_TRACKS
@@ -23,6 +24,7 @@ class NoGradient(Rule):
     name = "no-gradient"
     summary = "a parameter is optimized and never gets a gradient"
     reads = (IdleParams, Backward, Step)
+    superseded_by = ("non-finite", "not-optimized")
     explanation = f"""\
 A parameter that requires grad and is in an optimizer was reached by no backward for {IDLE_STEPS}
 steps. Usual causes are `detach()` or `no_grad()` on its only path to the loss, a layer that the
@@ -37,15 +39,13 @@ Follow the parameter's path to the loss. If it is meant to stay fixed, set `requ
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._tracks: dict[int, _Idleness] = {}
+        self._tracks: BoundedDict[int, _Idleness] = BoundedDict(MAX_TRACKS)
         self._backwards = 0
 
     def observe(self, record: IdleParams | Backward | Step) -> None:
         if isinstance(record, Backward):
             self._backwards += 1
             return
-        if len(self._tracks) > MAX_TRACKS:
-            self._tracks.clear()
         is_first = record.track not in self._tracks
         state = self._tracks.setdefault(record.track, _Idleness())
         if isinstance(record, IdleParams):
@@ -54,7 +54,7 @@ Follow the parameter's path to the loss. If it is meant to stay fixed, set `requ
             state.backwards_seen = self._backwards
             state.steps += 1
             due = [p for p, (at, _) in state.since.items() if state.steps - at == IDLE_STEPS]
-            if due and not self.is_poisoned and not self._were_replaced(due, record):
+            if due:
                 self._report(state, due, record)
 
     def _changed(self, state: _Idleness, record: IdleParams, is_first: bool) -> None:
@@ -66,11 +66,6 @@ Follow the parameter's path to the loss. If it is meant to stay fixed, set `requ
             state.reported &= idle
             if not state.reported:
                 self.withdraw(self.names.track(record.track))
-
-    def _were_replaced(self, idle: list[int], step: Step) -> bool:
-        """`not-optimized` has already named the tensors that took their place."""
-        orphans = all(not self.names.params[p].model for p in idle if p in self.names.params)
-        return "not-optimized" in self.context.flagged and (orphans or not step.params)
 
     def _report(self, state: _Idleness, params: list[int], step: Step) -> None:
         state.reported.update(params)

@@ -1,6 +1,5 @@
 """A NaN or Inf reached a loss, gradient, weight or optimizer state."""
 
-import math
 import shlex
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from ..records.autograd import NonFinite
 from ..records.loop import SkippedStep, Step
 from ..records.run import RunEnded
 from .base import MAX_SUBJECTS, Context, Rule
+from .superseding import ALL, Explained
 from .wording import origins, remedies
 
 # No gradient that float32 can train on needs so small a scale to fit float16.
@@ -51,6 +51,7 @@ absorbs are healthy. A GradScaler that keeps skipping until its scale collapses 
         super().__init__(context)
         self._cause: tuple[Hashable, NonFinite] | None = None
         self._counted_step = -1
+        self._reach: frozenset[int] = frozenset()  # of the latest bad parameters
         self._under_scaler: NonFinite | None = None
         self._remote: NonFinite | None = None
         self._skips: dict[int, Skips] = {}
@@ -63,7 +64,6 @@ absorbs are healthy. A GradScaler that keeps skipping until its scale collapses 
         elif record.scaled:
             self._under_scaler = record  # the latest: at a high scale any op may overflow
         else:
-            self.context.poisoned.update(record.params)
             self._spoiled(record)
 
     def finish(self, end: RunEnded) -> None:
@@ -76,10 +76,6 @@ absorbs are healthy. A GradScaler that keeps skipping until its scale collapses 
     def _stepped(self, step: Step) -> None:
         if self._skips.pop(step.track, None) and not self._skips:
             self._under_scaler = None
-        if self.context.poisoned and step.step > self._counted_step:
-            norms = (step.grad_norm, step.delta_norm, step.weight_norm)
-            if all(norm is None or math.isfinite(norm) for norm in norms):
-                self.context.poisoned.difference_update(step.params)
 
     def _spoiled(self, record: NonFinite) -> None:
         is_new_step, self._counted_step = record.step != self._counted_step, record.step
@@ -92,9 +88,18 @@ absorbs are healthy. A GradScaler that keeps skipping until its scale collapses 
                 key = (record.phase, None, None, None)
             is_new_step |= self._cause is None or key != self._cause[0]
             self._cause = key, record
-        if self._cause and is_new_step:
+        if self._cause:
             key, first = self._cause
-            self._report(key, first, first.step, origins.message(first, self._weight(first)))
+            message = origins.message(first, self._weight(first))
+            self._report(key, first, first.step, message, int(is_new_step), self._spoilt(record))
+
+    def _spoilt(self, record: NonFinite) -> Explained:
+        """A bad gradient or weight spoils all that its optimizer trains; a bad loss, anything."""
+        bad = frozenset(record.params)
+        if not bad <= self._reach:
+            held = map(self.names.params_of, self.names.tracks)
+            self._reach = bad.union(*(params for params in held if not bad.isdisjoint(params)))
+        return Explained(self._reach if bad else ALL, record.step)
 
     def _weight(self, record: NonFinite) -> str | None:
         return None if record.weight is None else self.names.param(record.weight)
@@ -121,11 +126,20 @@ absorbs are healthy. A GradScaler that keeps skipping until its scale collapses 
             cause = NonFinite(
                 step=skips.last.step, phase="backward", certainty="unknown", place=skips.last.place
             )
-        self._report("collapse", cause, skips.first.step, message, skips.count - skips.counted)
+        spoilt = Explained(self.names.params_of(skips.last.track), skips.last.step)
+        self._report(
+            "collapse", cause, skips.first.step, message, skips.count - skips.counted, spoilt
+        )
         skips.counted = skips.count
 
     def _report(
-        self, key: Hashable, cause: NonFinite, step: int, message: str, count: int = 1
+        self,
+        key: Hashable,
+        cause: NonFinite,
+        step: int,
+        message: str,
+        count: int,
+        spoilt: Explained,
     ) -> None:
         began_in = [] if cause.weight is None else [cause.weight]
         params = list(dict.fromkeys([*began_in, *cause.params]))
@@ -140,6 +154,7 @@ absorbs are healthy. A GradScaler that keeps skipping until its scale collapses 
             place=cause.place,
             params=params,
             subjects=[cause.module] * bool(cause.module) + names,
+            explains=spoilt,
             count=count,
             evidence=origins.evidence(cause),
             remedy=remedy,

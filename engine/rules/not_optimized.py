@@ -4,6 +4,7 @@ from ..records.loop import Backward, ManualUpdate, ParamInfo, SkippedStep, Step
 from ..records.names import MAX_PARAMS, MAX_TRACKS
 from ..records.run import RunEnded
 from .base import Context, Rule
+from .superseding import Explained
 
 UNCHANGED_STEPS = 8
 UNSTEPPED_BACKWARDS = 20  # that reach an optimizer which never steps in a whole run
@@ -21,6 +22,7 @@ class NotOptimized(Rule):
     name = "not-optimized"
     summary = "a parameter gets gradients that nothing applies"
     reads = (Backward, Step, SkippedStep, ManualUpdate)
+    superseded_by = ("non-finite", "lost-gradient")
     explanation = f"""\
 A parameter that is in no optimizer stayed unchanged for {UNCHANGED_STEPS} steps, while backwards
 gave it gradients and an optimizer stepped. Usual causes are layers in a plain Python list, a layer
@@ -82,7 +84,7 @@ False, which also saves computing its gradient.
             if info.kind == "parameter":
                 by_model.setdefault(info.model, []).append(info.id)
         for model, params in by_model.items():
-            if not self.is_poisoned and not self._is_companion(model):
+            if not self._is_companion(model):
                 self._report(model, params, record)
 
     def _is_companion(self, model: str) -> bool:
@@ -113,9 +115,19 @@ False, which also saves computing its gradient.
             f"Nothing applies the gradients of {self.listed(params)}.",
             place=(track and track.place) or record.place,
             params=params,
+            explains=Explained(self._replaced()),
             evidence=evidence,
             remedy=remedy,
         )
+
+    def _replaced(self) -> frozenset[int]:
+        """The optimizer's parameters that the loose ones may have taken the place of: those that
+        are in no model, or all of them if it is given no gradient."""
+        step, infos = self._step, self.names.params
+        held = self.names.params_of(step.track) if step else frozenset()
+        if step and not step.params:
+            return held
+        return frozenset(param for param in held if param in infos and not infos[param].model)
 
     def _clear(self, moved: list[int]) -> None:
         for model, params in list(self._reported.items()):
@@ -125,7 +137,7 @@ False, which also saves computing its gradient.
                 self.withdraw(model)
 
     def finish(self, end: RunEnded) -> None:
-        if end.status != "completed" or self.is_poisoned or "lost-gradient" in self.context.flagged:
+        if end.status != "completed":
             return
         tracks = self.names.tracks
         held = {t: [p for group in tracks[t].groups for p in group.params] for t in tracks}

@@ -4,7 +4,9 @@ from typing import Any
 
 from ..records.loop import Params, Step, Track
 from ..records.names import Names
+from ..records.run import Hello
 from .base import MAX_SUBJECTS, Context, Rule
+from .superseding import ALL
 
 # Equal tensors give equal norms but for the order of summation, which may differ by machine.
 TOLERANCES = {"weight": 2e-5, "update": 1e-3, "gradient": 1e-3}
@@ -24,7 +26,8 @@ class RankDivergence(Rule):
     summary = "replicas that must be equal are not"
     severity = "error"
     across_ranks = True
-    reads = (Params, Track, Step)
+    reads = (Hello, Params, Track, Step)
+    superseded_by = ("non-finite",)
     explanation = f"""\
 After an optimizer step, a parameter differs between ranks that hold replicas of it. Each rank now
 trains a model of its own. Usual causes are a forward that bypasses the DDP wrapper, `no_sync()`
@@ -40,14 +43,19 @@ Call the wrapper, and do the same to the gradients and the optimizer on every ra
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
+        self._world_size = 1
         self._ranks: dict[int, Names] = {}
         self._waiting: dict[tuple[Any, ...], _Reading] = {}
         self._lockstep: dict[tuple[int, int], int | None] = {}  # None: they never were
-        self._parted = False
 
-    def observe(self, record: Params | Track | Step) -> None:
+    def observe(self, record: Hello | Params | Track | Step) -> None:
+        if isinstance(record, Hello):
+            self._world_size = max(self._world_size, record.world_size)
+            return
         names = self._ranks.setdefault(record.rank, Names())
         names.observe(record)
+        if isinstance(record, Step) and not record.track_step and self._world_size > 1:
+            self._note_undeclared(record, names)
         if not isinstance(record, Step) or (
             len(self._ranks) == 1 and not _has_peers(record, names)
         ):
@@ -59,6 +67,15 @@ Call the wrapper, and do the same to the gradients and the optimizer on every ra
                 self._compare(ranks, *sorted((first, reading), key=lambda r: r.record.rank))
         while len(self._waiting) > MAX_WAITING or self._holds_too_much():
             del self._waiting[next(iter(self._waiting))]
+
+    def _note_undeclared(self, step: Step, names: Names) -> None:
+        infos = filter(None, map(names.params.get, names.params_of(step.track)))
+        if not any(len(info.replica_ranks) > 1 or info.shard_ranks for info in infos):
+            self.context.findings.unchecked(
+                "undeclared replicas",
+                f"whether {names.track(step.track)} is equal on all ranks: nothing declares it a "
+                "replica, so the ranks are held together only if their first steps agree",
+            )
 
     def _holds_too_much(self) -> bool:
         oldest = next(iter(self._waiting.values()), None)
@@ -76,9 +93,8 @@ Call the wrapper, and do the same to the gradients and the optimizer on every ra
                 moved = bool(shared and a.record.delta_norm) and a.record.loss != b.record.loss
                 self._lockstep[key] = None if differing or agreed is None else agreed + moved
                 return
-        if not differing or (self.is_poisoned and not self._parted):
+        if not differing:
             return
-        self._parted = True
         name, (left, right) = next(iter(differing.items()))
         more = f" and {len(differing) - 1} more" if len(differing) > 1 else ""
         rank_a, rank_b = a.record.rank, b.record.rank
@@ -89,6 +105,7 @@ Call the wrapper, and do the same to the gradients and the optimizer on every ra
             f"Ranks {rank_a} and {rank_b} hold different values of {name}{more}.",
             place=track.place if track else None,
             params=[a.ids[name] for name in differing if name in a.ids],
+            concerns=ALL,  # a NaN on any rank
             subjects=list(differing)[:MAX_SUBJECTS],
             rank=rank_a,
             ranks=[rank_a, rank_b],

@@ -25,7 +25,7 @@ Call `scaler.unscale_(optimizer)` before clipping.
     def observe(self, record: ScaledClip) -> None:
         real_limit = record.limit / record.loss_scale
         meant = MEANT_LIMIT_IF_SCALE_READ if record.scale_was_read else MEANT_LIMIT
-        if real_limit >= meant or record.loss_scale <= 1 or self.is_poisoned:
+        if real_limit >= meant or record.loss_scale <= 1:
             return
         optimizer = self.names.optimizer(record.track)
         self.report(

@@ -6,6 +6,7 @@ class StaleGradient(Rule):
     name = "stale-gradient"
     summary = "a gradient was applied twice"
     reads = (ReusedGradient,)
+    superseded_by = ("non-finite",)
     explanation = """\
 `backward()` adds to `.grad`, and `step()` does not clear it. This rule fires when a step is given a
 gradient that an earlier step has already used:
@@ -22,8 +23,6 @@ Call `optimizer.zero_grad()` once for each `optimizer.step()`, before that step'
 """
 
     def observe(self, record: ReusedGradient) -> None:
-        if self.is_poisoned:
-            return
         optimizer, listed = self.names.optimizer(record.track), self.listed(record.params)
         remedy = "Call zero_grad() once a step, before that step's first backward."
         if record.cause == "another track":

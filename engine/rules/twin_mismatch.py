@@ -2,8 +2,10 @@
 
 import math
 
-from ..records.updates import TensorDistance, Twin
+from ..records.updates import Twin
+from ..records.wording import describe_distance
 from .base import Rule
+from .superseding import ALL
 
 LISTED_TENSORS = 5
 
@@ -13,6 +15,7 @@ class TwinMismatch(Rule):
     summary = "declared twins moved apart"
     severity = "error"
     reads = (Twin,)
+    superseded_by = ("non-finite",)
     explanation = """\
 `engine.compare(name, actual, expected)` found an element with
 `|actual - expected| > atol + rtol * |expected|`, or a tensor that one side lacks. The finding gives
@@ -29,15 +32,13 @@ Tracks that are paired only because they start from equal weights never raise th
     def observe(self, record: Twin) -> None:
         if record.within or not record.declared:
             return
-        if self.context.poisoned and not math.isfinite(record.max_abs_diff):
-            return  # `non-finite` has the cause
         parted = [tensor for tensor in record.worst if not tensor.within]
         message = f'The twins of "{record.name}" parted'
         if parted:
-            message += f": {describe(parted[0])}"
+            message += f": {describe_distance(parted[0])}"
             if record.tolerance is not None and not parted[0].note:
                 message += f", where {record.tolerance:.2g} is allowed"
-        evidence = [describe(tensor) for tensor in parted[:LISTED_TENSORS]]
+        evidence = [describe_distance(tensor) for tensor in parted[:LISTED_TENSORS]]
         if record.tensors > 1:
             evidence.append(
                 f"{record.tensors_off} of {record.tensors} tensors are out of tolerance"
@@ -48,19 +49,10 @@ Tracks that are paired only because they start from equal weights never raise th
             f"{message}.",
             place=record.place,
             params=record.params,
+            # A NaN does not explain a finite distance.
+            concerns=frozenset() if math.isfinite(record.max_abs_diff) else ALL,
             subjects=[tensor.name for tensor in parted],
             evidence=evidence,
             remedy="Look at what the two do differently in this step. If only rounding separates "
             "them, pass a wider rtol and atol.",
         )
-
-
-def describe(tensor: TensorDistance) -> str:
-    if tensor.note:
-        return f"{tensor.name} {tensor.note}"
-    if math.isnan(tensor.max_abs_diff):
-        return f"{tensor.name} or its twin holds NaN"
-    return (
-        f"{tensor.name} is {tensor.max_abs_diff:.2g} from its twin "
-        f"(relative {tensor.max_rel_diff:.2g})"
-    )

@@ -10,6 +10,7 @@ class UpdateLost(Rule):
     name = "update-lost"
     summary = "updates are rounded away in low precision, or never reach the model"
     reads = (UpdatesLost, StaleModel)
+    superseded_by = ("non-finite",)
     explanation = """\
 bfloat16 has 8 significant bits and float16 has 11. An update below half the gap between
 neighbouring values leaves the weight as it was, however often it is repeated: in bfloat16 a gain of
@@ -24,8 +25,6 @@ away, which means that the copy back after `step()` is missing.
 """
 
     def observe(self, record: UpdatesLost | StaleModel) -> None:
-        if not self.context.poisoned.isdisjoint(record.params):
-            return
         if isinstance(record, StaleModel):
             self._stale(record)
         else:

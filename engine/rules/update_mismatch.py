@@ -9,6 +9,7 @@ class UpdateMismatch(Rule):
     summary = "an update or stored moment differs from the published rule"
     severity = "error"
     reads = (Mismatch,)
+    superseded_by = ("non-finite",)
     explanation = """\
 A sample of each parameter's elements is read before and after `step()`, and the step is worked out
 again in float64 from the published algorithm and that group's settings. The new weight, or a moment
@@ -25,12 +26,9 @@ If your class differs on purpose, give it an oracle with `engine.register_oracle
 """
 
     def observe(self, record: Mismatch) -> None:
-        params = [param for param in record.params if param not in self.context.poisoned]
-        if not params:
-            return
         rule = f"the {record.algorithm} rule" if record.algorithm else "its registered oracle"
         message = (
-            f"{record.optimizer} did not follow {rule} for {self.listed(params)} "
+            f"{record.optimizer} did not follow {rule} for {self.listed(record.params)} "
             f"in group {record.group}: {record.slip or self._difference(record)}."
         )
         self.report(
@@ -38,7 +36,7 @@ If your class differs on purpose, give it an oracle with `engine.register_oracle
             record.step,
             message,
             place=record.place,
-            params=params,
+            params=record.params,
             severity="error" if record.known else "warning",
             evidence=self._evidence(record),
             remedy=_remedy(record),

@@ -1,8 +1,8 @@
 """A custom backward disagrees with its forward."""
 
 from ..records.autograd import GradientChecked
+from ..records.wording import gradcheck_evidence, gradcheck_message
 from .base import Rule
-from .wording.gradients import evidence, message
 
 
 class WrongBackward(Rule):
@@ -35,10 +35,10 @@ purpose: silence one with `--ignore wrong-backward:ClassName`.
         self.report(
             (record.function, record.place, record.explicit),
             record.step,
-            message(record),
+            gradcheck_message(record),
             place=record.place,
             severity="error" if record.explicit else "warning",
             subjects=[record.function],
-            evidence=evidence(record),
+            evidence=gradcheck_evidence(record),
             remedy=remedy,
         )

@@ -1,5 +1,6 @@
 from dataclasses import dataclass
 
+from ..bounded import BoundedDict
 from ..records.loop import Step
 from ..records.names import MAX_TRACKS
 from .base import Context, Rule
@@ -19,6 +20,7 @@ class ZeroLr(Rule):
     name = "zero-lr"
     summary = "the schedule ran out"
     reads = (Step,)
+    superseded_by = ("non-finite",)
     explanation = f"""\
 The learning rate of every group was zero or negative for {ZERO_STEPS} steps in a row
 ({ZERO_STEPS_FROM_START} if it was never positive), while gradients kept coming. The usual cause
@@ -32,14 +34,12 @@ Derive the schedule's length from `len(loader)`, and step it as often as that le
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._schedules: dict[int, _Schedule] = {}
+        self._schedules: BoundedDict[int, _Schedule] = BoundedDict(MAX_TRACKS)
 
     def observe(self, record: Step) -> None:
         rates = [rate for rate in record.lrs if rate is not None]
-        if not rates or not record.grad_norm or self.is_poisoned:
+        if not rates or not record.grad_norm:
             return
-        if len(self._schedules) > MAX_TRACKS:
-            self._schedules.clear()
         schedule = self._schedules.setdefault(record.track, _Schedule())
         name, top = self.names.track(record.track), max(rates)
         if top > 0 or (top == 0 and record.delta_norm and not schedule.was_positive):
@@ -61,6 +61,7 @@ Derive the schedule's length from `len(loader)`, and step it as often as that le
                 schedule.first_zero_step,
                 f"From step {schedule.first_zero_step}, {optimizer}'s learning rate is {effect}.",
                 place=track.place if track else None,
+                concerns=self.names.params_of(record.track),
                 subjects=[optimizer],
                 evidence=[f"lr is {top:g} or less in every group, on {schedule.zero_steps} steps"],
                 remedy="Make the schedule as long as the run."

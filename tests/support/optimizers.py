@@ -3,13 +3,13 @@
 import torch
 from torch import nn
 
-from engine.probe.checks.twins.pairing import Pairing
+from engine.probe.checks.twins.automatic import AutomaticTwins
 from engine.probe.checks.updates.check import UpdateCheck
-from engine.probe.checks.updates.masters import MasterCheck
+from engine.probe.checks.updates.masters import MasterWeightCheck
 from engine.records.updates import UpdateChecked
 from tests.support.watching import watching
 
-UPDATE_CHECKS = (UpdateCheck, MasterCheck, Pairing)
+UPDATE_CHECKS = (UpdateCheck, MasterWeightCheck, AutomaticTwins)
 
 
 def make_model(seed=0, dtype=torch.float32):

@@ -31,7 +31,7 @@ class Watched:
         self.records, self.judge, self.names = [], Judge(), Names()
         self.closed, self.stdout, self.error, self.namespace = False, "", None, {}
         self._go, self._on_pause, self._inbox = go, on_pause, deque()
-        self._errors = 0
+        self._errors, self.problem = 0, ""
 
     def of(self, kind):
         return [record for record in self.records if isinstance(record, kind)]
@@ -92,9 +92,9 @@ def watching(*, go=None, on_pause=None, batched=False, checks=CHECKS, strict=Tru
     run = Watched(go or Go(), on_pause)
     command = ["tui", "run", "train.py", "--seed", "1"]
     run.take(RunStarted(argv=["train.py"], cwd="/", started_at=0, seed=1, command=command))
-    probe = run.probe = Probe(Settings(socket="", runner_pid=os.getpid(), **settings), run, checks)
-    probe.readback.always_batch = batched
-    probe.install()
+    probe = run.probe = Probe(Settings(socket="", runner_pid=os.getpid(), **settings), run)
+    probe.state.readback.always_batch = batched
+    probe.install(checks)
     try:
         yield run
     except BaseException as error:
@@ -105,7 +105,7 @@ def watching(*, go=None, on_pause=None, batched=False, checks=CHECKS, strict=Tru
         probe.finish()
         probe.uninstall()
         run.take(RunEnded(status="completed", exit_code=0))
-    failures = [r.text for r in run.of(Unchecked) if r.key.startswith(("core", "check ", "rule "))]
+    failures = [r.text for r in run.of(Unchecked) if r.key.startswith(("core", "check ", "rule ", "unwatched"))]
     assert not (strict and failures), failures
 
 

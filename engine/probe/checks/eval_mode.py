@@ -8,24 +8,30 @@ from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
 
-import torch
 from torch import nn
 
+from ...bounded import BoundedDict
 from ...records.base import Place
 from ...records.evidence import TrainedInEvalMode
-from ..compat.state import sequence_nr
+from ..compat import modules, nodes
+from ..compat.features import Feature
 from ..script import naming
-from ..script.frames import user_frame, user_frames, user_place
-from ..training.check import BackwardPass, Check, Update
-from ..training.tracks import Track
+from ..script.frames import user_frames
+from ..tensors.readable import readable
+from ..training.accumulation import PendingBackward
+from ..training.check import Check
+from ..training.context import Context
+from ..training.events import LiveBackward, LiveStep, LoopCall, ModuleCall, SwitchToEval
+from ..training.parameters import Track
 
 MAX_LAYERS = 50
 MAX_MODELS = 256
+MAX_MODULES = 65_536
 _Span = tuple[int, int]  # the sequence numbers of one forward's nodes
 
 
-@dataclass(slots=True)
-class _Spell:
+@dataclass(slots=True, eq=False)
+class _EvalPeriod:
     """One model's time in eval mode."""
 
     model: weakref.ref[nn.Module]
@@ -37,99 +43,92 @@ class _Spell:
     first_forward: _Span | None = None  # with grad
     last_forward: _Span | None = None
     meant: bool | None = None  # decided at the first backward that it feeds
-    tracks: set[Track] = field(default_factory=set)
+    tracks: weakref.WeakSet[Track] = field(default_factory=weakref.WeakSet)
 
 
-class EvalMode(Check):
+class EvalModeCheck(Check):
     name = "eval-mode"
+    needs = (Feature.MODULE_CALLS, Feature.NODE_ORDER)
 
-    def install(self) -> None:
-        self._spells: dict[int, _Spell] = {}
-        self._pending: dict[int, _Spell] = {}  # ran with grad since the last backward
-        self._switches: dict[int, tuple[Place | None, CodeType | None]] = {}
-        self._trained: dict[int, int] = {}  # each model's last step in train mode
-        self._entered_at = 0
-        self.probe.patches.observe(nn.Module, "eval", self._before_eval)
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        # These four are by the id of a module.
+        self._periods: BoundedDict[int, _EvalPeriod] = BoundedDict(MAX_MODELS)
+        self._pending: dict[int, _EvalPeriod] = {}  # ran with grad since the last backward
+        self._switches: BoundedDict[int, tuple[Place | None, CodeType | None]]
+        self._switches = BoundedDict(MAX_MODULES)
+        self._trained: BoundedDict[int, None] = BoundedDict(MAX_MODULES)  # ran in train mode
+        self._fed_by: weakref.WeakKeyDictionary[PendingBackward, list[_EvalPeriod]]
+        self._fed_by = weakref.WeakKeyDictionary()
 
-    def _before_eval(self, module: nn.Module) -> None:
-        self.probe.guarded(self, self._switched, module)
+    def loop_call(self, call: LoopCall) -> None:
+        if isinstance(call, SwitchToEval):
+            for part in map(id, nn.Module.modules(call.module)):
+                self._switches[part] = (call.place, call.caller)
+                if (period := self._periods.get(part)) and not period.meant:
+                    del self._periods[part]
 
-    def _switched(self, module: nn.Module) -> None:
-        frame = user_frame()
-        switch = (user_place(), frame and frame.f_code)
-        if len(self._switches) > MAX_MODELS**2:
-            self._switches.clear()
-        for part in map(id, nn.Module.modules(module)):
-            self._switches[part] = switch
-            if (spell := self._spells.get(part)) and not spell.meant:
-                del self._spells[part]
-
-    def root_entered(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        key = id(module)
+    def forward_began(self, call: ModuleCall) -> None:
+        module, key = call.module, id(call.module)
         if module.training:
-            if len(self._trained) > MAX_MODELS**2:
-                self._trained.clear()
-            self._trained[key] = self.probe.clock.step
-            self._spells.pop(key, None)
+            if key not in self._trained:
+                self._trained[key] = None
+            self._periods.pop(key, None)
             self._pending.pop(key, None)
             return
-        spell = self._spells.get(key)
-        if spell is None or spell.model() is not module:
-            if len(self._spells) > MAX_MODELS:
-                self._spells.clear()
+        period = self._periods.get(key)
+        if period is None or period.model() is not module:
             switch = self._switches.get(key, (None, None))
-            spell = self._spells[key] = _Spell(weakref.ref(module), _modal_layers(module), *switch)
-        if torch.is_grad_enabled():
-            self._entered_at = sequence_nr()
-        elif not spell.validated:
-            spell.validated = True
-            spell.validated_in_code = any(f.f_code is spell.code for f in user_frames())
+            period = _EvalPeriod(weakref.ref(module), _modal_layers(module), *switch)
+            self._periods[key] = period
+        if not call.grad_enabled and not period.validated:
+            period.validated = True
+            period.validated_in_code = any(f.f_code is period.code for f in user_frames())
 
-    def root_left(self, module: nn.Module, output: Any) -> None:
-        spell = self._spells.get(id(module)) if self._spells else None
-        if spell and spell.layers and not spell.meant and torch.is_grad_enabled():
-            spell.last_forward = (self._entered_at, sequence_nr())
-            spell.first_forward = spell.first_forward or spell.last_forward
-            self._pending[id(module)] = spell
-            self.probe.end_cruise()
+    def forward_ended(self, call: ModuleCall, output: Any) -> None:
+        period = self._periods.get(id(call.module))
+        if period and period.layers and not period.meant and call.grad_enabled:
+            period.last_forward = (call.first_node, nodes.next_number())
+            period.first_forward = period.first_forward or period.last_forward
+            self._pending[id(call.module)] = period
 
-    def before_backward(self, backward: BackwardPass) -> None:
-        if not self._pending or backward.feed is None:
+    def backward_began(self, backward: LiveBackward) -> None:
+        if not self._pending:
             return
         pending, self._pending = self._pending, {}
-        numbers = [node._sequence_nr() for node in backward.graph.nodes]
+        numbers = list(map(nodes.number, backward.graph.nodes))
 
         def feeds(span: _Span | None) -> bool:
             return span is not None and any(span[0] <= number < span[1] for number in numbers)
 
-        for key, spell in pending.items():
-            model = spell.model()
-            if model is None or not feeds(spell.last_forward):
+        for key, period in pending.items():
+            model = period.model()
+            if model is None or not feeds(period.last_forward):
                 continue
-            if spell.meant is None:
-                spell.tracks = self.probe.catalog.tracks_of(model)
-                evaluated = spell.validated or not feeds(spell.first_forward)
-                trained = key in self._trained and any(track.steps for track in spell.tracks)
-                by_helper = spell.validated_in_code and all(
-                    frame.f_code is not spell.code for frame in user_frames()
+            if period.meant is None:
+                period.tracks.update(self.loop.tracks_of(model))
+                evaluated = period.validated or not feeds(period.first_forward)
+                trained = key in self._trained and any(track.steps for track in period.tracks)
+                by_helper = period.validated_in_code and all(
+                    frame.f_code is not period.code for frame in user_frames()
                 )
-                spell.meant = not (evaluated and (trained or by_helper or _never_ran(model)))
-            if not spell.meant:
-                backward.feed.notes.setdefault("evaluating", []).append(spell)
+                period.meant = not (evaluated and (trained or by_helper or _never_ran(model)))
+            if not period.meant:
+                self._fed_by.setdefault(backward.pending, []).append(period)
 
-    def before_update(self, update: Update) -> None:
-        used = update.settlement.used if update.settlement else []
-        for spell in used[0].notes.get("evaluating", ()) if used else ():
-            shared = all(any(s is spell for s in f.notes.get("evaluating", ())) for f in used)
-            model = spell.model()
-            if shared and update.track in spell.tracks and model is not None:
-                known = self.probe.catalog.model_of(model)
-                self.probe.emit(
+    def step_began(self, step: LiveStep) -> None:
+        used = step.inputs.used if step.inputs and self._fed_by else []
+        for period in self._fed_by.get(used[0], ()) if used else ():
+            shared = all(period in self._fed_by.get(backward, ()) for backward in used)
+            model = period.model()
+            if shared and step.track in period.tracks and model is not None:
+                known = self.loop.model_of(model)
+                self.context.emit(
                     TrainedInEvalMode(
-                        step=update.step,
+                        step=step.step,
                         model=known.label if known else naming.class_name(model),
-                        layers=spell.layers,
-                        place=spell.place or used[0].place,
+                        layers=period.layers,
+                        place=period.place or used[0].place,
                     )
                 )
 
@@ -144,10 +143,10 @@ def _modal_layers(model: nn.Module) -> list[str]:
     return layers[:MAX_LAYERS]
 
 
-def _is_modal(layer: nn.Module) -> bool:
-    if isinstance(layer, nn.modules.batchnorm._NormBase):
+def _is_modal(layer: Any) -> bool:
+    if modules.is_a(layer, "norm"):
         return layer.track_running_stats
-    if isinstance(layer, nn.modules.dropout._DropoutNd):
+    if modules.is_a(layer, "dropout"):
         return layer.p > 0
     return isinstance(layer, nn.MultiheadAttention | nn.RNNBase) and layer.dropout > 0
 
@@ -155,6 +154,7 @@ def _is_modal(layer: nn.Module) -> bool:
 def _never_ran(model: nn.Module) -> bool:
     """Nobody means to train with the placeholder statistics that batch norm starts with."""
     for _, layer in naming.submodules(model):
-        if isinstance(layer, nn.modules.batchnorm._BatchNorm) and layer.running_var is not None:
-            return not layer.running_var.is_meta and bool((layer.running_var == 1).all())
+        if modules.is_a(layer, "batch norm") and layer.running_var is not None:
+            variances = readable(layer.running_var)
+            return variances is not None and bool((variances == 1).all())
     return False

@@ -7,19 +7,22 @@ import linecache
 import re
 from collections.abc import Iterator
 from types import FrameType
-from typing import Any
-
-from torch import Tensor
 
 from ...records.base import Place
 from ...records.evidence import LiveGraphs
-from ..compat.state import sequence_nr
-from ..script.frames import place_at, user_frames, variables
-from ..training.check import BackwardPass, Check
+from ..compat import nodes
+from ..compat.features import Feature
+from ..graph.walk import walk
+from ..script.frames import place_at, user_frames
+from ..script.variables import tensors_in, variables
+from ..training.check import Check
+from ..training.context import Context
+from ..training.events import LiveBackward
 
 LIVE_STEPS = 10  # a script that keeps its last few losses on purpose stays under this
 MAX_SEARCHED_NODES = 20_000
 MAX_SEARCHED_ITEMS = 64
+SEARCH_DEPTH = 3  # such as `self.history`, a list of dicts of tensors
 _KEY = "torch_tui_step"
 
 
@@ -36,18 +39,19 @@ class _Token:
         self.live.discard(self.step)
 
 
-class GraphLeaks(Check):
+class GraphLeakCheck(Check):
     name = "graph-leak"
+    needs = (Feature.NODE_ORDER,)
 
-    def install(self) -> None:
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
         self._live: set[int] = set()
         self._limit = LIVE_STEPS
         self._first_new = 0  # the sequence number at the last backward
         self._marked_step = -1
-        self._live_at_rest = 0
 
-    def before_backward(self, backward: BackwardPass) -> None:
-        first_new, self._first_new = self._first_new, sequence_nr()
+    def backward_began(self, backward: LiveBackward) -> None:
+        first_new, self._first_new = self._first_new, nodes.next_number()
         if backward.step == self._marked_step:
             return
         self._marked_step = backward.step
@@ -55,22 +59,20 @@ class GraphLeaks(Check):
             self._confirm(backward)
         # Whatever the script keeps of a graph, it keeps the nodes farthest from the root.
         for node in reversed(backward.graph.nodes):
-            if first_new <= node._sequence_nr() <= self._first_new:
+            if first_new <= nodes.number(node) <= self._first_new:
                 node.metadata[_KEY] = _Token(self._live, backward.step)
                 break
 
-    def can_rest(self) -> bool:
-        """A graph that has outlived a whole stretch of rest may be the first of many."""
-        grew, self._live_at_rest = len(self._live) > self._live_at_rest, len(self._live)
-        return not grew
-
-    def _confirm(self, backward: BackwardPass) -> None:
-        gc.collect()  # a graph in a reference cycle is garbage, not a leak
+    def _confirm(self, backward: LiveBackward) -> None:
+        """A graph in a reference cycle is garbage, not a leak. If the script has switched the
+        collector off, only a variable that holds the graphs can tell the two apart."""
+        if gc.isenabled():
+            gc.collect()
         live = sorted(self._live)
-        if len(live) >= LIVE_STEPS:
-            holders = dict(_holders(live[-2]))
+        holders = dict(_holders(live[-LIVE_STEPS // 2])) if len(live) >= LIVE_STEPS else {}
+        if holders or (len(live) >= LIVE_STEPS and gc.isenabled()):
             place = next(filter(None, holders.values()), backward.place)
-            self.probe.emit(
+            self.context.emit(
                 LiveGraphs(
                     step=backward.step,
                     first_step=_start_of_growth(live),
@@ -92,34 +94,15 @@ def _start_of_growth(live: list[int]) -> int:
 
 def _holders(old_step: int) -> Iterator[tuple[str, Place | None]]:
     for frame in user_frames():
-        scope = variables(frame)
-        owner = scope.get("self")
-        if owner is not None:
-            scope.update({f"self.{k}": v for k, v in getattr(owner, "__dict__", {}).items()})
-        for name, value in scope.items():
-            if _reaches(list(_tensors(value, 2)), old_step):
+        held = collections.defaultdict(list)
+        for name, tensor in tensors_in(variables(frame), SEARCH_DEPTH):
+            if tensor.grad_fn is not None:
+                held[name].append(tensor)
+        for name, tensors in held.items():
+            graph = walk(tensors[-MAX_SEARCHED_ITEMS:], MAX_SEARCHED_NODES)
+            tokens = filter(None, (node.metadata.get(_KEY) for node in graph.nodes))
+            if any(token.step <= old_step for token in tokens):
                 yield name, _written_at(frame, name)
-
-
-def _tensors(value: Any, depth: int) -> Iterator[Tensor]:
-    if issubclass(type(value), Tensor):
-        yield value
-    elif depth and issubclass(type(value), list | tuple | dict | collections.deque):
-        items = value.values() if isinstance(value, dict) else value
-        for item in itertools.islice(reversed(items), MAX_SEARCHED_ITEMS):
-            yield from _tensors(item, depth - 1)
-
-
-def _reaches(tensors: list[Tensor], old_step: int) -> bool:
-    nodes: list[Any] = [tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None]
-    seen = {None, *nodes}
-    for node in itertools.islice(nodes, MAX_SEARCHED_NODES):
-        if (token := node.metadata.get(_KEY)) and token.step <= old_step:
-            return True
-        fresh = {child for child, _ in node.next_functions} - seen
-        seen |= fresh
-        nodes += fresh
-    return False
 
 
 def _written_at(frame: FrameType, name: str) -> Place | None:

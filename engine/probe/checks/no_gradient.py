@@ -1,52 +1,46 @@
 """Finds an optimizer's trainable parameters that no backward reaches."""
 
+from collections.abc import Sequence
+
 from ...records.evidence import IdleParams
-from ..training.catalog import Param
-from ..training.check import BackwardPass, Check, Update
+from ..training.check import Check
+from ..training.events import LiveBackward, LiveStep
+from ..training.parameters import Param
 
 
-class IdleParameters(Check):
+class _Sent:
+    idle: tuple[list[int], list[int]] = ([], [])  # the ids, and those whose modules ran
+
+
+class NoGradientCheck(Check):
     name = "no-gradient"
+    _reached: Sequence[Param] = ()  # by the latest backward
 
-    def install(self) -> None:
-        self._reached: list[Param] = []
-        self._called: set[int] = set()
-
-    def step_started(self, step: int) -> None:
-        self._called = set(self.probe.modules.called)
-        self.probe.modules.called.clear()
-
-    def after_backward(self, backward: BackwardPass) -> None:
+    def backward_ended(self, backward: LiveBackward) -> None:
         self._reached = backward.params
 
-    def before_update(self, update: Update) -> None:
-        if update.settlement is None:
+    def step_began(self, step: LiveStep) -> None:
+        if step.inputs is None:
             return
         idle = []
-        if len(update.active) < len(update.params) or 0 in update.grad_norms:
-            norms = dict(zip(update.active, update.grad_norms, strict=True))
+        if len(step.active) < len(step.params) or 0 in step.grad_norms:
+            norms = dict(zip(step.active, step.grad_norms, strict=True))
             reached = {param.id for param in self._reached}
-            for feed in (*update.settlement.used, *update.settlement.dropped):
-                reached.update(feed.params or ())
+            for backward in (*step.inputs.used, *step.inputs.dropped):
+                reached.update(backward.params or ())
             idle = [
                 param
-                for index, param in enumerate(update.params)
+                for index, param in enumerate(step.params)
                 if norms.get(index, 0) == 0
-                and (index not in norms or update.track.reached)
+                and (index not in norms or step.track.reached)
                 and param.id not in reached
-                and update.tensors[index].requires_grad
+                and step.tensors[index].requires_grad
             ]
-        if not idle and self not in update.track.notes:
-            return
-        state = ([param.id for param in idle], [p.id for p in idle if self._was_called(p)])
-        if state != update.track.notes.get(self, ([], [])):
-            update.track.notes[self] = state
-            self.probe.emit(
-                IdleParams(
-                    step=update.step, track=update.track.id, params=state[0], called=state[1]
-                )
+        ids = [param.id for param in idle]
+        called = [param.id for param in idle if self.loop.was_called(param.module())]
+        sent = step.track.state(_Sent)
+        if (ids, called) != sent.idle:
+            sent.idle = (ids, called)
+            self.context.emit(
+                IdleParams(step=step.step, track=step.track.id, params=ids, called=called)
             )
-
-    def _was_called(self, param: Param) -> bool:
-        owner = id(param.module())
-        return owner in self._called or owner in self.probe.modules.called

@@ -1,92 +1,80 @@
 """Lists what a graph keeps for its backward pass, by module and by op."""
 
-from __future__ import annotations
-
-import time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor, nn
 
+from ...bounded import BoundedDict
 from ...records.autograd import SavedTensor, SavedTensors
 from ..compat import nodes
-from ..graph.sites import Sites
-from ..graph.walk import saved_tensors
-from ..tensors.non_finite import dtype_name
-from ..training.check import BackwardPass, Check
-
-if TYPE_CHECKING:
-    from ..session import Probe
+from ..compat.features import Feature
+from ..compat.tensors import view_base
+from ..graph.saved_bytes import saved_tensors
+from ..tensors.readable import address, dtype_name
+from ..training.check import Check
+from ..training.context import Context
+from ..training.events import LiveBackward
 
 MAX_LISTED = 2_000  # the rest, which are smaller, count only in the total
 MAX_REMEMBERED_TRACKS = 1_000
 # With batches of varying size every graph differs. After the first few, listing waits its turn.
 FREE_LISTINGS = 8
-TIME_SHARE = 0.003
-MIN_INTERVAL_S = 1.0
+INCOME_SHARE = 0.1
+COST_A_NODE = 0.2
+LEAST_COST = 40.0  # so that even a tiny model is listed only every few hundred steps
 _SAME_WEIGHT = ("t", "transpose", "view", "to_copy")  # autocast saves its copy of a weight
 
 
 class SavedTensorCheck(Check):
     name = "saved tensors by module"
+    needs = (Feature.SAVED_TENSORS,)
 
-    def __init__(self, probe: Probe) -> None:
-        super().__init__(probe)
-        self._sent: dict[tuple[int, ...], tuple[int, int]] = {}
-        self._listings = 0
-        self._next_at = 0.0
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._sent: BoundedDict[tuple[int, ...], object] = BoundedDict(MAX_REMEMBERED_TRACKS)
+        self._pace = context.pace(share=INCOME_SHARE, free_turns=FREE_LISTINGS)
 
-    def before_backward(self, backward: BackwardPass) -> None:
-        graph = backward.graph
+    def backward_began(self, backward: LiveBackward) -> None:
+        size, saved = len(backward.graph.nodes), backward.saved
         tracks = tuple(track.id for track in backward.tracks)
-        summary = (len(graph.nodes), graph.saved_bytes)
         last = self._sent.get(tracks)
-        if last == summary:
+        if last == (size, saved.total):
             return
-        started = time.perf_counter()
-        is_free = self._listings < FREE_LISTINGS or (
-            last is None and self._listings < MAX_REMEMBERED_TRACKS
-        )
-        if not is_free and started < self._next_at:
-            return
-        self.probe.emit(
-            SavedTensors(
-                step=backward.step,
-                tracks=list(tracks),
-                tensors=self._list(backward),
-                saved_bytes=graph.saved_bytes,
-                blind_spots=sorted(graph.blind_spots),
+        is_first = last is None and len(self._sent) < MAX_REMEMBERED_TRACKS
+        if self._pace.due(max(LEAST_COST, COST_A_NODE * size)) or is_first:
+            self._sent[tracks] = (size, saved.total)
+            self.context.emit(
+                SavedTensors(
+                    step=backward.step,
+                    tracks=list(tracks),
+                    tensors=self._list(backward),
+                    saved_bytes=saved.total or 0,
+                    blind_spots=sorted(saved.blind_spots),
+                )
             )
-        )
-        if len(self._sent) >= MAX_REMEMBERED_TRACKS:
-            self._sent.clear()
-        self._sent[tracks] = summary
-        self._listings += 1
-        self._next_at = started + max(MIN_INTERVAL_S, (time.perf_counter() - started) / TIME_SHARE)
 
-    def _list(self, backward: BackwardPass) -> list[SavedTensor]:
+    def _list(self, backward: LiveBackward) -> list[SavedTensor]:
         """A storage that several ops save goes to the first of them."""
         graph = backward.graph.nodes
-        sites = self.probe.check(Sites)
-        where = sites and sites.map_of(graph, sites.thread.layout)
+        sites = self.loop.sites_in(graph, backward.layout)
         weights = {id(tensor) for tensor in backward.tensors}
         found: dict[int, SavedTensor] = {}
-        for node in sorted(graph, key=lambda node: node._sequence_nr()):
+        for node in sorted(graph, key=nodes.number):
             for op, tensor in saved_tensors(node, set()):
-                storage = tensor.untyped_storage()
-                if storage._cdata not in found:
-                    found[storage._cdata] = SavedTensor(
-                        module=(where and where.site(node).module) or "",
+                if address(tensor) not in found:
+                    found[address(tensor)] = SavedTensor(
+                        module=sites.site(node).module or "",
                         op=op or nodes.forward_name(node),
                         shape=list(tensor.shape),
                         dtype=dtype_name(tensor.dtype),
-                        saved_bytes=storage.nbytes(),
+                        saved_bytes=tensor.untyped_storage().nbytes(),
                         is_weight=_is_weight(tensor, weights),
                     )
         return sorted(found.values(), key=lambda entry: -entry.saved_bytes)[:MAX_LISTED]
 
 
 def _is_weight(tensor: Tensor, weights: set[int]) -> bool:
-    base: Any = tensor if tensor._base is None else tensor._base
+    base: Any = tensor if (viewed := view_base(tensor)) is None else viewed
     edge = nodes.edge_of(base)
     node = edge and edge[0]
     while node is not None and nodes.op(node) in _SAME_WEIGHT:

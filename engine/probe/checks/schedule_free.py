@@ -3,39 +3,39 @@
 import weakref
 from typing import Any, Literal
 
-import torch
-from torch import nn
+from torch import nn, strided
 
 from ...records.evidence import UsedInTrainMode
 from ..script.frames import user_place
-from ..training.check import Check, Update
-from ..training.tracks import Track
+from ..tensors.readable import PLAIN_CLASSES, local
+from ..training.check import Check
+from ..training.context import Context
+from ..training.events import LiveStep, LoopCall, ModuleCall, Save
+from ..training.parameters import Track
 
 MAX_DEPTH = 4  # of a checkpoint's nested dicts
 
 
-class ScheduleFreeMode(Check):
+class ScheduleFreeCheck(Check):
     name = "eval-mode (schedule-free)"
 
-    def install(self) -> None:
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
         self._unreported: weakref.WeakSet[Track] = weakref.WeakSet()  # since their last step
-        self._watches_saves = False
 
-    def after_update(self, update: Update) -> None:
-        if update.outermost and _in_train_mode(update.track):
-            self._unreported.add(update.track)
-            if not self._watches_saves:
-                self._watches_saves = True
-                self.probe.patches.observe(torch, "save", self._before_save)
+    def step_ended(self, step: LiveStep) -> None:
+        if step.inputs and _in_train_mode(step.track):
+            self._unreported.add(step.track)
 
-    def root_entered(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        if not module.training and not torch.is_grad_enabled() and self._unreported:
+    def forward_began(self, call: ModuleCall) -> None:
+        if not call.grad_enabled and self._unreported and not call.module.training:
             suspects = set(filter(_in_train_mode, self._unreported))
-            for track in suspects and suspects & self.probe.catalog.tracks_of(module):
+            for track in suspects and suspects & self.loop.tracks_of(call.module):
                 self._report(track, "evaluated")
 
-    def _before_save(self, obj: Any = None, *_: Any, **__: Any) -> None:
-        self.probe.guarded(self, self._saved, obj)
+    def loop_call(self, call: LoopCall) -> None:
+        if isinstance(call, Save) and self._unreported:
+            self._saved(call.content)
 
     def _saved(self, content: Any) -> None:
         """With the optimizer's state beside the weights, it is a checkpoint to resume from."""
@@ -48,10 +48,9 @@ class ScheduleFreeMode(Check):
 
     def _report(self, track: Track, use: Literal["evaluated", "saved"]) -> None:
         self._unreported.discard(track)
-        clock = self.probe.clock
-        self.probe.emit(
+        self.context.emit(
             UsedInTrainMode(
-                step=clock.step,
+                step=self.loop.step,
                 track=track.id,
                 optimizer=type((track.wrapper or track.optimizer)()).__name__,
                 use=use,
@@ -68,8 +67,9 @@ def _in_train_mode(track: Track) -> bool:
 
 
 def _addresses(content: Any, depth: int) -> set[int]:
-    if type(content) in (torch.Tensor, nn.Parameter):
-        return {content.data_ptr()} if content.layout is torch.strided else set()
+    if type(content) in PLAIN_CLASSES:
+        is_dense = local(content) is not None and content.layout is strided
+        return {content.data_ptr()} if is_dense else set()
     if isinstance(content, nn.Module):
         content = list(nn.Module.parameters(content))
     items = content.values() if isinstance(content, dict) else content

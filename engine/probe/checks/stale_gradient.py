@@ -6,11 +6,13 @@ from typing import Any, Literal
 
 from ...records.base import Place
 from ...records.evidence import ReusedGradient
+from ..compat.features import Feature
+from ..compat.tensors import version
 from ..tensors.norms import Norms
-from ..training.accumulation import Feed
-from ..training.catalog import Param
-from ..training.check import BackwardPass, Check, Stretch, Update
-from ..training.tracks import Track
+from ..training.accumulation import PendingBackward
+from ..training.check import Check
+from ..training.events import LiveBackward, LiveStep
+from ..training.parameters import Param, Track
 
 
 @dataclass
@@ -35,17 +37,24 @@ class _Applied:
         return {param.id: norm for param, norm in zip(self.params, self.grad_norms, strict=True)}
 
 
-class GradientReuse(Check):
-    name = "stale-gradient"
+class _LastStep:
+    applied: _Applied | None = None
 
-    def before_backward(self, backward: BackwardPass) -> None:
+
+class StaleGradientCheck(Check):
+    name = "stale-gradient"
+    needs = (Feature.VERSIONS,)
+
+    def backward_began(self, backward: LiveBackward) -> None:
         for track in backward.tracks:
-            applied = track.notes.get(self)
+            applied = track.state(_LastStep).applied
             if applied is None:
                 continue
             if backward.held_norms is None and not applied.carried:
                 if len(backward.params) == len(applied.params) and len(backward.tracks) == 1:
-                    del track.notes[self]  # the usual case: all of them were cleared
+                    track.state(
+                        _LastStep
+                    ).applied = None  # the usual case: all of them were cleared
                     continue
             held = backward.held_norms or [None] * len(backward.params)
             for param, tensor, norm in zip(backward.params, backward.tensors, held, strict=True):
@@ -62,53 +71,53 @@ class GradientReuse(Check):
         before = applied.norms.get(param.id)
         return bool(param.master_of and before and abs(norm - before) <= 1e-2 * before)
 
-    def before_update(self, update: Update) -> None:
-        if not update.outermost or not update.settlement or update.settlement.replaced:
+    def step_began(self, step: LiveStep) -> None:
+        if not step.inputs or step.inputs.replaced:
             return
-        applied = update.track.notes.get(self)
+        applied = step.track.state(_LastStep).applied
         if applied and (applied.carried or applied.marks):
-            self._report_reuse(update, applied)
-        if len(update.settlement.used) > 1:
-            self._report_foreign(update, update.settlement.used)
+            self._report_reuse(step, applied)
+        if len(step.inputs.used) > 1:
+            self._report_foreign(step, step.inputs.used)
 
-    def _report_reuse(self, update: Update, applied: _Applied) -> None:
+    def _report_reuse(self, step: LiveStep, applied: _Applied) -> None:
         carried, repeated = [], []
-        for index, norm in zip(update.active, update.grad_norms, strict=True):
-            param = update.params[index].id
+        for index, norm in zip(step.active, step.grad_norms, strict=True):
+            param = step.params[index].id
             if norm and param in applied.carried:
                 carried.append(param)
-            elif norm and norm == applied.norms.get(param) and update.track.reached:
-                if applied.marks.get(param) == _mark(update.tensors[index].grad):
+            elif norm and norm == applied.norms.get(param) and step.track.reached:
+                if applied.marks.get(param) == _mark(step.tensors[index].grad):
                     repeated.append(param)
         if carried:
-            self._emit(update, carried, "not cleared", applied.carried_at)
-        elif repeated and not update.params[update.active[0]].master_of:
-            self._emit(update, repeated, "no backward", update.place)
+            self._emit(step, carried, "not cleared", applied.carried_at)
+        elif repeated and not step.params[step.active[0]].master_of:
+            self._emit(step, repeated, "no backward", step.place)
 
-    def _report_foreign(self, update: Update, used: list[Feed]) -> None:
+    def _report_foreign(self, step: LiveStep, used: list[PendingBackward]) -> None:
         """As when a generator's backward is left in the discriminator's gradients. A track whose
         every backward is shared, such as a common encoder's, is meant to sum them."""
-        track = update.track
+        track = step.track
         if used[-1].tracks != [track]:
             return
-        for feed in used[:-1]:
-            if feed.fed[0] is not track and feed.params:
-                params = [param.id for param in update.params if param.id in feed.params]
-                self._emit(update, params, "another track", feed.place, feed.fed[0])
+        for backward in used[:-1]:
+            if backward.fed[0] is not track and backward.params:
+                params = [param.id for param in step.params if param.id in backward.params]
+                self._emit(step, params, "another track", backward.place, backward.fed[0])
                 return
 
     def _emit(
         self,
-        update: Update,
+        step: LiveStep,
         params: list[int],
         cause: Literal["not cleared", "no backward", "another track"],
         place: Place | None,
         other: Track | None = None,
     ) -> None:
-        self.probe.emit(
+        self.context.emit(
             ReusedGradient(
-                step=update.step,
-                track=update.track.id,
+                step=step.step,
+                track=step.track.id,
                 params=params,
                 cause=cause,
                 other_track=other.id if other else None,
@@ -116,22 +125,16 @@ class GradientReuse(Check):
             )
         )
 
-    def after_update(self, update: Update) -> None:
-        if update.outermost:
-            grads: list[Any] = [update.tensors[index].grad for index in update.active]
-            update.track.notes[self] = _Applied(
-                update.active_params,
+    def step_ended(self, step: LiveStep) -> None:
+        if step.inputs:
+            grads: list[Any] = [step.tensors[index].grad for index in step.active]
+            step.track.state(_LastStep).applied = _Applied(
+                step.active_params,
                 list(map(id, grads)),
-                [-1 if grad is None else grad._version for grad in grads],
-                update.grad_norms,
+                [-1 if grad is None else version(grad) for grad in grads],
+                step.grad_norms,
             )
-
-    def cruised(self, stretch: Stretch) -> None:
-        stretch.track.notes.pop(self, None)
-        if len(stretch.grad_ids) == len(stretch.params):  # or else the step itself cleared them
-            left = (stretch.grad_ids, stretch.versions, stretch.grad_norms)
-            stretch.track.notes[self] = _Applied(stretch.params, *left)
 
 
 def _mark(grad: Any) -> tuple[int, int]:
-    return id(grad), -1 if grad is None else grad._version
+    return id(grad), -1 if grad is None else version(grad)

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from ..graph.ops import op_of_node
-from .nodes import saved_names
+from .nodes import op_of_class
+from .saved import names_in_class
 
 # Tensor arguments that take no gradient, and so have no edge in the graph.
 _NO_EDGE = frozenset({"condition", "mask", "index", "indices", "offsets"})
@@ -25,13 +25,17 @@ class Signature:
         return torch.Tag.nondeterministic_seeded in self.overload.tags
 
 
+def arguments_of(overload: Any) -> list[Any]:
+    return overload._schema.arguments
+
+
 @functools.lru_cache(maxsize=4096)
 def signature(kind: Any, edge_count: int) -> Signature | None:
-    op = op_of_node(kind.__name__)
-    saved, settings = saved_names(kind)
+    op = op_of_class(kind.__name__)
+    saved, settings = names_in_class(kind)
     best, best_score = None, (-1, 0)
     for overload in _overloads(op):
-        arguments = overload._schema.arguments
+        arguments = arguments_of(overload)
         tensors = tuple(a.name for a in arguments if str(a.type) in ("Tensor", "Optional[Tensor]"))
         others = {a.name for a in arguments} - set(tensors)
         edges = tuple(name for name in tensors if name not in _NO_EDGE)[:edge_count]

@@ -10,6 +10,8 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from ...records.inspection import TensorView
+from ..compat.tensors import local_shard
+from ..tensors.readable import dtype_name, local
 
 PIECE_ELEMENTS = 2**18  # 2 MiB in float64
 BINS = 48
@@ -25,10 +27,10 @@ def view_tensor(role: str, tensor: torch.Tensor) -> TensorView:
     The heat map's rows run along the first dimension, and its columns along all the others.
     """
     with torch.no_grad(), np.errstate(all="ignore"):
-        dtype = str(tensor.dtype).removeprefix("torch.")
+        dtype = dtype_name(tensor.dtype)
         tensor = _plain(tensor)
         view = TensorView(role=role, shape=list(tensor.shape), dtype=dtype, elements=tensor.numel())
-        if tensor.is_meta or not tensor.numel():
+        if local(tensor) is None or not tensor.numel():
             return view
         try:
             stored = tensor.values() if tensor.is_sparse else tensor
@@ -39,8 +41,8 @@ def view_tensor(role: str, tensor: torch.Tensor) -> TensorView:
 
 def _plain(tensor: Any) -> torch.Tensor:
     tensor = tensor.detach()
-    if hasattr(tensor, "to_local"):  # any other use of a DTensor may start a collective
-        tensor = tensor.to_local()
+    if (shard := local_shard(tensor)) is not None:  # using a DTensor may start a collective
+        tensor = shard
     if tensor.is_nested:
         return torch.cat([part.reshape(-1) for part in tensor.unbind()] or [torch.empty(0)])
     if tensor.is_quantized:

@@ -4,13 +4,17 @@ import ast
 import contextlib
 import ctypes
 import io
-import random
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Collection, Iterator
 from types import FrameType
 from typing import Any, NoReturn
+
+import torch
+
+from ..script.variables import variables
+from ..tensors.randomness import random_states_kept
 
 MAX_CHARS = 20_000
 TIME_LIMIT_S = 60.0  # an endless loop would otherwise hold the paused script for ever
@@ -30,17 +34,20 @@ def evaluate(source: str, frame: FrameType) -> tuple[str, bool]:
     Assigning to one of the script's variables changes it, as in pdb.
     """
     # One namespace, so that comprehensions and lambdas see the frame's locals.
-    before = {**_scratch, **frame.f_globals, **frame.f_locals}
+    local = variables(frame)
+    before = {**_scratch, **frame.f_globals, **local}
     namespace = dict(before)
     printed = _Printed()
     failed = False
-    with _states_kept(), _console(printed):
+    # Drawing a random number to look at must not change the run.
+    grad_mode_kept = torch.set_grad_enabled(torch.is_grad_enabled())
+    with random_states_kept(), grad_mode_kept, _console(printed):
         try:
             with _time_limit():
                 result = _run(source, namespace)
         except BaseException as error:
             result, failed = "".join(traceback.format_exception_only(error)), True
-    _write_back(before, namespace, frame)
+    _write_back(before, namespace, frame, local.keys())
     parts = (printed.text().rstrip("\n"), _shortened(result.rstrip("\n"), len(result)))
     return "\n".join(filter(None, parts)), failed
 
@@ -57,13 +64,15 @@ def _run(source: str, namespace: dict[str, Any]) -> str:
     return "" if value is None and isinstance(last.value, ast.Call) else repr(value)
 
 
-def _write_back(before: dict[str, Any], after: dict[str, Any], frame: FrameType) -> None:
+def _write_back(
+    before: dict[str, Any], after: dict[str, Any], frame: FrameType, local: Collection[str]
+) -> None:
     for name in before.keys() - after.keys():
         _scratch.pop(name, None)
     for name, value in after.items():
         if before.get(name, _UNSET) is value or name == "__builtins__":
             continue
-        if name in frame.f_locals:
+        if name in local:
             frame.f_locals[name] = value
             if sys.version_info < (3, 13):  # until then, `f_locals` is a copy
                 ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
@@ -131,27 +140,6 @@ def _console(printed: _Printed) -> Iterator[None]:
         for name, stream in streams.items():
             stream.thread = None  # a logging handler made meanwhile still holds it
             setattr(sys, name, stream.original)
-
-
-@contextlib.contextmanager
-def _states_kept() -> Iterator[None]:
-    """Drawing a random number to look at must not change the run."""
-    pairs: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
-        (random.getstate, random.setstate)
-    ]
-    if numpy := sys.modules.get("numpy"):
-        pairs.append((numpy.random.get_state, numpy.random.set_state))
-    if torch := sys.modules.get("torch"):
-        pairs.append((torch.get_rng_state, torch.set_rng_state))
-        pairs.append((torch.is_grad_enabled, torch.set_grad_enabled))
-        if torch.cuda.is_initialized():
-            pairs.append((torch.cuda.get_rng_state_all, torch.cuda.set_rng_state_all))
-        if torch.backends.mps.is_available():
-            pairs.append((torch.mps.get_rng_state, torch.mps.set_rng_state))
-    with contextlib.ExitStack() as stack:
-        for get, restore in pairs:
-            stack.callback(restore, get())
-        yield
 
 
 @contextlib.contextmanager

@@ -1,53 +1,44 @@
 """Answers the dashboard's questions about a paused script."""
 
-from __future__ import annotations
-
 import sys
-from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 from torch import Tensor
 
 from ...records.commands import Evaluate, Inspect
 from ...records.inspection import Evaluation, Inspection, TensorView
-from ..compat.state import local_shard, unobserved
+from ..compat.modes import unobserved
 from ..script.frames import user_frame
-
-if TYPE_CHECKING:
-    from ..session import Probe
+from ..training.catalog import Catalog
+from ..training.changes import LastChanges
+from ..training.guard import Guard
 
 
 class Questions:
-    def __init__(self, probe: Probe) -> None:
-        self._probe = probe
+    def __init__(self, guard: Guard, catalog: Catalog, changes: LastChanges) -> None:
+        self._guard, self._catalog, self._changes = guard, catalog, changes
 
-    def answer(self, command: Evaluate | Inspect) -> None:
-        probe = self._probe
-        was_active, probe.active = probe.active, False  # a backward at the prompt is no microbatch
-        try:
-            if isinstance(command, Evaluate):
-                probe.emit(_evaluate(command))
-            else:
-                probe.emit(self._inspect(command))
-        finally:
-            probe.active = was_active
+    def answer(self, command: Evaluate | Inspect) -> Evaluation | Inspection:
+        with self._guard.suspended():  # a backward at the prompt is no microbatch
+            return _evaluate(command) if isinstance(command, Evaluate) else self._inspect(command)
 
     def _inspect(self, command: Inspect) -> Inspection:
         try:
-            views = unobserved(self._views, command.param)
+            views = self._views(command.param)
             error = "" if views else "this tensor no longer exists"
         except Exception as failure:
             views, error = [], f"cannot read this tensor: {failure}"
         return Inspection(request=command.request, param=command.param, views=views, error=error)
 
+    @unobserved
     def _views(self, param_id: int) -> list[TensorView]:
         from .inspection import view_tensor
 
-        param = self._probe.catalog.by_id(param_id)
+        param = self._catalog.by_id(param_id)
         weight = param.tensor() if param else None
         if param is None or weight is None:
             return []
-        change, estimated = self._probe.updates.last_change(param)
+        change, estimated = self._changes.of(param)
         if change is not None and change.numel() == weight.numel():
             change = change.reshape(weight.shape)
         tensors = {"weight": weight, "gradient": weight.grad, "last update": change}
@@ -55,11 +46,7 @@ class Questions:
             state = getattr(track.optimizer(), "state", {}).get(weight, {})
             if isinstance(state, dict):
                 tensors.update({str(k): v for k, v in state.items() if isinstance(v, Tensor)})
-        views = [
-            view_tensor(role, tensor if (shard := local_shard(tensor)) is None else shard)
-            for role, tensor in tensors.items()
-            if tensor is not None
-        ]
+        views = [view_tensor(role, t) for role, t in tensors.items() if t is not None]
         return [
             replace(v, estimated=True) if estimated and v.role == "last update" else v
             for v in views

@@ -1,63 +1,86 @@
-"""Obeys the runner's commands: where to pause, what to do while paused, and when to stop."""
+"""Obeys the runner's commands at the places where the script can safely wait, or end."""
 
-from __future__ import annotations
-
+import contextlib
 import linecache
 import sys
-import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Literal
+from typing import Any
 
 from ...conditions import Values, parse_condition
 from ...records import commands
-from ...records.base import Place
+from ...records.base import Place, Record
+from ...records.loop import Backward, Step
 from ...records.run import AwaitingVerdict, Paused, Resumed, Source, Stopping
+from ..compat.modes import in_backward, unobserved
 from ..script.frames import user_place
-
-if TYPE_CHECKING:
-    from ..session import Probe
-    from ..training.tracks import Track
+from ..training.clock import Point, wall_s
+from ..training.state import LoopState
+from .connection import Connection
+from .questions import Questions
 
 QUICK_LOOP_S = 0.02
 MAX_SOURCE_CHARS = 500_000
-Point = Literal["backward", "before-update", "step", "script"]
 
 
-class Stepper:
-    def __init__(self, probe: Probe) -> None:
-        self.alarmed = False
-        self.condition: Callable[[Values], bool] | None = None
-        self._probe = probe
+class SafePoints:
+    def __init__(
+        self,
+        state: LoopState,
+        connection: Connection,
+        questions: Questions,
+        settings: commands.Settings,
+        on_runner_gone: Callable[[], None],
+    ) -> None:
+        self._state, self._connection, self._questions = state, connection, questions
+        self._settings, self._on_runner_gone = settings, on_runner_gone
+        self._drain = unobserved(state.readback.drain)
+        self.reset()
+
+    def reset(self) -> None:
+        self.has_stopped = False  # the script has been told to end
         self._go = commands.Go()
+        self._steps_at_go = 0  # of all optimizers
+        self._condition: Callable[[Values], bool] | None = None
         self._reason: str | None = None  # to pause at the next chance
         self._stop_reason: str | None = None
         self._contact_at = 0.0
         self._sent_sources: set[str] = set()
 
-    def go(self, go: commands.Go) -> None:
-        self._go, self._reason = go, None
-        self.condition = parse_condition(go.condition) if go.condition else None
-
-    @property
-    def counts_backwards(self) -> bool:
-        return self._go.backward_calls is not None
-
-    def test_condition(self, values: Values) -> None:
-        if self.condition and self.condition(values):
-            self._reason = self._go.condition
-
-    def track_stepped(self, track: Track) -> None:
-        if self._go.track == track.id:
-            self._reason = ""
+    def record_sent(self, record: Record) -> None:
+        if self._condition and isinstance(record, Backward | Step):
+            if self._condition(_condition_values(record)):
+                self._reason = self._go.condition
 
     def script_pause(self, reason: str) -> None:
         self._obey_all()
         if self._go.script_pauses:
             self._reason = reason
 
-    def before_next_step(self) -> None:
+    def reach(self, point: Point) -> None:
+        """It may block for a long time, or raise SystemExit."""
+        if self._connection.first_go:
+            self._obey(self._connection.first_go)
+        if in_backward():
+            return
+        if point == "next-step":
+            self._before_next_step()
+            return
+        if self._condition:
+            self._drain()
+        if self._is_alarmed:
+            self._await_verdict()
+        elif point == "before-update" and self._reason is None:
+            return
+        if point == "script" or not (self._can_wait() and self._connection.link.hold()):
+            self._look_for_commands(point)
+
+    @property
+    def _is_alarmed(self) -> bool:
+        return self._connection.is_alarmed and self._settings.await_verdicts
+
+    def _before_next_step(self) -> None:
         """The current step has certainly ended."""
-        clock, limit = self._probe.clock, self._probe.settings.max_steps
+        clock, limit = self._state.clock, self._settings.max_steps
         if clock.started and self._go.step is not None and clock.step >= self._go.step:
             self._pause("step", "")
         if limit is not None and clock.step + clock.started >= limit:
@@ -65,41 +88,38 @@ class Stepper:
         if self._stop_reason:
             self._stop()
 
-    def checkpoint(self, point: Point) -> None:
-        """A place where the script can safely wait, or end."""
-        probe, clock = self._probe, self._probe.clock
-        if self.condition:
-            probe.drain()
-        if self.alarmed:
-            self._await_verdict()
-        elif point == "before-update" and self._reason is None:
-            return
-        if point != "script" and self._can_wait() and probe.link.hold():
-            return
+    def _look_for_commands(self, point: Point) -> None:
         self._obey_all()
-        go, self._contact_at = self._go, time.perf_counter()
+        go, clock, self._contact_at = self._go, self._state.clock, wall_s()
         if self._stop_reason:
             self._stop()
         elif self._reason is not None:
             self._pause(point, self._reason)
-        elif go.backward_calls is not None and clock.backward_calls >= go.backward_calls:
+        elif self._is_at_target():
             self._pause(point, "")
         elif go.step is not None and clock.step + clock.step_looks_complete > go.step:
             self._pause("step", "")
-        if probe.link.closed:
-            probe.switch_off()
+        if self._connection.link.closed:
+            self._on_runner_gone()
+
+    def _is_at_target(self) -> bool:
+        go, state = self._go, self._state
+        if go.backward_calls is not None and state.clock.backward_calls >= go.backward_calls:
+            return True
+        tracks = () if go.track is None else state.tracks
+        return any(t.id == go.track and t.last_step_number >= self._steps_at_go for t in tracks)
 
     def _can_wait(self) -> bool:
         """In a quick loop, records go in batches, and commands are looked for as often."""
-        targets = (self._go.step, self._go.backward_calls, self._reason, self._stop_reason)
-        idle = targets.count(None) == len(targets)
-        return idle and time.perf_counter() - self._contact_at < QUICK_LOOP_S
+        go = self._go
+        targets = (go.step, go.backward_calls, go.track, self._reason, self._stop_reason)
+        return targets.count(None) == len(targets) and wall_s() - self._contact_at < QUICK_LOOP_S
 
     def _await_verdict(self) -> None:
-        self._probe.drain()
-        self.alarmed = False
-        self._probe.emit(AwaitingVerdict())
-        while (command := self._probe.link.receive(wait=True)) is not None:
+        self._drain()
+        self._connection.is_alarmed = False
+        self._connection.emit(AwaitingVerdict())
+        while (command := self._connection.link.receive(wait=True)) is not None:
             if isinstance(command, commands.Verdict):
                 if command.action == "pause":
                     self._reason = "finding"
@@ -109,28 +129,32 @@ class Stepper:
             self._obey(command)
 
     def _obey_all(self) -> None:
-        while (command := self._probe.link.receive(wait=False)) is not None:
+        if self._connection.first_go:
+            self._obey(self._connection.first_go)
+        while (command := self._connection.link.receive(wait=False)) is not None:
             self._obey(command)
 
     def _obey(self, command: commands.Command) -> None:
         if isinstance(command, commands.Go):
-            self.go(command)
+            self._go, self._reason, self._connection.first_go = command, None, None
+            self._steps_at_go = self._state.clock.optimizer_steps
+            self._condition = parse_condition(command.condition) if command.condition else None
         elif isinstance(command, commands.Hold):
             self._reason = self._reason or ""
         elif isinstance(command, commands.Stop):
             self._stop_reason = command.reason
         elif isinstance(command, commands.Evaluate | commands.Inspect):
-            self._probe.questions.answer(command)
+            self._connection.emit(self._questions.answer(command))
 
-    def _pause(self, point: Point, reason: str) -> None:
-        probe, clock, place = self._probe, self._probe.clock, user_place()
-        probe.drain()
-        if self.alarmed:  # what has only just arrived
+    def _pause(self, point: Any, reason: str) -> None:
+        connection, clock, place = self._connection, self._state.clock, user_place()
+        self._drain()
+        if self._is_alarmed:  # by what has only just arrived
             self._await_verdict()
         self._send_source(place)
         _flush_output()
-        began = time.perf_counter()
-        probe.emit(
+        began = wall_s()
+        connection.emit(
             Paused(
                 step=clock.step,
                 microbatch=clock.microbatch,
@@ -142,14 +166,14 @@ class Stepper:
         )
         try:
             while not self._stop_reason:
-                command = probe.link.receive(wait=True) or commands.Stop("tui has gone")
+                command = connection.link.receive(wait=True) or commands.Stop("tui has gone")
                 self._obey(command)
                 if isinstance(command, commands.Go):
                     break
         finally:  # a signal handler of the script's may raise
-            clock.paused_s += time.perf_counter() - began
-            probe.emit(Resumed())
-            probe.link.flush()
+            clock.paused_s += wall_s() - began
+            connection.emit(Resumed())
+            connection.link.flush()
         if self._stop_reason:
             self._stop()
 
@@ -157,21 +181,25 @@ class Stepper:
         if place and place.file not in self._sent_sources:
             self._sent_sources.add(place.file)
             text = "".join(linecache.getlines(place.file))[:MAX_SOURCE_CHARS]
-            self._probe.emit(Source(file=place.file, text=text))
+            self._connection.emit(Source(file=place.file, text=text))
 
     def _stop(self) -> None:
         """A script that swallows the exit gets it again at its next backward or step."""
-        self._probe.drain()
-        self._probe.emit(Stopping(reason=self._stop_reason or ""))
-        self._probe.link.flush()
-        self._probe.stopping = True
+        self._drain()
+        self._connection.emit(Stopping(reason=self._stop_reason or ""))
+        self._connection.link.flush()
+        self.has_stopped = True
         raise SystemExit(0)
 
 
+def _condition_values(record: Backward | Step) -> Values:
+    shared = {"step": record.step, "loss": record.loss, "grad_norm": record.grad_norm}
+    if isinstance(record, Backward):
+        return {**shared, "saved_bytes": record.saved_bytes}
+    return {**shared, "delta_norm": record.delta_norm, "lr": next(iter(record.lrs), None)}
+
+
 def _flush_output() -> None:
-    for stream in (sys.__stdout__, sys.__stderr__):
-        try:
-            if stream:
-                stream.flush()
-        except (OSError, ValueError):
-            pass
+    for stream in filter(None, (sys.__stdout__, sys.__stderr__)):
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()

@@ -1,7 +1,9 @@
 """What each kind of op can do to finite values. Names are those of ATen, such as `log_softmax`."""
 
-import functools
-import re
+import torch
+
+from ..compat import nodes, saved
+from ..tensors.readable import readable
 
 
 def names(text: str) -> frozenset[str]:
@@ -43,14 +45,24 @@ SINGULAR = names("""
     linalg_solve_ex linalg_solve_triangular linalg_lstsq linalg_matrix_exp standard_gamma
 """)
 
-_WORD_START = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z0-9])(?=[A-Z][a-z])")
+_PRODUCTS = ("mm", "addmm", "bmm", "convolution")
 
 
-@functools.lru_cache(maxsize=4096)
-def op_of_node(class_name: str) -> str:
-    """`MaxPool2DWithIndicesBackward0` gives `max_pool2d_with_indices`."""
-    stem = re.sub(r"Backward\d*$", "", class_name)
-    return _WORD_START.sub("_", stem).lower()
+def can_fail(node: nodes.Node) -> bool:
+    """Its op, or that op's backward, can give NaN or Inf from values of ordinary size."""
+    name = nodes.op(node)
+    if name == "pow":
+        exponent = saved.settings(node).get("exponent")
+        return not (isinstance(exponent, int | float) and exponent >= 1 and exponent % 1 == 0)
+    if name == "div":  # a Python number is saved as a 64-bit scalar on the CPU
+        divisor = readable(saved.tensors(node).get("other"))
+        if divisor is not None and divisor.dim() == 0 and divisor.is_cpu:
+            return divisor.element_size() < 8 or divisor.requires_grad or not divisor.item()
+    return name in SINGULAR or nodes.is_opaque(node)
+
+
+def is_float16_product(node: nodes.Node) -> bool:
+    return nodes.op(node) in _PRODUCTS and nodes.output_like((node, 0))[1] == torch.float16
 
 
 def op_of_aten(name: str) -> str:

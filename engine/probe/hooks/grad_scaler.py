@@ -1,79 +1,51 @@
-"""Follows GradScaler: which losses it has scaled, and which steps it skips."""
+"""Follows GradScaler: which losses it scales, which gradients it unscales, which steps it skips."""
 
-from __future__ import annotations
-
-from collections import deque
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-from torch import Tensor
 
-from ...records.loop import SkippedStep
-from ..compat.state import loss_scale
-from ..graph.walk import Graph
-from ..script.frames import user_place
-
-if TYPE_CHECKING:
-    from ..session import Probe
-    from ..training.tracks import Track
-
-NODES_NEAR_ROOT = 16  # a scaled loss may still be divided, or added to another
+from ..compat.modes import is_recording, unobserved
+from ..compat.patches import Observer, Patches
+from ..compat.training_calls import loss_scale
+from ..training.state import LoopState
+from ..training.steps import Steps
+from .safe_point import SafePoint
 
 
-class Scaling:
-    def __init__(self, probe: Probe) -> None:
-        self.scale: float | None = None  # of the latest backward
-        self.unscaled: set[Track] = set()  # since that backward
-        self._probe = probe
-        self._scaled: deque[tuple[int, Tensor]] = deque(maxlen=NODES_NEAR_ROOT)
+def install(patches: Patches, state: LoopState, steps: Steps, safe_point: SafePoint) -> None:
+    def given(args: list[Any], kwargs: dict[str, Any], keyword: str) -> Any:
+        return args[1] if len(args) > 1 else kwargs.get(keyword)
 
-    def install(self) -> None:
-        patches, scaler = self._probe.patches, torch.amp.GradScaler
-        patches.observe(scaler, "scale", self._before_scale, self._after_scale)
-        patches.observe(scaler, "unscale_", self._before_unscale)
-        patches.observe(scaler, "step", self._before_step, self._after_step)
+    def before_scale(args: list[Any], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        return args[0], given(args, kwargs, "outputs")
 
-    def scale_of(self, graph: Graph) -> Tensor | None:
-        if not self._scaled:
+    @unobserved
+    def after_scale(token: tuple[Any, Any], scaled: Any) -> None:
+        scaler, losses = token
+        if (scale := loss_scale(scaler)) is not None:
+            is_many = isinstance(scaled, list | tuple)
+            for loss, product in (
+                zip(losses, scaled, strict=True) if is_many else [(losses, scaled)]
+            ):
+                if isinstance(product, torch.Tensor):
+                    state.scaling.mark(loss, product, scale)
+
+    @unobserved
+    def before_unscale(args: list[Any], kwargs: dict[str, Any]) -> None:
+        if track := state.tracks.behind(given(args, kwargs, "optimizer")):
+            state.scaling.unscaled.add(track)
+
+    def before_step(args: list[Any], kwargs: dict[str, Any]) -> tuple[Any, int] | None:
+        if loss_scale(args[0]) is None or is_recording():
             return None
-        near = {node._sequence_nr() for node in graph.nodes[:NODES_NEAR_ROOT]}
-        return next((scale for number, scale in reversed(self._scaled) if number in near), None)
+        return given(args, kwargs, "optimizer"), steps.attempts
 
-    def skip(self, track: Track) -> None:
-        probe = self._probe
-        probe.drain()
-        probe.tracks.announce(track)
-        scale = self.scale or 1.0
-        probe.emit(
-            SkippedStep(step=probe.clock.step, track=track.id, loss_scale=scale, place=user_place())
-        )
-        probe.feeds.skip(track)
-        probe.notify("update_skipped", track)
+    def after_step(token: tuple[Any, int], _: Any) -> None:
+        optimizer, attempts = token
+        if steps.attempts == attempts and (track := unobserved(state.tracks.behind)(optimizer)):
+            steps.skip(track)
+            safe_point("backward")
 
-    def _before_scale(self, scaler: Any, *_: Any, **__: Any) -> Any:
-        return scaler
-
-    def _after_scale(self, scaler: Any, scaled: Any) -> None:
-        scale = loss_scale(scaler)
-        for loss in scaled if isinstance(scaled, list | tuple) else (scaled,):
-            node = getattr(loss, "grad_fn", None)
-            if scale is not None and node is not None:
-                self._scaled.append((node._sequence_nr(), scale))
-
-    def _before_unscale(self, _: Any, optimizer: Any = None) -> None:
-        self._probe.guarded(None, self._note_unscaled, optimizer)
-
-    def _note_unscaled(self, optimizer: Any) -> None:
-        if track := self._probe.tracks.behind(optimizer):
-            self.unscaled.add(track)
-
-    def _before_step(self, scaler: Any, optimizer: Any = None, *_: Any, **__: Any) -> Any:
-        return None if loss_scale(scaler) is None else (optimizer, self._probe.updates.attempts)
-
-    def _after_step(self, token: tuple[Any, int], _: Any) -> None:
-        probe, (optimizer, attempts) = self._probe, token
-        if probe.updates.attempts == attempts:
-            track = probe.guarded(None, probe.tracks.behind, optimizer)
-            if track:
-                probe.guarded(None, self.skip, track)
-                probe.checkpoint("backward")
+    patches.observe(torch.amp.GradScaler, "scale", Observer(before_scale, after_scale))
+    patches.observe(torch.amp.GradScaler, "unscale_", Observer(before_unscale))
+    patches.observe(torch.amp.GradScaler, "step", Observer(before_step, after_step))

@@ -1,135 +1,134 @@
-"""Wraps every optimizer's `step`, inside torch's own wrapper and so inside the script's hooks."""
-
-from __future__ import annotations
+"""Sees optimizers being built, and each call of their `step`."""
 
 import functools
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
-
-from torch.compiler import is_compiling
-from torch.optim import Optimizer
+from typing import Any
 
 from ..compat.imports import after_import
-from ..compat.state import never_compiled, transparent
-from ..script.frames import hide_our_frames, user_place
-
-if TYPE_CHECKING:
-    from ..session import Probe
-    from ..training.steps import Call
+from ..compat.modes import is_recording
+from ..compat.patches import Observer, Patches, reduced_to
+from ..compat.training_calls import observe_optimizers
+from ..script.frames import user_place
+from ..training.state import LoopState
+from ..training.steps import StepCall, Steps
+from .safe_point import SafePoint, enter_step
 
 # These move the weights around an inner optimizer's step, and torch does not wrap their own.
+# By package: the attribute that holds the inner optimizer, and the classes.
 _WRAPPERS = {
     "schedulefree": ("base", ("ScheduleFreeWrapper", "ScheduleFreeWrapperReference")),
     "pytorch_optimizer": ("optimizer", ("Lookahead", "ScheduleFreeWrapper")),
 }
-_MARK = "_seen_by_torch_tui"
-_probes: list[Probe] = []  # a wrapper stays on its class for good, and looks here for the probe
 
 
-def install(probe: Probe) -> None:
-    hook_step = Optimizer.profile_hook_step
+class OptimizerHook:
+    def __init__(self, state: LoopState, steps: Steps, safe_point: SafePoint) -> None:
+        self._state, self._steps, self._safe_point = state, steps, safe_point
 
-    def profile_hook_step(step: Callable[..., Any]) -> Callable[..., Any]:
-        return hook_step(step if getattr(step, _MARK, False) else _watched(step))
+    def install(self, patches: Patches) -> None:
+        self._patches = patches
+        observe_optimizers(patches, Observer(self._built), self._observer(None))
+        for package in _WRAPPERS:
+            after_import(package, functools.partial(patches.guard.enter, self._wrap, package))
 
-    def built(optimizer: Optimizer) -> None:
-        probe.guarded(None, probe.tracks.register, optimizer, user_place())
-        probe.guarded(None, probe.notify, "optimizer_built")
+    def _observer(self, inner: str | None) -> Observer:
+        return Observer(functools.partial(self._before, inner), self._after, self._failed)
 
-    _probes[:] = [probe]
-    probe.patches.set(Optimizer, "profile_hook_step", staticmethod(profile_hook_step))
-    probe.patches.observe(Optimizer, "_patch_step_function", built)
-    classes: list[Any] = [Optimizer]
-    for kind in classes:  # those in use before the probe came
-        classes += kind.__subclasses__()
-        step = vars(kind).get("step")
-        if getattr(step, "hooked", False) and not getattr(step, _MARK, False):
-            kind.step = profile_hook_step(step.__wrapped__)
-            kind.step.hooked = True
-    for package in _WRAPPERS:
-        after_import(package, functools.partial(_watch_wrappers, package))
+    def _wrap(self, package: str) -> None:
+        inner, names = _WRAPPERS[package]
+        for kind in filter(None, (getattr(sys.modules[package], name, None) for name in names)):
+            self._patches.observe(kind, "step", self._observer(inner))
 
+    def _built(self, args: list[Any], _: Any) -> None:
+        self._state.tracks.register(args[0], user_place())
 
-def _watch_wrappers(package: str) -> None:
-    attribute, names = _WRAPPERS[package]
-    for kind in filter(None, (getattr(sys.modules[package], name, None) for name in names)):
-        if not getattr(kind.step, _MARK, False):
-            kind.step = _watched(kind.step, attribute)
-
-
-def _watched(step: Callable[..., Any], inner: str | None = None) -> Callable[..., Any]:
-    @functools.wraps(step)
-    @transparent
-    def watched_step(*args: Any, **kwargs: Any) -> Any:
-        if is_compiling():
-            return step(*args, **kwargs)
-        call = None
-        try:
-            call, args, kwargs = _enter(args, kwargs, inner)
-            result = step(*args, **kwargs)
-            if call:
-                finished, call = call, None
-                _leave(finished, True)
-            return result
-        except BaseException as error:
-            hide_our_frames(error)
-            if call:
-                _leave(call, False)
-            raise
-
-    setattr(watched_step, _MARK, True)
-    return watched_step
-
-
-@never_compiled
-def _enter(
-    args: tuple[Any, ...], kwargs: dict[str, Any], inner: str | None
-) -> tuple[Call | None, tuple[Any, ...], dict[str, Any]]:
-    probe = _probes[0]
-    if not probe.active or not args:
-        return None, args, kwargs
-    optimizer = getattr(args[0], inner, None) if inner else args[0]
-    closure = args[1] if len(args) > 1 else kwargs.get("closure")
-    # A step may take a model or a loss in that place.
-    has_closure = callable(closure) and not hasattr(closure, "parameters")
-    call = probe.updates.enter(optimizer, has_closure, args[0] if inner else None)
-    if call and call.update and has_closure:
-        closure = _Closure(closure, call)
-        if len(args) > 1:
-            args = (args[0], closure, *args[2:])
+    def _before(self, inner: str | None, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        if not args or is_recording():
+            return None
+        optimizer = getattr(args[0], inner) if inner else args[0]
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        # A step may take a model or a loss in that place.
+        has_closure = callable(closure) and not hasattr(type(closure), "parameters")
+        call = self._steps.open(optimizer, has_closure, args[0] if inner else None)
+        if call is None or call.is_wrapper:
+            return call
+        if not has_closure:
+            try:
+                self._begin(call)
+            except BaseException:  # such as the SystemExit that stops the script
+                self._steps.leave(call)
+                raise
+        elif len(args) > 1:
+            args[1] = self._watched(closure, call)
         else:
-            kwargs = {**kwargs, "closure": closure}
-    return call, args, kwargs
+            kwargs["closure"] = self._watched(closure, call)
+        return call
 
+    def _watched(self, closure: Any, call: StepCall) -> Any:
+        """A step's gradients are known only when its closure has returned."""
+        key = id(call)  # the optimizer may keep the closure, which must not keep the call
 
-@never_compiled
-def _leave(call: Call, completed: bool) -> None:
-    _probes[0].updates.leave(call, completed)
+        def returned(*_: Any) -> None:
+            if running := self._steps.running(key):
+                running.closure_calls += 1
+                if running.closure_calls == 1:
+                    self._begin(running)
 
+        return _Closure(closure, self._patches.wrap(closure, Observer(lambda *_: True, returned)))
 
-@never_compiled
-def _closure_returned(call: Call) -> None:
-    _probes[0].updates.closure_returned(call)
+    def _begin(self, call: StepCall, is_late: bool = False) -> None:
+        if call.is_main:
+            begins_step = self._state.clock.update_begins_step(call.track)
+            enter_step(self._state, self._safe_point, begins_step)
+        self._steps.begin(call, is_late)
+        if not is_late:
+            self._safe_point("before-update")
+
+    def _after(self, call: StepCall, _: Any) -> None:
+        main = self._steps.leave(call)
+        is_late = call.is_main and not call.is_read  # it ignored its closure
+        if is_late:
+            self._begin(call, is_late)
+        self._steps.end(call, main, is_late)
+        if main:
+            self._safe_point("step")
+
+    def _failed(self, call: StepCall, _: BaseException) -> None:
+        self._steps.leave(call)
 
 
 class _Closure:
-    """The script's closure, after which the step's gradients are known."""
+    """Stands in for the script's closure. All but a call goes to the closure itself."""
 
-    def __init__(self, closure: Any, call: Call) -> None:
-        self.__wrapped__, self._call = closure, call
+    __slots__ = ("closure", "__call__")
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self).get("__wrapped__"), name)
+    def __init__(self, closure: Any, call: Callable[..., Any]) -> None:
+        object.__setattr__(self, "closure", closure)
+        object.__setattr__(self, "__call__", call)
 
-    @transparent
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling():
-            return self.__wrapped__(*args, **kwargs)
-        try:
-            loss = self.__wrapped__(*args, **kwargs)
-            _closure_returned(self._call)
-        except BaseException as error:
-            hide_our_frames(error)
-            raise
-        return loss
+    def __getattribute__(self, name: str) -> Any:
+        if name == "__call__":
+            return object.__getattribute__(self, name)
+        if name == "__reduce_ex__":
+            return lambda _: reduced_to(_closure_in(self))
+        return getattr(_closure_in(self), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(_closure_in(self), name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(_closure_in(self), name)
+
+    def __eq__(self, other: Any) -> bool:
+        return bool(_closure_in(self) == (_closure_in(other) if type(other) is _Closure else other))
+
+    def __hash__(self) -> int:
+        return hash(_closure_in(self))
+
+    def __repr__(self) -> str:
+        return repr(_closure_in(self))
+
+
+def _closure_in(stand_in: _Closure) -> Any:
+    return object.__getattribute__(stand_in, "closure")

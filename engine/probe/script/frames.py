@@ -1,6 +1,5 @@
 """Tells the user's own code from libraries and from ours."""
 
-import ctypes
 import functools
 import os
 import signal
@@ -8,23 +7,23 @@ import sys
 import sysconfig
 import traceback
 from collections.abc import Iterator
-from types import FrameType
-from typing import Any
+from types import FrameType, TracebackType
 
 from ...records.base import Place
+from ..compat.patches import OUR_FOLDER
 
-OUR_FOLDER = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+Frames = list[tuple[FrameType, int]]  # innermost first, each with the line that it is at
 
-_OURS = os.path.join(OUR_FOLDER, "")
-_SCENARIOS = os.path.join(os.path.dirname(OUR_FOLDER), "tui", "_scenarios", "")
+_SCENARIOS = os.path.normpath(os.path.join(OUR_FOLDER, os.pardir, "tui", "_scenarios")) + os.sep
 _STANDARD = os.path.join(sysconfig.get_path("stdlib"), "")
+_CONSOLE_SCRIPTS = sysconfig.get_path("scripts")
 _INSTALLED = ("site-packages", "dist-packages")
 _START_FOLDER = os.getcwd()
 
 
 @functools.lru_cache(maxsize=4096)
 def is_user_file(filename: str) -> bool:
-    if filename.startswith(("<", _OURS)) or "torchinductor" in filename:
+    if filename.startswith(("<", OUR_FOLDER)) or "torchinductor" in filename:
         return False
     if filename.startswith(_SCENARIOS):
         return True
@@ -33,16 +32,12 @@ def is_user_file(filename: str) -> bool:
     parts = filename.split(os.sep)
     if any(folder in parts for folder in _INSTALLED):
         return False
-    return not filename.startswith(_STANDARD) and not _is_console_script(filename)
+    return not filename.startswith(_STANDARD) and os.path.dirname(filename) != _CONSOLE_SCRIPTS
 
 
 def _torch_folder() -> str:
     """A torch built from source lies outside site-packages."""
     return os.path.join(os.path.dirname(sys.modules["torch"].__file__ or ""), "")
-
-
-def _is_console_script(filename: str) -> bool:
-    return os.path.dirname(filename) == sysconfig.get_path("scripts")
 
 
 def user_frames(frame: FrameType | None = None) -> Iterator[FrameType]:
@@ -72,28 +67,29 @@ def user_place() -> Place | None:
     return frame and place_at(frame.f_code.co_filename, frame.f_lineno or 0)
 
 
-def variables(frame: FrameType) -> dict[str, Any]:
-    """A copy of the frame's locals that leaves no trace in the frame.
+def live_frames() -> Frames:
+    """Without our own, which would hold the list in a cycle, and with it the script's tensors."""
+    frames, frame = [], sys._getframe()
+    while frame.f_back is not None:
+        frame = frame.f_back
+        if not frame.f_code.co_filename.startswith(OUR_FOLDER):
+            frames.append((frame, frame.f_lineno or 0))
+    return frames
 
-    Before Python 3.13, `f_locals` refills a dict that stays on the frame. It would keep tensors
-    alive, and it is the very dict that a script gets from `locals()`.
-    """
-    is_function = frame.f_code.co_flags & 1
-    if not is_function or sys.version_info >= (3, 13):
-        return dict(frame.f_locals)
-    if {"locals", "vars", "exec", "eval"} & set(frame.f_code.co_names):
-        return {}
-    snapshot = frame.f_locals
-    copy = dict(snapshot)
-    tracer = frame.f_trace
-    if tracer is None or getattr(tracer, "__module__", "").startswith(
-        __package__.rpartition(".")[0]
-    ):  # not pdb's
-        # This marks the dict as unused. Or else a tracer would fill it again, and one that is
-        # running now would, as it returns, delete every variable that the empty dict lacks.
-        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
-        snapshot.clear()
-    return copy
+
+def frames_of(entry: TracebackType | None) -> Frames:
+    return list(traceback.walk_tb(entry))[::-1]
+
+
+def users(frames: Frames) -> Frames:
+    """Up to the script's own module: what lies beyond it only launched the script."""
+    own = []
+    for frame, line in frames:
+        if is_user_file(frame.f_code.co_filename):
+            own.append((frame, line))
+            if frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") == "__main__":
+                break
+    return own
 
 
 def is_from_signal_handler(error: BaseException) -> bool:
@@ -105,11 +101,3 @@ def is_from_signal_handler(error: BaseException) -> bool:
         for f in functions
     }
     return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
-
-
-def hide_our_frames(error: BaseException) -> None:
-    """Call in a wrapper's `except` block, before a bare `raise`."""
-    entry = error.__traceback__
-    while entry and entry.tb_frame.f_code.co_filename.startswith(_OURS):
-        entry = entry.tb_next
-    error.__traceback__ = entry

@@ -2,10 +2,10 @@
 
 import ast
 import functools
-import linecache
 import re
 
 from ...records.base import Place
+from . import syntax
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _NOT_READS = re.compile(r"zero_grad|no_grad|enable_grad|set_grad|requires_grad|autograd|clip_grad")
@@ -14,21 +14,13 @@ _NOT_READS = re.compile(r"zero_grad|no_grad|enable_grad|set_grad|requires_grad|a
 @functools.lru_cache(maxsize=256)
 def may_read_gradients(backward: Place | None, cleared: Place | None) -> bool:
     """Between that backward and that clearing. In doubt it may."""
-    if backward is None:
-        return True
-    try:
-        tree = ast.parse("".join(linecache.getlines(backward.file)))
-    except (SyntaxError, ValueError):
+    tree = syntax.parse(backward.file) if backward else None
+    if backward is None or tree is None:
         return True
     functions = [node for node in ast.walk(tree) if isinstance(node, _FUNCTIONS)]
-
-    def scope_of(place: Place) -> ast.AST:
-        around = [f for f in functions if f.lineno <= place.line <= (f.end_lineno or 0)]
-        return max(around, key=lambda function: function.lineno, default=tree)
-
-    scope = scope_of(backward)
-    if cleared is None or cleared.file != backward.file or scope_of(cleared) is not scope:
-        return not tree.body or _mentions(list(ast.walk(tree)), set())
+    scope = syntax.scope_at(backward.file, backward.line)
+    if cleared is None or scope is None or syntax.scope_at(cleared.file, cleared.line) is not scope:
+        return _mentions(list(ast.walk(tree)), set())
     end = cleared.line if cleared.line > backward.line else float("inf")
     between = [n for n in ast.walk(scope) if backward.line <= getattr(n, "lineno", 0) <= end]
     readers = {f.name for f in functions if f is not scope and _mentions(list(ast.walk(f)), set())}

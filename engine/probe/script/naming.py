@@ -1,4 +1,4 @@
-"""Finds the models that hold parameters, and the names that the script knows them by."""
+"""Finds the models that hold parameters, and the paths of their parts."""
 
 import gc
 import itertools
@@ -7,12 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..compat.state import fsdp_pairs
-from .frames import user_frames, variables
+from ..compat import modules
 
-# Wrappers' own attributes, which the user never wrote.
-_WRAPPED = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_forward_module"}
-_REGISTRIES = {"_modules", "_parameters", "_buffers"}
 _PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict)
 _MAX_LISTED = 1024  # a longer plain list holds data, not layers
@@ -28,10 +24,9 @@ def all_modules() -> list[nn.Module]:
 
 
 def _children(module: nn.Module, unregistered: bool) -> Iterator[tuple[str, nn.Module]]:
-    registered = vars(module).get("_modules")
-    for name, child in registered.items() if registered is not None else ():
+    for name, child in modules.children(module).items():
         if child is not None:
-            hidden = name in _WRAPPED or (name == "module" and isinstance(module, _PARALLEL))
+            hidden = name in modules.WRAPPED or (name == "module" and isinstance(module, _PARALLEL))
             yield "" if hidden else name, child
     if unregistered:
         yield from _in_plain_containers(module, nn.Module)
@@ -39,7 +34,7 @@ def _children(module: nn.Module, unregistered: bool) -> Iterator[tuple[str, nn.M
 
 def _in_plain_containers(module: nn.Module, kind: type) -> Iterator[tuple[str, Any]]:
     for name, value in list(vars(module).items()):
-        if name in _REGISTRIES or type(value) not in (list, tuple, dict):
+        if name in modules.REGISTRIES or type(value) not in (list, tuple, dict):
             continue
         items = value.items() if type(value) is dict else enumerate(value)
         for key, item in itertools.islice(items, _MAX_LISTED):
@@ -61,19 +56,18 @@ def submodules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
 
 def own_parameters(module: nn.Module) -> Iterator[tuple[str, Tensor, nn.Module]]:
     """Each with its name and the module that holds it: an FSDP2 unit lists its children's too."""
-    registered = vars(module).get("_parameters")
-    for name, tensor in registered.items() if registered is not None else ():
+    for name, tensor in modules.parameters(module).items():
         if tensor is not None:
             yield name, tensor, module
     for name, tensor in _in_plain_containers(module, nn.Parameter):
         yield name, tensor, module
-    for _, shard, holder, name in fsdp_pairs(module):
+    for _, shard, holder, name in modules.fsdp_pairs(module):
         yield name, shard, holder
 
 
-def models_among(modules: Iterable[nn.Module]) -> list[nn.Module]:
+def models_among(found: Iterable[nn.Module]) -> list[nn.Module]:
     """Those that are part of no other, the largest first. A bare ModuleList is no model."""
-    candidates = {id(m): m for m in modules if type(m) not in _CONTAINERS}
+    candidates = {id(m): m for m in found if type(m) not in _CONTAINERS}
     sizes = {}
     parts: set[int] = set()
     for key, module in candidates.items():
@@ -83,24 +77,6 @@ def models_among(modules: Iterable[nn.Module]) -> list[nn.Module]:
             parts.update(inside[1:])
             parts.discard(key)  # a child may point back at its parent
     return [candidates[key] for key in sorted(sizes.keys() - parts, key=lambda k: -sizes[k])]
-
-
-def variable_names(objects: Iterable[Any]) -> dict[int, str]:
-    """By id, what the frames of the user's code call these objects. Outer frames win."""
-    wanted = {id(item) for item in objects}
-    names: dict[int, str] = {}
-    for frame in user_frames():
-        local = variables(frame)
-        owner = local.pop("self", None)
-        attributes = vars(owner) if _has_vars(owner) else {}
-        for scope in (attributes, local, dict(frame.f_globals)):
-            found = {id(v): k for k, v in reversed(scope.items()) if id(v) in wanted}
-            names.update({key: name for key, name in found.items() if name != "_"})
-    return names
-
-
-def _has_vars(owner: Any) -> bool:
-    return type(owner).__dictoffset__ != 0 and not isinstance(owner, type)
 
 
 def class_name(model: nn.Module) -> str:

@@ -1,25 +1,20 @@
-"""Reads the user's source: its scopes, what writes each variable, and which ops can fail."""
+"""Reads the user's source: its scopes, its loops, and what writes each variable."""
 
 import ast
 import functools
 import linecache
 import os
+import re
 import time
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
-
-from ..graph.ops import SINGULAR
+from typing import Any
 
 ScopeNode = ast.Module | ast.FunctionDef
 _GROWING_METHODS = frozenset({"append", "extend", "insert", "appendleft"})
-_BOUNDING_CALLS = frozenset({"clamp", "clamp_min", "clip", "max", "maximum", "softplus"})
-# Norms and products fail only in backward, or on huge values.
-_FAILING_CALLS = (SINGULAR - {"norm", "dist", "cdist", "pdist", "prod", "cumprod", "atan2"}) | {
-    *("divide", "true_divide", "power", "arccos", "arcsin", "arctanh", "corrcoef", "cov", "inv"),
-    *("inverse", "logdet", "half", "kl_div"),
-}
-_DIVISIONS = frozenset({"div", "divide", "true_divide"})
+_FILE_NAME = "<script>"
+_QUIET = ("ignore", None, Warning, re.compile(_FILE_NAME), 0)
 _started_at = time.time()
 
 
@@ -33,13 +28,8 @@ class Write:
     position: int | None = None  # in a tuple that is unpacked
 
 
-@dataclass(frozen=True)
-class Hazard:
-    op: str
-    operand: ast.expr | None  # the divisor or argument that it fails on
-
-
 def note_start() -> None:
+    """Files that change from now on are not read."""
     global _started_at
     _started_at = time.time()
     parse.cache_clear()
@@ -51,11 +41,21 @@ def parse(file: str) -> ast.Module | None:
     try:
         if os.path.getmtime(file) > _started_at:
             return None
-        with warnings.catch_warnings(action="ignore"):  # the script has been warned already
-            tree = ast.parse("".join(linecache.getlines(file)))
+        tree = _parse_quietly("".join(linecache.getlines(file)))
     except (OSError, SyntaxError, ValueError, RecursionError):
         return None
     return tree if tree.body else None
+
+
+def _parse_quietly(source: str) -> ast.Module:
+    """The script has been warned of its own syntax already. `catch_warnings` would make Python
+    forget which warnings it has shown, and so show them again."""
+    filters: Any = warnings.filters
+    filters.insert(0, _QUIET)
+    try:
+        return ast.parse(source, _FILE_NAME)
+    finally:
+        filters.remove(_QUIET)
 
 
 def lines_of(node: ast.stmt) -> range:
@@ -166,60 +166,3 @@ def _container(node: ast.expr) -> str | None:
             node = node.value
         else:
             return dotted(node)
-
-
-def hazard(node: ast.expr) -> Hazard | None:
-    """The op at the top of this expression, if it can make a NaN or Inf from ordinary values."""
-    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Div | ast.FloorDiv):
-        return Hazard("div", node.right)
-    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Pow):
-        return None if _is_whole(node.right) else Hazard("pow", node.left)
-    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult):  # 0 * inf
-        return Hazard("mul", None) if literal(node.left) or literal(node.right) else None
-    if not isinstance(node, ast.Call):
-        return None
-    name = call_name(node).rstrip("_")
-    receiver = node.func.value if isinstance(node.func, ast.Attribute) else None
-    module = dotted(receiver) if receiver else None
-    if name == "mean" and isinstance(receiver, ast.Subscript):  # a selection may be empty
-        return Hazard(name, None) if isinstance(receiver.slice, ast.Compare | ast.Name) else None
-    if name not in _FAILING_CALLS or module == "math":  # `math` raises instead
-        return None
-    if name in ("pow", "power") and node.args and _is_whole(node.args[-1]):
-        return None
-    if name in _DIVISIONS:
-        return Hazard("div", node.args[-1] if node.args else None)
-    is_function = module in ("torch", "np", "numpy", "F", None) and node.args
-    return Hazard(name, node.args[0] if is_function else receiver)
-
-
-def _is_whole(node: ast.expr) -> bool:
-    value = node.value if isinstance(node, ast.Constant) else None
-    return isinstance(value, int | float) and value == int(value)
-
-
-def is_guarded(operand: ast.expr | None) -> bool:
-    """It is kept from zero, as in `x + 1e-8` or `x.clamp_min(eps)`."""
-    if isinstance(operand, ast.BinOp) and isinstance(operand.op, ast.Add):
-        sides = (operand.left, operand.right)
-        return any(isinstance(s, ast.Constant) or "eps" in (dotted(s) or "").lower() for s in sides)
-    if isinstance(operand, ast.Call) and call_name(operand) == "sqrt":
-        inner = hazard(operand)
-        return inner is not None and is_guarded(inner.operand)
-    if isinstance(operand, ast.Call) and call_name(operand) in _BOUNDING_CALLS:
-        return call_name(operand) != "max" or dotted(operand.func) == "max"
-    return False
-
-
-def literal(node: ast.expr) -> str | None:
-    """For `float("nan")`, `math.inf` and the like: "mask" if it is -inf, and otherwise "value"."""
-    if isinstance(node, ast.IfExp):
-        return literal(node.body) or literal(node.orelse)
-    if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub):
-        return literal(node.operand) and "mask"
-    text = ""
-    if isinstance(node, ast.Attribute):
-        text = node.attr
-    elif isinstance(node, ast.Call) and call_name(node) == "float" and node.args:
-        text = str(getattr(node.args[0], "value", "")).lower()
-    return {"nan": "value", "inf": "value", "-inf": "mask"}.get(text)

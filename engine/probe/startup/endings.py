@@ -48,11 +48,10 @@ def watch_module_run() -> None:
 
 
 def watch_spawned_ranks() -> None:
-    """`mp.spawn` catches a rank's exception itself, and finds its runner by name in the child."""
-    spawn: Any = sys.modules.get("torch.multiprocessing.spawn")
-    run = getattr(spawn, "_wrap", None)
-    if run:
-        spawn._wrap = functools.wraps(run)(lambda fn, *rest: run(reporting(fn), *rest))
+    """`mp.spawn` catches a rank's exception itself, so no hook of the interpreter's sees it."""
+    from ..compat.training_calls import wrap_spawned_function  # it imports torch
+
+    wrap_spawned_function(reporting)
 
 
 def watch_script_run() -> None:

@@ -1,21 +1,18 @@
 """With `--device`, sends the script's own requests for CUDA to that device."""
 
 import functools
-import threading
 from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.utils._device
 from torch.overrides import TorchFunctionMode
 
-from ..script.frames import hide_our_frames
-from ..training.check import Check
+from ..compat import devices
+from ..compat.patches import Patches, hide_our_frames, uncounted
 from .devices import chosen_device
 
 _Tensor = torch.Tensor
-_MOVES = (_Tensor.to, torch._C._nn._parse_to)
-_FIRST_DESERIALIZER = 1  # torch's own for the CPU has priority 10, and that for CUDA 20
+_TO, _PARSE_TO = _Tensor.to, devices.parse_to
 
 
 def _is_cuda(device: Any) -> bool:
@@ -36,9 +33,9 @@ class _Redirection(TorchFunctionMode):
             func, args, kwargs = _Tensor.to, (args[0], self.target), {"memory_format": layout}
         elif "device" in kwargs and _is_cuda(kwargs["device"]):
             kwargs = {**kwargs, "device": self.target}
-        elif func is _MOVES[0] and len(args) > 1 and _is_cuda(args[1]):
+        elif func is _TO and len(args) > 1 and _is_cuda(args[1]):
             args = (args[0], self.target, *args[2:])
-        elif func is _MOVES[1] and args and _is_cuda(args[0]):
+        elif func is _PARSE_TO and args and _is_cuda(args[0]):
             args = (self.target, *args[1:])
         elif func is _Tensor.type and len(args) > 1 and getattr(args[1], "is_cuda", False):
             func, args = _Tensor.to, (args[0], self.target, args[1].dtype)
@@ -53,28 +50,33 @@ class _Redirection(TorchFunctionMode):
             raise
 
 
-class DeviceRedirect(Check):
-    name = "--device"
+def redirect_cuda(
+    request: str | None, patches: Patches, unchecked: Callable[[str, str], None]
+) -> None:
+    """It lasts until the patches are undone: a script that has lost its runner still needs its
+    device. An error here is not caught, since the script would run on the wrong device."""
+    if request is None or (request in ("cuda", "auto") and torch.cuda.is_available()):
+        return  # the script's own choice among the GPUs stands
+    _CudaRedirect(chosen_device(request), patches, unchecked).install()
+
+
+class _CudaRedirect:
+    def __init__(
+        self, target: torch.device, patches: Patches, unchecked: Callable[[str, str], None]
+    ) -> None:
+        self._target, self._patches, self._unchecked = target, patches, unchecked
+        self._mode: _Redirection | None = None
 
     def install(self) -> None:
-        request = self.probe.settings.device
-        self._mode: _Redirection | None = None
-        if request is None or (request in ("cuda", "auto") and torch.cuda.is_available()):
-            return  # the script's own choice among the GPUs stands
-        target = self._target = chosen_device(request)
+        target = self._target
         self._mode = _Redirection(target)
         self._mode.__enter__()
-        # Not in `uninstall`: a script that has lost its runner still needs its device.
-        self.probe.patches.on_undo(self._leave_mode)
-        # A mode holds for one thread, and is set aside while it handles a call such as `backward`.
-        self._under_mode(threading.Thread, "_bootstrap_inner")
-        self._under_mode(torch.autograd, "_engine_run_backward")
-        self._redirect_argument(torch.utils._device.DeviceContext, "__init__", 1)
+        self._patches.on_undo(self._leave_mode)
+        for owner, name in devices.calls_that_leave_modes():
+            self._under_mode(owner, name)
+        devices.with_default_device_class(self._redirect_default_device)
         self._redirect_generators()
-        self.probe.patches.set(
-            torch.serialization, "_package_registry", [*torch.serialization._package_registry]
-        )  # a copy, so that undoing the patches takes our entry away
-        torch.serialization.register_package(_FIRST_DESERIALIZER, lambda _: None, self._restore)
+        devices.restore_storages_with(self._patches, self._restore)
         if target.type == "cuda":
             torch.cuda.set_device(target)
             for name in ("set_device", "synchronize"):
@@ -87,10 +89,15 @@ class DeviceRedirect(Check):
             self._mode.__exit__(None, None, None)
             self._mode = None
 
+    def _redirect_default_device(self, kind: Any) -> None:
+        if kind and self._mode:
+            self._redirect_argument(kind, "__init__", 1)
+
     def _under_mode(self, owner: Any, name: str) -> None:
         function, target = getattr(owner, name), self._target
 
         @functools.wraps(function)
+        @uncounted
         def under_mode(*args: Any, **kwargs: Any) -> Any:
             try:
                 with _Redirection(target):
@@ -99,12 +106,13 @@ class DeviceRedirect(Check):
                 hide_our_frames(error)
                 raise
 
-        self.probe.patches.set(owner, name, under_mode)
+        self._patches.set(owner, name, under_mode)
 
     def _rewrite(self, owner: Any, name: str, edit: Callable[[list[Any], Any], None]) -> None:
         function = getattr(owner, name)
 
         @functools.wraps(function)
+        @uncounted
         def rewritten(*args: Any, **kwargs: Any) -> Any:
             edit(positional := list(args), kwargs)
             try:
@@ -113,7 +121,7 @@ class DeviceRedirect(Check):
                 hide_our_frames(error)
                 raise
 
-        self.probe.patches.set(owner, name, rewritten)
+        self._patches.set(owner, name, rewritten)
 
     def _redirect_argument(self, owner: Any, name: str, position: int) -> None:
         def edit(args: list[Any], kwargs: dict[str, Any]) -> None:
@@ -135,7 +143,7 @@ class DeviceRedirect(Check):
             def __new__(cls, device: Any = "cpu") -> Any:
                 return real(target if _is_cuda(device) else device)
 
-        self.probe.patches.set(torch, "Generator", Generator)
+        self._patches.set(torch, "Generator", Generator)
 
     def _restore(self, storage: Any, location: str) -> Any:
         """For `map_location`, and for checkpoints that were saved from a GPU."""
@@ -144,7 +152,7 @@ class DeviceRedirect(Check):
         return storage if self._target.type == "cpu" else storage.to(device=self._target)
 
     def _stand_in_for_cuda(self) -> None:
-        target, patches = self._target, self.probe.patches
+        target, patches = self._target, self._patches
         wait = torch.mps.synchronize if target.type == "mps" else lambda: None
         stand_ins: dict[str, Callable[..., Any]] = {
             "synchronize": lambda *_, **__: wait(),
@@ -173,7 +181,7 @@ class DeviceRedirect(Check):
                 and not torch.compiler.is_compiling()
             ):
                 text = f"CUDA {what}: it does nothing on {self._target}, so precision differs"
-                self.probe.unchecked(f"cuda {what}", text)
+                self._unchecked(f"cuda {what}", text)
                 if len(args) <= 3:  # or else `enabled` may be among them
                     kwargs["enabled"] = False
 

@@ -1,8 +1,6 @@
 """Reads tensors for NaN and Inf. Every function here waits for the device."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from enum import IntEnum
 from typing import Any
 
@@ -10,12 +8,10 @@ import torch
 from torch import Tensor
 
 from ...records.autograd import BadValue, TensorSummary
+from .readable import dtype_name, floating
 
 SHOWN_VALUES = 4
 SHOWN_ROWS = 8
-HALF_TYPES = (torch.float16, torch.bfloat16)
-_READABLE_TYPES = (*HALF_TYPES, torch.float32, torch.float64, torch.complex64, torch.complex128)
-_PLAIN_CLASSES = (Tensor, torch.nn.Parameter)
 
 
 class Level(IntEnum):
@@ -24,52 +20,6 @@ class Level(IntEnum):
     FINITE = 0
     INF = 1
     NAN = 2
-
-
-@contextmanager
-def unobserved() -> Iterator[None]:
-    """Keeps our own arithmetic from the script's modes, autocast and anomaly detection."""
-    anomalies = torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()
-    torch.set_anomaly_enabled(False, anomalies[1])
-    try:
-        with (
-            torch.no_grad(),
-            torch._C.DisableTorchFunction(),
-            torch._C._DisableTorchDispatch(),
-            torch._C._DisableAutocast(),
-        ):
-            yield
-    finally:
-        torch.set_anomaly_enabled(*anomalies)
-
-
-def has_memory(tensor: Tensor) -> bool:
-    """False for tensors whose values cannot be read, such as weights that FSDP has freed."""
-    if tensor.layout != torch.strided or tensor.is_meta or tensor.is_nested:
-        return False
-    if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
-        return False
-    if not torch._C._has_storage(tensor) or tensor._is_zerotensor():
-        return False
-    return tensor.numel() == 0 or tensor.untyped_storage().nbytes() > 0
-
-
-def readable(value: Any) -> Tensor | None:
-    """The floating-point values of a tensor, as a plain tensor outside the graph."""
-    if not issubclass(type(value), Tensor):
-        return None
-    if type(value) not in _PLAIN_CLASSES:
-        if type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-            return readable(vars(value).get("_local_tensor"))
-        if torch.nn.parameter.is_lazy(value):
-            return None
-        with torch._C.DisableTorchFunction():
-            value = value.detach().as_subclass(Tensor)
-    if value.is_sparse:
-        value = value.detach()._values()
-    if value.dtype not in _READABLE_TYPES or not has_memory(value):
-        return None
-    return value.detach()
 
 
 def _real(tensor: Tensor) -> Tensor:
@@ -85,7 +35,7 @@ def extremes(tensor: Tensor) -> tuple[float, float]:
 
 def level(value: Any) -> Level:
     """What cannot be read counts as finite."""
-    tensor = readable(value)
+    tensor = floating(value)
     if tensor is None:
         return Level.FINITE
     low, high = extremes(tensor)
@@ -96,7 +46,7 @@ def level(value: Any) -> Level:
 
 def looks_like_mask(value: Any) -> bool:
     """Its only non-finite values are -inf."""
-    tensor = readable(value)
+    tensor = floating(value)
     if tensor is None:
         return False
     low, high = extremes(tensor)
@@ -108,12 +58,8 @@ def bad_rows(tensor: Tensor) -> Tensor:
     return bad.flatten(1).any(1) if bad.dim() > 1 else bad
 
 
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
 def summarize(value: Any, name: str = "") -> TensorSummary | None:
-    tensor = readable(value)
+    tensor = floating(value)
     if tensor is None:
         return None
     numbers = tensor.abs() if tensor.is_complex() else tensor

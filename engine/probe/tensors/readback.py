@@ -18,11 +18,10 @@ class Readback:
     a record, and each comes when there is still time to act on what it shows.
     """
 
-    def __init__(self, on_error: Callable[[Any, Exception], None]) -> None:
+    def __init__(self, on_error: Callable[[Exception], None]) -> None:
         self.always_batch = False  # treats the CPU as an accelerator
-        self.owner: Any = None  # the check that is running, to blame if its callback raises
         self._on_error = on_error
-        self._queue: list[tuple[list[torch.Tensor], Callback, Any]] = []
+        self._queue: list[tuple[list[torch.Tensor], Callback]] = []
 
     def is_immediate(self, tensor: torch.Tensor) -> bool:
         return tensor.is_cpu and not self.always_batch and not self._queue
@@ -36,7 +35,7 @@ class Readback:
         if not self._queue and all(map(self.is_immediate, copies)):
             callback([copy.numpy() for copy in copies])
         else:
-            self._queue.append((copies, callback, self.owner))
+            self._queue.append((copies, callback))
 
     def numbers(
         self, scalars: Sequence[torch.Tensor], callback: Callable[[list[Any]], None]
@@ -50,7 +49,7 @@ class Readback:
     def then(self, action: Callable[[], None]) -> None:
         """Run `action` once all that was asked for so far has arrived."""
         if self._queue:
-            self._queue.append(([], lambda _: action(), self.owner))
+            self._queue.append(([], lambda _: action()))
         else:
             action()
 
@@ -66,15 +65,17 @@ class Readback:
         if not self._queue:
             return
         queue, self._queue = self._queue, []
-        arrays = iter(self._fetch([tensor for tensors, _, _ in queue for tensor in tensors]))
-        caller = self.owner
-        for tensors, callback, self.owner in queue:  # noqa: B020
+        arrays = iter(self._fetch([tensor for tensors, _ in queue for tensor in tensors]))
+        for tensors, callback in queue:
             values = [next(arrays) for _ in tensors]
             try:
                 callback(values)
             except Exception as error:
-                self._on_error(self.owner, error)
-        self.owner = caller
+                self._on_error(error)
+
+    def drain(self) -> None:
+        while self._queue:
+            self.flush()
 
     def _fetch(self, tensors: list[torch.Tensor]) -> list[Values]:
         """One transfer: tensors on further accelerators first join those on the first."""

@@ -7,18 +7,15 @@ from typing import NamedTuple
 
 import torch
 
-from ...oracles.matching import Unmatched
-from ...oracles.rounding import PRECISIONS, Array, Precision
-from ..compat.state import local_shard
+from ..compat.tensors import sparse_indices, sparse_values
+from .readable import local
+from .readback import Values
 
 # Reading costs the same up to about this many, and a fault in 4% of a tensor shows in 99% of reads.
 SAMPLE_ELEMENTS = 128
 TAIL_SHARE = 0.25  # of samples end on the last element, which kernels treat apart from the rest
 SPARSE_COLUMNS = 8
 SPARSE_IDLE_ROWS = 4  # beside those that the gradient names, to see that the rest stay put
-
-_PRECISIONS = {getattr(torch, name): precision for name, precision in PRECISIONS.items()}
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
 class Ticket(NamedTuple):
@@ -28,7 +25,7 @@ class Ticket(NamedTuple):
     start: int
     stop: int
 
-    def read(self, arrays: Sequence[Array]) -> Array:
+    def read(self, arrays: Sequence[Values]) -> Values:
         return arrays[self.bucket][self.start : self.stop]
 
 
@@ -56,29 +53,28 @@ class Gather:
         return [torch.cat(bucket) for bucket in pieces]
 
 
-def local_real(tensor: torch.Tensor) -> torch.Tensor:
-    """This rank's elements, with a complex number as two real ones."""
-    if type(tensor) not in _PLAIN_TYPES:
-        tensor = tensor if (shard := local_shard(tensor)) is None else shard
-        if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-            raise Unmatched(f"the elements of a {type(tensor).__name__} cannot be read")
-    if tensor.is_meta or tensor.is_nested:
-        raise Unmatched("meta and nested tensors cannot be read")
-    if tensor.is_complex():
-        if tensor.is_sparse:
-            raise Unmatched("sparse complex tensors are not checked")
-        return torch.view_as_real(tensor.resolve_conj())
-    return tensor
+def local_real(tensor: torch.Tensor) -> torch.Tensor | None:
+    """As `local`, with a complex number as two real ones. None if it cannot be sampled."""
+    found = local(tensor)
+    if found is None or not found.is_complex():
+        return found
+    return torch.view_as_real(found.resolve_conj()) if found.layout is torch.strided else None
 
 
-def precision_of(tensor: torch.Tensor) -> Precision:
-    if tensor.dtype not in _PRECISIONS:
-        raise Unmatched(f"there is no tolerance for {dtype_name(tensor)}")
-    return _PRECISIONS[tensor.dtype]
+def dense_real(tensor: torch.Tensor) -> torch.Tensor | None:
+    found = local_real(tensor)
+    return found if found is not None and found.layout is torch.strided else None
 
 
-def dtype_name(tensor: torch.Tensor) -> str:
-    return str(tensor.dtype).removeprefix("torch.")
+def spread_sample(tensor: torch.Tensor, size: int) -> torch.Tensor:
+    """About `size` elements from all over a tensor, the same ones each time. They are taken in
+    the order of memory, so that a transposed or channels-last tensor needs no copy."""
+    by_memory = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+    count = tensor.numel()
+    stride = max(count // size, 1)
+    while math.gcd(stride, count) != 1:  # or the sample would keep to a few columns
+        stride += 1
+    return Stride(0, stride, (count - 1) // stride + 1).view(by_memory)
 
 
 class Stride(NamedTuple):
@@ -143,7 +139,7 @@ class Rows:
         self.size = len(self._rows) * self._columns.size
 
     def _row_numbers(self, sparse: torch.Tensor) -> torch.Tensor:
-        indices = sparse._indices()
+        indices = sparse_indices(sparse)
         numbers = indices[0]
         for dim in range(1, self._sparse_dims):
             numbers = numbers * sparse.shape[dim] + indices[dim]
@@ -159,7 +155,7 @@ class Rows:
     def add_sparse(self, sparse: torch.Tensor, gather: Gather) -> SparseTickets:
         numbers = self._row_numbers(sparse)
         slots = torch.searchsorted(self._rows, numbers).clamp(max=len(self._rows) - 1)
-        values = self._narrowed(sparse._values().reshape(len(numbers), self._width)).float()
+        values = self._narrowed(sparse_values(sparse).reshape(len(numbers), self._width)).float()
         entries = torch.stack([values, values.abs(), torch.ones_like(values)])
         entries = entries.where((self._rows[slots] == numbers)[:, None], 0.0)
         sums = entries.new_zeros(3, len(self._rows), self._columns.size).index_add_(

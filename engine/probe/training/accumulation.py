@@ -1,153 +1,181 @@
 """Works out which backwards feed which optimizer steps."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from ...records.base import Place
-from .catalog import Param
-from .check import BackwardPass, Update
-from .tracks import Track
+from ..tensors.norms import Norms
+from .parameters import Param, Track
 
 MAX_PENDING = 4096  # backwards waiting for one step; the oldest are then merged
 
 
-@dataclass(slots=True, eq=False)
-class Feed:
+@dataclass(slots=True, eq=False, weakref_slot=True)
+class PendingBackward:
     """What remains of a backward until its gradients are used or cleared."""
 
     step: int
     loss: float | None
     place: Place | None
-    reevaluation: bool
-    tracks: list[Track]
-    waiting: int  # the tracks that may yet use it
+    reevaluation: bool  # in a closure that this step has called before
+    reaches_inputs: bool  # some leaf is no parameter
+    tracks: list[Track] = field(default_factory=list)
+    waiting: int = 0  # the tracks that may yet use it
     params: set[int] | None = None  # those left with a gradient other than zero, once known
     fed: list[Track] = field(default_factory=list)
-    notes: dict[str, Any] = field(default_factory=dict)
+    was_clipped: bool = False
+    cleared_at: Place | None = None  # the first `zero_grad` after it, if no step came before that
+    is_spoilt: bool = False  # by a NaN or an error, so the script is right to drop it
+    moved_weights: bool | None = None  # with no step; None until it is dropped and looked into
 
 
 @dataclass(slots=True)
-class Account:
+class Accumulation:
     """One track's backwards since its last step."""
 
-    pending: list[Feed] = field(default_factory=list)
-    dropped: list[Feed] = field(default_factory=list)  # their gradients were cleared
+    pending: list[PendingBackward] = field(default_factory=list)
+    dropped: list[PendingBackward] = field(default_factory=list)  # their gradients were cleared
     left: tuple[list[Param], list[int]] = ([], [])  # the ids of the last one's `.grad` objects
 
+    def take(self) -> tuple[list[PendingBackward], list[PendingBackward]]:
+        pending, dropped = self.pending, self.dropped
+        self.pending, self.dropped = [], []
+        for backward in pending:
+            backward.waiting -= 1
+        return pending, dropped
 
-@dataclass(slots=True)
-class Settlement:
-    used: list[Feed]
-    dropped: list[Feed]
+
+class StepInputs(NamedTuple):
+    """The backwards since a track's last step."""
+
+    used: list[PendingBackward]
+    dropped: list[PendingBackward]
     replaced: bool  # the gradients are not the tensors that the backwards left
 
     @property
     def loss(self) -> float | None:
-        first = [f.loss for f in self.used if not f.reevaluation and f.loss is not None]
+        first = [b.loss for b in self.used if not b.reevaluation and b.loss is not None]
         return sum(first) if first else None
 
 
-class Feeds:
+def dropped_from(track: Track) -> list[PendingBackward]:
+    return track.state(Accumulation).dropped
+
+
+class Accumulator:
     def __init__(self) -> None:
-        self.latest: Feed | None = None
-        self._loose: list[Feed] = []  # the latest step's backwards that reached no track
+        self.latest: PendingBackward | None = None
+        self._loose: list[PendingBackward] = []  # the latest step's that reached no track
 
-    def account(self, track: Track) -> Account:
-        return track.notes.get(self) or track.notes.setdefault(self, Account())
-
-    def open(self, backward: BackwardPass) -> Feed:
-        tracks = backward.tracks
-        feed = self.latest = Feed(
-            backward.step, backward.loss, backward.place, backward.reevaluation, [], 0
-        )
+    def open(
+        self,
+        backward: PendingBackward,
+        tracks: list[Track],
+        params: list[Param],
+        held_norms: Norms | None,
+    ) -> None:
+        """`held_norms` are those of the gradients that it is about to add to."""
+        self.latest = backward
         for track in tracks:
-            if self.account(track).pending:
-                self._drop_cleared(track, backward)
-        self.extend(feed, tracks)
+            if track.state(Accumulation).pending:
+                _drop_cleared(track, params, held_norms or [None] * len(params))
+        self.extend(backward, tracks)
         if not tracks:
-            if self._loose and self._loose[-1].step != feed.step:
+            if self._loose and self._loose[-1].step != backward.step:
                 self._loose.clear()
-            _append(self._loose, feed)
-        return feed
+            _append(self._loose, backward)
 
-    def extend(self, feed: Feed, tracks: list[Track]) -> None:
+    def extend(self, backward: PendingBackward, tracks: list[Track]) -> None:
         for track in tracks:
-            if track not in feed.tracks:
-                feed.tracks.append(track)
-                feed.waiting += 1
-                _append(self.account(track).pending, feed)
+            if track not in backward.tracks:
+                backward.tracks.append(track)
+                backward.waiting += 1
+                _append(track.state(Accumulation).pending, backward)
 
-    def cancel(self, feed: Feed) -> None:
-        """Its backward raised, as on running out of memory: it feeds no step, and is not lost."""
-        feed.waiting = 0
-        for feeds in (self._loose, *(self.account(track).pending for track in feed.tracks)):
-            if feed in feeds:
-                feeds.remove(feed)
+    def cancel(self, backward: PendingBackward) -> None:
+        """It raised, as on running out of memory: it feeds no step, and is not lost."""
+        backward.waiting = 0
+        for waiting in (self._loose, *(t.state(Accumulation).pending for t in backward.tracks)):
+            if backward in waiting:
+                waiting.remove(backward)
+        self.give_up(backward.tracks)
 
-    def note_gradients(self, backward: BackwardPass, grads: list[Any]) -> None:
-        left = (backward.params, list(map(id, grads)))
-        for track in backward.tracks:
-            self.account(track).left = left
+    def give_up(self, tracks: Sequence[Track]) -> None:
+        """A script that recovers from an error is right to drop the step's earlier microbatches."""
+        for track in tracks:
+            for backward in track.state(Accumulation).pending:
+                backward.is_spoilt = True
 
-    def _drop_cleared(self, track: Track, backward: BackwardPass) -> None:
-        # A model's gradients may be cleared as soon as they are copied for its master weights.
-        held = backward.held_norms or [None] * len(backward.params)
-        own = [(p, n) for p, n in zip(backward.params, held, strict=False) if track in p.tracks]
-        cleared = {param.id for param, norm in own if not norm and not param.master_of}
-        if not cleared:
-            return
-        kept = {param.id for param, _ in own} - cleared
-        account, pending = self.account(track), []
-        for feed in account.pending:
-            if feed.params and kept.isdisjoint(feed.params) and not cleared.isdisjoint(feed.params):
-                feed.waiting -= 1
-                _append(account.dropped, feed)
-            else:
-                pending.append(feed)
-        account.pending = pending
+    def note_gradients(self, tracks: list[Track], params: list[Param], grads: list[Any]) -> None:
+        left = (params, list(map(id, grads)))
+        for track in tracks:
+            track.state(Accumulation).left = left
 
-    def settle(self, update: Update) -> Settlement:
-        """Called when the step's gradients are known."""
-        account = self.account(update.track)
-        if len(account.pending) == 1 and not account.dropped and all(update.grad_norms):
-            if len(update.active) == len(update.params):  # the usual step
-                account.pending[0].waiting -= 1
-                account.pending[0].fed.append(update.track)
-                return Settlement([account.pending.pop()], [], False)
-        del update.track.notes[self]
-        norms = zip(update.active, update.grad_norms, strict=True)
-        given = {update.params[index].id for index, norm in norms if norm != 0}
-        used: list[Feed] = []
-        dropped = account.dropped
-        for feed in account.pending:
-            feed.waiting -= 1
-            cleared = feed.params and given.isdisjoint(feed.params)
-            ours = not cleared or not {p.id for p in update.params}.isdisjoint(feed.params or ())
-            (dropped if cleared and ours else used).append(feed)
-        left = dict(zip(*account.left, strict=True)) if dropped else {}
+    def settle(
+        self,
+        track: Track,
+        step: int,
+        params: list[Param],
+        tensors: list[Tensor],
+        norms: dict[int, float | None],
+    ) -> StepInputs:
+        """`norms` are those of the gradients that the step is given, by index."""
+        accumulation = track.state(Accumulation)
+        pending, dropped = accumulation.take()
+        if len(pending) == 1 and not dropped and len(norms) == len(params) and all(norms.values()):
+            pending[0].fed.append(track)  # the usual step
+            return StepInputs(pending, dropped, False)
+        given = {params[index].id for index, norm in norms.items() if norm != 0}
+        held = {param.id for param in params}
+        used: list[PendingBackward] = []
+        for backward in pending:
+            reached = backward.params or set()
+            was_cleared = given.isdisjoint(reached) and not held.isdisjoint(reached)
+            (dropped if was_cleared else used).append(backward)
+        left = dict(zip(*accumulation.left, strict=False)) if dropped else {}
         replaced = any(
             id(tensor.grad) != left[param]
-            for param, tensor in zip(update.params, update.tensors, strict=True)
+            for param, tensor in zip(params, tensors, strict=True)
             if param in left and param.id in given
         )
         if replaced:  # assigned by hand, from copies of what was cleared
-            used, dropped = [*(feed for feed in dropped if not feed.fed), *used], []
+            used, dropped = [*(backward for backward in dropped if not backward.fed), *used], []
         if given and not used:
-            used = [feed for feed in self._loose if feed.step == update.step]
-        for feed in used:
-            feed.fed.append(update.track)
-        return Settlement(used, dropped, replaced)
+            used = [backward for backward in self._loose if backward.step == step]
+        for backward in used:
+            backward.fed.append(track)
+        return StepInputs(used, dropped, replaced)
 
     def skip(self, track: Track) -> None:
-        """Forget the backwards of a skipped step, or of a closure's later evaluations."""
-        for feed in track.notes.pop(self, Account()).pending:
-            feed.waiting -= 1
-            feed.fed.append(track)
+        """Forgets the backwards of a skipped step, or of a closure's later evaluations."""
+        for backward in track.state(Accumulation).take()[0]:
+            backward.fed.append(track)
 
 
-def _append(feeds: list[Feed], feed: Feed) -> None:
-    feeds.append(feed)
-    if len(feeds) > MAX_PENDING:
-        oldest = feeds.pop(0)
-        if oldest.loss is not None and feeds[0].loss is not None and len(oldest.tracks) <= 1:
-            feeds[0].loss += oldest.loss
+def _drop_cleared(track: Track, params: list[Param], held_norms: Norms) -> None:
+    own = [(p, norm) for p, norm in zip(params, held_norms, strict=False) if track in p.tracks]
+    # A model's gradients may be cleared as soon as they are copied for its master weights.
+    cleared = {param.id for param, norm in own if not norm and not param.master_of}
+    if not cleared:
+        return
+    kept = {param.id for param, _ in own} - cleared
+    accumulation, pending = track.state(Accumulation), []
+    for backward in accumulation.pending:
+        reached = backward.params or set()
+        if kept.isdisjoint(reached) and not cleared.isdisjoint(reached):
+            backward.waiting -= 1
+            _append(accumulation.dropped, backward)
+        else:
+            pending.append(backward)
+    accumulation.pending = pending
+
+
+def _append(backwards: list[PendingBackward], backward: PendingBackward) -> None:
+    backwards.append(backward)
+    if len(backwards) > MAX_PENDING:
+        oldest = backwards.pop(0)
+        if oldest.loss is not None and backwards[0].loss is not None and len(oldest.tracks) <= 1:
+            backwards[0].loss += oldest.loss

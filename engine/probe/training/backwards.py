@@ -1,112 +1,62 @@
-"""Sees each backward pass, and measures it."""
-
-from __future__ import annotations
+"""Measures each backward pass, and turns it into events."""
 
 import functools
 import itertools
+import math
 import sys
-import threading
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
+from ...records.base import Place
 from ...records.loop import Backward
-from ..collector import collect_before_walk, without_collector
-from ..compat.state import in_backward, is_recording, never_compiled, transparent
-from ..graph.walk import walk
-from ..script.frames import hide_our_frames, user_place
-from ..tensors.norms import Norms, measure_norms, readable, total
-from .catalog import Param
-from .check import BackwardPass
-from .tracks import Track
+from ..compat import nodes
+from ..compat.modes import unobserved
+from ..graph.saved_bytes import SavedBytes, count_saved
+from ..graph.walk import Graph, walk
+from ..script.frames import user_place
+from ..tensors.norms import Norms, measure_norms, total
+from ..tensors.readable import scalar
+from . import bypass
+from .accumulation import PendingBackward
+from .events import BackwardFacts, LiveBackward, NestedBackward
+from .manual_updates import ManualUpdates
+from .parameters import Param, Track
+from .state import LoopState
 
-if TYPE_CHECKING:
-    from ..session import Probe
 
-_NONE = type(None)
+class Reach(NamedTuple):
+    """What a pass that is about to run will give gradients to."""
+
+    roots: Sequence[Any]
+    graph: Graph
+    params: list[Param]
+    tensors: list[Tensor]
+    tracks: list[Track]
+    reaches_inputs: bool
+    place: Place | None
 
 
 class Backwards:
-    def __init__(self, probe: Probe) -> None:
-        self._probe = probe
-        self._last: tuple[list[Any], list[Param], list[Track]] = ([], [], [])
-        self._last_nodes = 0
-        self._cruising: tuple[Any, Any] = (None, None)
-        self._open: dict[int, BackwardPass] = {}  # by thread
+    def __init__(self, state: LoopState, notify: Callable[..., None]) -> None:
+        self._state, self._notify = state, notify
+        self._manual_updates = ManualUpdates(state)
+        self._last: tuple[list[int], list[Param], list[Track]] = ([], [], [])
 
-    def install(self) -> None:
-        run = torch.autograd._engine_run_backward
-
-        @functools.wraps(run)
-        @transparent
-        def _engine_run_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
-            if is_compiling():
-                return run(roots, *args, **kwargs)
-            backward = None
-            try:
-                if kwargs.get("accumulate_grad"):
-                    backward = self._enter(roots, args[3] if len(args) > 3 else ())
-                result = run(roots, *args, **kwargs)
-                if backward:
-                    finished, backward = backward, None
-                    self._leave(finished)
-                return result
-            except BaseException as error:
-                hide_our_frames(error)
-                if backward:
-                    self._fail(backward, error)
-                raise
-
-        self._probe.patches.set(torch.autograd, "_engine_run_backward", _engine_run_backward)
-
-    @never_compiled
-    def _enter(self, roots: Sequence[Any], inputs: Sequence[Any]) -> BackwardPass | None:
-        probe = self._probe
-        if not probe.active:
-            return None
-        if in_backward():
-            probe.guarded(None, self._nest, roots)
-            return None
-        if (cruise := probe.cruise) is not None:
-            here = not inputs and cruise.thread == threading.get_ident()
-            if here and probe.guarded(cruise.owner, cruise.begin_backward, roots):
-                self._cruising = (cruise, cruise.pending)
-                probe.stepper.before_next_step()
-                probe.clock.begin_step()
-                return cruise.pending
-            probe.end_cruise()
-        if is_recording():
-            probe.unchecked("capture", "steps captured in a CUDA graph, and their replays")
-            return None
-        collect_before_walk(self._last_nodes)
-        return without_collector(self._open_pass, roots, inputs)
-
-    def _open_pass(self, roots: Sequence[Any], inputs: Sequence[Any]) -> BackwardPass | None:
-        probe = self._probe
-        backward: BackwardPass | None = probe.guarded(None, self._describe, roots, inputs)
-        if backward:
-            probe.enter_step(probe.clock.backward_begins_step(backward.params, backward.tracks))
-            if not probe.guarded(None, self._begin, backward):
-                return None
-            self._open[threading.get_ident()] = backward
-            self._last_nodes = len(backward.graph.nodes)
-            backward.graph.nodes = backward.graph.nodes[:1]
-        return backward
-
-    def _describe(self, roots: Sequence[Any], inputs: Sequence[Any]) -> BackwardPass:
-        probe = self._probe
-        probe.connect()
-        probe.tracks.settle()
+    @unobserved
+    def reach_of(self, roots: Sequence[Any], inputs: Sequence[Any]) -> Reach:
+        state = self._state
+        state.outbox.connect()
+        state.tracks.settle()
         graph = walk(roots)
         leaves = graph.leaves
         if inputs:
             wanted = {id(item) for item in inputs}
             leaves = [leaf for leaf in leaves if id(leaf) in wanted]
         # While optimizers hold them all, the same ids are the same parameters.
-        key = [probe.tracks.version, *map(id, leaves)]
+        key = [state.tracks.version, *map(id, leaves)]
         known, params, tracks = self._last
         tensors = leaves
         if key != known:
@@ -115,14 +65,12 @@ class Backwards:
             tracks = self._tracks_of(params)
             if all(p.tracks and not p.master_of for p in params) and key[1:] == [*map(id, tensors)]:
                 self._last = (key, params, tracks)
-        reaches_inputs = len(tensors) < len(leaves)
         live = [track for track in tracks if not track.bypassed]
-        return BackwardPass(
-            list(roots), graph, list(params), list(tensors), live, user_place(), reaches_inputs
-        )
+        reaches_inputs = len(tensors) < len(leaves)
+        return Reach(roots, graph, [*params], [*tensors], live, reaches_inputs, user_place())
 
     def _parameters_among(self, leaves: list[Tensor]) -> list[Tensor]:
-        find = self._probe.catalog.find
+        find = self._state.catalog.find
         return [
             leaf
             for leaf in leaves
@@ -131,11 +79,10 @@ class Backwards:
         ]
 
     def _resolve(self, tensors: list[Tensor]) -> tuple[list[Param], list[Tensor]]:
-        catalog = self._probe.catalog
+        catalog = self._state.catalog
         if "torch.distributed.fsdp" in sys.modules:
             tensors = catalog.shards_for(tensors)
-        params = catalog.resolve(tensors)
-        claimed = self._probe.tracks.claim(params, tensors)
+        claimed = self._state.tracks.claim(catalog.resolve(tensors), tensors)
         loose = [(p, t) for p, t in zip(claimed, tensors, strict=True) if not p.tracks]
         catalog.announce([param for param, _ in loose], [tensor for _, tensor in loose])
         return claimed, tensors
@@ -144,127 +91,132 @@ class Backwards:
         tracks = {track: None for param in params for track in param.tracks}
         for track in tracks:
             track.reached = True
-            self._probe.tracks.announce(track)
+            self._state.tracks.announce(track)
         return list(tracks)
 
-    def _begin(self, backward: BackwardPass) -> bool:
-        probe = self._probe
-        backward.step, backward.microbatch = probe.clock.step, probe.clock.microbatch
-        backward.reevaluation = probe.updates.is_reevaluating
-        scalars: list[Any] = list(map(_scalar, backward.roots))
-        scale = probe.scaling.scale_of(backward.graph)
-        scalars = [] if _NONE in map(type, scalars) else scalars
+    @unobserved
+    def begin(self, reach: Reach, reevaluation: bool) -> LiveBackward:
+        state, graph, place = self._state, reach.graph, reach.place
+        loss, scale, held_norms = self._read(reach)
+        state.scaling.scale = scale
+        state.scaling.unscaled.clear()
+        pending = PendingBackward(state.clock.step, loss, place, reevaluation, reach.reaches_inputs)
+        state.accumulator.open(pending, reach.tracks, reach.params, held_norms)
+        bypass.backward_began(state, reach.tracks)
+        if not reach.tracks:
+            state.income.add_step(len(reach.tensors), sum(map(Tensor.numel, reach.tensors)))
+        call = (place, reach.params[0].id if reach.params else None)
+        backward = LiveBackward(
+            pending=pending,
+            step=pending.step,
+            microbatch=state.clock.microbatch,
+            place=place,
+            roots=reach.roots,
+            graph=graph,
+            layout=state.sites.learn(call, graph.nodes),
+            saved=count_saved(graph.nodes),
+            params=reach.params,
+            tensors=reach.tensors,
+            tracks=reach.tracks,
+            loss=loss,
+            scale=scale,
+            held_norms=held_norms,
+        )
+        self._notify("backward_began", backward)
+        return backward
 
-        def loss_arrived(numbers: list[float]) -> None:
-            backward.scale = probe.scaling.scale = None if scale is None else numbers.pop()
-            if numbers:
-                backward.loss = sum(numbers) / (backward.scale or 1.0)
+    def _read(self, reach: Reach) -> tuple[float | None, float | None, Norms | None]:
+        """The loss, its scale and the norms of the gradients so far. It waits for the device."""
+        readback, scaled = self._state.readback, self._state.scaling.find(reach.graph.nodes)
+        roots: list[Any] = list(map(scalar, reach.roots))
+        roots = [] if any(root is None for root in roots) else roots
+        factors = [factor for factor in scaled or () if factor is not None]
+        numbers: list[float] = []
+        held: list[Norms] = []
+        readback.numbers([*roots, *factors], numbers.extend)
+        grads = [tensor.grad for tensor in reach.tensors]
+        if set(map(type, grads)) - {type(None)}:
+            measure_norms(readback, grads, held.append)
+        readback.flush()
+        loss: float | None = sum(numbers[: len(roots)]) if roots else None
+        scale, unscaled = numbers[len(roots)] if factors else None, numbers[len(roots) + 1 :]
+        if loss is not None and scale:
+            loss /= scale
+            if math.isinf(loss) and unscaled and math.isfinite(unscaled[0]):
+                overflowed = abs(unscaled[0] * scale) > torch.finfo(roots[0].dtype).max
+                loss = None if overflowed else loss  # only GradScaler's own product did
+        return loss, scale, held[0] if held else None
 
-        probe.readback.numbers(scalars if scale is None else [*scalars, scale], loss_arrived)
-        grads = [tensor.grad for tensor in backward.tensors]
-        if set(map(type, grads)) - {_NONE}:
-            measure_norms(probe.readback, grads, functools.partial(setattr, backward, "held_norms"))
-        probe.readback.flush()
-        probe.scaling.unscaled.clear()
-        self._show(backward)
-        return True
-
-    def _nest(self, roots: Sequence[Any]) -> None:
+    @unobserved
+    def nest(self, outer: LiveBackward, roots: Sequence[Any]) -> NestedBackward:
         """A reentrant checkpoint's parameters are in no graph until it runs its own pass."""
-        # On an accelerator that pass runs on one of autograd's threads.
-        backward = self._open.get(threading.get_ident()) or next(iter(self._open.values()), None)
-        if backward is None:
-            return
-        graph = walk(roots)
-        known = set(backward.params)
+        state, graph = self._state, walk(roots)
+        known = set(outer.params)
         for param, tensor in zip(*self._resolve(self._parameters_among(graph.leaves)), strict=True):
             if param not in known:
-                backward.params.append(param)
-                backward.tensors.append(tensor)
-        backward.tracks = [t for t in self._tracks_of(backward.params) if not t.bypassed]
-        if backward.feed:
-            self._probe.feeds.extend(backward.feed, backward.tracks)
-        self._probe.notify("nested_backward", backward, graph)
+                outer.params.append(param)
+                outer.tensors.append(tensor)
+        outer.tracks[:] = [track for track in self._tracks_of(outer.params) if not track.bypassed]
+        state.accumulator.extend(outer.pending, outer.tracks)
+        # Which of the outer graph's checkpoints it is, by how long before the root it was made.
+        running = nodes.running_node()
+        age = running and nodes.number(outer.graph.nodes[0]) - nodes.number(running)
+        nested = NestedBackward(
+            outer, roots, graph, state.sites.learn((outer.layout, age), graph.nodes)
+        )
+        self._notify("backward_nested", nested)
+        return nested
 
-    @never_compiled
-    def _fail(self, backward: BackwardPass, error: BaseException) -> None:
-        self._open.pop(threading.get_ident(), None)
-        self._cruising = (None, None)
-        self._probe.end_cruise()
-        if backward.feed:
-            self._probe.guarded(None, self._probe.feeds.cancel, backward.feed)
-        self._probe.guarded(None, self._probe.notify, "backward_failed", backward, error)
+    @unobserved
+    def fail(self, backward: LiveBackward, error: BaseException) -> None:
+        self._state.accumulator.cancel(backward.pending)
+        self._notify("backward_failed", backward, error)
 
-    @never_compiled
-    def _leave(self, backward: BackwardPass) -> None:
-        probe, (cruise, taken) = self._probe, self._cruising
-        if backward is taken:
-            self._cruising = (None, None)
-            probe.guarded(cruise.owner, cruise.end_backward, backward)
-        else:
-            self._open.pop(threading.get_ident(), None)
-            probe.guarded(None, self._measure, backward)
-        if not probe.cruise or probe.stepper.counts_backwards:  # or else the step is moments away
-            probe.checkpoint("backward")
-
-    def take_over(self, backward: BackwardPass) -> None:
-        """From a cruise, which has found something amiss once the pass had run."""
-        backward.place = user_place()
-        self._show(backward)
-        self._measure(backward)
-
-    def show_late(self, backward: BackwardPass, grads: list[Tensor]) -> None:
-        """One that a cruise has recorded, and that no routine step has followed."""
-        self._show(backward)
-        self._probe.feeds.note_gradients(backward, grads)
-        self._probe.notify("after_backward", backward)
-        self._show_norms(backward)
-
-    def _show(self, backward: BackwardPass) -> None:
-        backward.feed = self._probe.feeds.open(backward)
-        self._probe.notify("before_backward", backward)
-
-    def _show_norms(self, backward: BackwardPass) -> None:
-        if backward.feed:
-            reached = itertools.compress(backward.params, backward.grad_norms)
-            backward.feed.params = {param.id for param in reached}
-        self._probe.notify("backward_measured", backward)
-
-    def _measure(self, backward: BackwardPass) -> None:
-        probe = self._probe
-        probe.clock.backward_done(backward.tracks)
+    @unobserved
+    def end(self, backward: LiveBackward) -> None:
+        state = self._state
+        state.clock.backward_done(backward.tracks)
+        is_traced = state.trace_step is not None and 0 <= state.trace_step - backward.step <= 1
+        state.sites.backward_ended(backward.layout, is_traced)
         grads = [tensor.grad for tensor in backward.tensors]
-        probe.feeds.note_gradients(backward, grads)
-        probe.notify("after_backward", backward)
-        backward.roots = backward.graph.roots = backward.graph.nodes = []  # the script's to free
-        done = functools.partial(self._report, backward, probe.clock.now_s())
-        probe.gradients.measure(backward.params, grads, done, remember=True)
-
-    def _report(self, backward: BackwardPass, time_s: float, norms: Norms) -> None:
-        probe, scale = self._probe, backward.scale
-        if scale:
-            norms = [None if norm is None else norm / scale for norm in norms]
-        backward.grad_norms = norms
-        record = Backward(
+        state.accumulator.note_gradients(backward.tracks, backward.params, grads)
+        self._notify("backward_ended", backward)
+        self._manual_updates.backward_ended(backward)
+        facts = BackwardFacts(
+            pending=backward.pending,
             step=backward.step,
             microbatch=backward.microbatch,
+            place=backward.place,
+            params=backward.params,
+            tracks=backward.tracks,
             loss=backward.loss,
-            grad_norm=total(norms),
-            saved_bytes=backward.graph.saved_bytes,
-            saved_at_least=bool(backward.graph.blind_spots),
-            tracks=[track.id for track in backward.tracks],
-            loss_scale=scale,
-            time_s=time_s,
-            params=[param.id for param in backward.params],
-            grad_norms=norms,
+            scale=backward.scale,
+            held_norms=backward.held_norms,
+            grad_norms=[],
         )
-        probe.emit(record)
-        self._show_norms(backward)
-        if probe.stepper.condition:
-            names = ("step", "loss", "grad_norm", "saved_bytes")
-            probe.stepper.test_condition({name: getattr(record, name) for name in names})
+        done = functools.partial(self._report, facts, backward.saved, state.clock.now_s())
+        measure_norms(state.readback, grads, done)
 
-
-def _scalar(root: Any) -> Tensor | None:
-    tensor = readable(root) if isinstance(root, Tensor) else None
-    return None if tensor is None or tensor.numel() != 1 or tensor.is_complex() else tensor
+    def _report(self, facts: BackwardFacts, saved: SavedBytes, time_s: float, norms: Norms) -> None:
+        if scale := facts.scale:
+            norms = [None if norm is None else norm / scale for norm in norms]
+        facts.grad_norms.extend(norms)
+        grad_norm = total(norms)
+        self._state.outbox.emit(
+            Backward(
+                step=facts.step,
+                microbatch=facts.microbatch,
+                loss=facts.loss,
+                grad_norm=grad_norm,
+                saved_bytes=saved.total,
+                saved_at_least=bool(saved.blind_spots),
+                tracks=[track.id for track in facts.tracks],
+                loss_scale=scale,
+                time_s=time_s,
+                params=[param.id for param in facts.params],
+                grad_norms=norms,
+            )
+        )
+        facts.pending.params = {param.id for param in itertools.compress(facts.params, norms)}
+        facts.pending.is_spoilt |= not math.isfinite(grad_norm or 0.0)
+        self._notify("backward_measured", facts)

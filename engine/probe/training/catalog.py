@@ -4,90 +4,46 @@ A strong reference would hold a deleted model's memory, and a weak one breaks `s
 parameter is known by `id()`, which is trusted while an optimizer or its module still holds it.
 """
 
-from __future__ import annotations
-
 import itertools
-import time
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
+from ...bounded import BoundedDict
 from ...records.base import Record
 from ...records.loop import ParamInfo, Params
-from ..compat.state import fsdp_pairs
+from ..compat.modules import fsdp_pairs
 from ..script import naming
+from ..script.variables import variable_names
+from ..tensors.readable import dtype_name
+from .parameters import Model, Param, Track
 from .placement import ddp_replicas, shard_and_replica_ranks
+from .scheduler import Income, Pace
 
-if TYPE_CHECKING:
-    from .tracks import Track
-
-FREE_SEARCHES = 10  # after these, a script that keeps making models gets a share of the time
-SEARCH_SHARE = 0.02
+FREE_SEARCHES = 10  # after these, a script that keeps making models must wait its turn
+SEARCH_COST = 4_000.0  # in the scheduler's units; a search takes about 0.15 s
 MIN_SWEEP_SIZE = 2048
 MAX_LABELS = 10_000
 
 
-@dataclass(slots=True, eq=False)
-class Model:
-    label: str
-    root: weakref.ref[nn.Module]
-
-
-@dataclass(slots=True, eq=False)
-class Param:
-    id: int
-    name: str
-    model: Model | None = None
-    owner: weakref.ref[nn.Module] | None = None
-    attribute: str = ""
-    tracks: list[Track] = field(default_factory=list)  # those whose optimizers hold it
-    master: Param | None = None  # the master weight that is optimized in its place
-    master_of: Param | None = None
-    replica_ranks: list[int] = field(default_factory=list)
-    info: ParamInfo | None = None  # as last announced
-    layout: tuple[Any, ...] = ()  # the shape, dtype and device in `info`
-
-    def tensor(self) -> Tensor | None:
-        """Found through its module, or else through its optimizer."""
-        for track in self.tracks:
-            for param, tensor in zip(track.params, track.tensors(), strict=False):
-                if param is self:
-                    return tensor
-        return self.module_tensor()
-
-    def module(self) -> nn.Module | None:
-        return self.owner() if self.owner else None
-
-    def module_tensor(self) -> Tensor | None:
-        module = self.module()
-        if module is None:
-            return None
-        registered: Any = module._parameters
-        if self.attribute in registered:
-            return registered[self.attribute]
-        return next((t for n, t, _ in naming.own_parameters(module) if n == self.attribute), None)
-
-    @property
-    def label(self) -> str:
-        return naming.join(self.model.label if self.model else "", self.name)
-
-
 class Catalog:
-    def __init__(self, emit: Callable[[Record], None]) -> None:
+    def __init__(self, emit: Callable[[Record], None], income: Income) -> None:
         self.roots: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._emit = emit
         self._params: dict[int, Param] = {}
         self._stand_ins: dict[int, weakref.ref[nn.Module]] = {}  # FSDP2's, with their units
         self._modules: dict[int, tuple[weakref.ref[nn.Module], str, Model]] = {}
         self._watched: dict[int, Model] = {}
-        self._labels: dict[str, int] = {}
+        self._labels: BoundedDict[str, int] = BoundedDict(MAX_LABELS)
         self._ids = itertools.count()
         self._searches = 0
-        self._next_search_at = 0.0
+        self._search_pace = Pace(income)
         self._sweep_size = MIN_SWEEP_SIZE
+
+    def note_called(self, model: nn.Module) -> None:
+        if id(model) not in self.roots:
+            self.roots[id(model)] = model
 
     def find(self, tensor: Tensor) -> Param | None:
         param = self._params.get(id(tensor))
@@ -102,10 +58,18 @@ class Catalog:
     def by_id(self, param_id: int) -> Param | None:
         return next((param for param in self._params.values() if param.id == param_id), None)
 
-    def module_path(self, module_id: int) -> str | None:
-        """The path of a module within its model: "" for the model itself, None if it is in none."""
-        known = self._modules.get(module_id)
-        return known[1] if known and known[0]() is not None else None
+    def modules_by_id(self, ids: Sequence[int]) -> list[nn.Module]:
+        """Those of them that are in a model, or have been called as one."""
+        found = (self._modules[i][0]() if i in self._modules else self.roots.get(i) for i in ids)
+        return [module for module in found if module is not None]
+
+    def module_label(self, ids: Sequence[int]) -> str | None:
+        """For modules that call one another, outermost first: the path of the innermost one that
+        has a path within its model, or else the outermost one's class."""
+        known = filter(None, map(self._modules.get, reversed(ids)))
+        path = next((path for module, path, _ in known if path and module() is not None), None)
+        root = self.roots.get(ids[0]) if ids else None
+        return path or (None if root is None else naming.class_name(root))
 
     def model_of(self, module: nn.Module) -> Model | None:
         known = self._modules.get(id(module))
@@ -171,7 +135,7 @@ class Catalog:
         for root in (*watched, *naming.models_among(candidates)):
             if waiting and any(id(tensor) in waiting for tensor in _held(root)):
                 self._name_parts(root, self._model_for(root), waiting)
-        names = naming.variable_names(unknown[key] for key in waiting) if waiting else {}
+        names = variable_names(unknown[key] for key in waiting) if waiting else {}
         for key, param in waiting.items():
             param.id = next(self._ids)
             param.name = names.get(key) or fallbacks.get(key) or f"tensor {param.id}"
@@ -183,24 +147,20 @@ class Catalog:
         self._params.update(fresh)
 
     def _modules_near(self, unknown: dict[int, Tensor]) -> list[nn.Module]:
-        """Those that were called; and all, for a model or wrapper that never is, if time allows."""
+        """Those that were called; and all, for a model or wrapper that never is, when it is due."""
         called = list(self.roots.values())
         covered = unknown.keys() <= {id(tensor) for root in called for tensor in _held(root)}
-        started = time.perf_counter()
-        if self._searches >= (1 if covered else FREE_SEARCHES) and started < self._next_search_at:
+        is_free = self._searches < (1 if covered else FREE_SEARCHES)
+        if not (is_free or self._search_pace.due(SEARCH_COST)):
             return called
-        everything = naming.all_modules()
         self._searches += 1
-        self._next_search_at = started + (time.perf_counter() - started) / SEARCH_SHARE
-        return everything + called
+        return naming.all_modules() + called
 
     def _model_for(self, root: nn.Module) -> Model:
         model = self._watched.get(id(root)) or self.model_of(root)
         if model and model.root() is root:
             return model
-        label = naming.variable_names([root]).get(id(root)) or naming.class_name(root)
-        if len(self._labels) > MAX_LABELS:
-            self._labels.clear()
+        label = variable_names([root]).get(id(root)) or naming.class_name(root)
         uses = self._labels[label] = self._labels.get(label, 0) + 1
         return Model(label if uses == 1 else f"{label}#{uses}", weakref.ref(root))
 
@@ -245,7 +205,7 @@ def _describe(param: Param, tensor: Tensor) -> ParamInfo:
         name=param.name,
         model=param.model.label if param.model else "",
         shape=[] if tensor.is_nested else list(tensor.shape),
-        dtype=str(tensor.dtype).removeprefix("torch."),
+        dtype=dtype_name(tensor.dtype),
         device=str(tensor.device),
         kind="parameter" if param.model or isinstance(tensor, nn.Parameter) else "tensor",
         master_of=param.master_of.id if param.master_of else None,

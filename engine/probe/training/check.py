@@ -1,151 +1,79 @@
-"""The events of a training loop, and the interface of the checks that observe them."""
+"""The interface of a check."""
 
-from __future__ import annotations
+from typing import Any, ClassVar
 
-from dataclasses import dataclass, field
-from types import TracebackType
-from typing import TYPE_CHECKING, Any, ClassVar
-
-from torch import Tensor
-from torch.nn import Module
-
-from ...records.base import Place
-
-if TYPE_CHECKING:
-    from ..graph.walk import Graph
-    from ..session import Probe
-    from ..tensors.norms import Norms
-    from .accumulation import Feed, Settlement
-    from .catalog import Param
-    from .tracks import Track
-
-
-@dataclass(slots=True, eq=False)
-class BackwardPass:
-    """A top-level backward. Keep no reference to it: it holds the script's tensors."""
-
-    roots: list[Any]
-    graph: Graph  # after `before_backward`, only its first node is left; then none
-    params: list[Param]  # grows if a nested pass reaches more
-    tensors: list[Tensor]  # those that receive the gradients of `params`
-    tracks: list[Track]
-    place: Place | None
-    reaches_inputs: bool  # some leaf is no parameter
-    step: int = 0
-    microbatch: int = 0
-    reevaluation: bool = False  # in a closure that this step has called before
-    # Known from `before_backward` on:
-    loss: float | None = None  # free of the scale
-    scale: float | None = None  # GradScaler's, if it scaled this loss
-    held_norms: Norms | None = None  # of `.grad` on entry; None if there was none at all
-    feed: Feed | None = None
-    # Known in `backward_measured`:
-    grad_norms: Norms = field(default_factory=list)  # free of the scale
-
-
-@dataclass(slots=True, eq=False)
-class Update:
-    """One call of a real optimizer's `step`. Keep no reference to it."""
-
-    optimizer: Any
-    track: Track
-    outermost: bool  # False for the optimizer inside a wrapper, which has no statistics
-    place: Place | None
-    params: list[Param]  # all of the optimizer's, in the order of its groups
-    tensors: list[Tensor]
-    step: int = 0
-    track_step: int = 0
-    closure_calls: int = 0
-    notes: dict[Any, Any] = field(default_factory=dict)  # a check's own, from one hook to the next
-    # Known from `before_update` on:
-    active: list[int] = field(default_factory=list)  # indices of the params that have a gradient
-    active_params: list[Param] = field(default_factory=list)
-    grad_norms: Norms = field(default_factory=list)  # of the active ones, free of the scale
-    grad_scale: float | None = None  # if a fused optimizer is given gradients still scaled
-    settlement: Settlement | None = None  # the backwards that fed an outermost update
-    # Known in `update_measured`, for the active ones; empty if the weights cannot be read:
-    delta_norms: list[float] = field(default_factory=list)
-    weight_norms: list[float] = field(default_factory=list)
-    estimated: list[Param] = field(default_factory=list)  # these two may come from a sample
-
-
-@dataclass(slots=True, eq=False)
-class Stretch:
-    """Routine steps that the checks were not shown, and what the last of them left."""
-
-    track: Track
-    params: list[Param]
-    steps: int = 0
-    grad_norms: Norms = field(default_factory=list)
-    weight_norms: list[float] = field(default_factory=list)
-    grad_ids: list[int] = field(default_factory=list)
-    versions: list[int] = field(default_factory=list)  # of the gradients
+from ..compat.features import Feature
+from .context import Context
+from .events import (
+    BackwardFacts,
+    Exit,
+    LiveBackward,
+    LiveStep,
+    LoopCall,
+    ModuleCall,
+    NestedBackward,
+    StepFacts,
+)
+from .parameters import Track
 
 
 class Check:
-    """Override what you need, and list the class in `registry.py`.
+    """Override the hooks that you need, and list the class in `checks/registry.py`.
 
-    All hooks but the two for roots run under the probe's lock, with no grad, no autocast and the
-    script's modes switched off. A check that raises is switched off and listed as unchecked.
+    Hooks run under the probe's lock, with no grad, no autocast and the script's modes switched
+    off. A check that raises is switched off and listed as unchecked. Its other methods must be
+    private, so that a misspelt hook is an error rather than a check that never runs.
     """
 
-    name: ClassVar[str]
+    name: ClassVar[str]  # as shown under `unchecked`
+    needs: ClassVar[tuple[Feature, ...]] = ()  # it does not run on a torch that lacks one
 
-    def __init__(self, probe: Probe) -> None:
-        self.probe = probe
+    def __init_subclass__(cls) -> None:
+        for name, value in vars(cls).items():
+            if callable(value) and not name.startswith("_") and name not in HOOKS:
+                raise TypeError(f"{cls.__name__}.{name} is none of the hooks: {', '.join(HOOKS)}")
 
-    def install(self) -> None:
-        """Patch through `probe.patches`, and guard callbacks with `probe.guarded(self, ...)`."""
+    def __init__(self, context: Context) -> None:
+        self.context, self.loop = context, context.loop
 
-    def uninstall(self) -> None:
-        """Also called when the check, or the whole probe, is switched off."""
+    def forward_began(self, call: ModuleCall) -> None: ...
 
-    def optimizer_built(self) -> None:
-        """Called early in its constructor."""
-
-    def root_entered(self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """An outermost module call, outside any backward, in the script's own grad mode."""
-
-    def root_left(self, module: Module, output: Any) -> None:
+    def forward_ended(self, call: ModuleCall, output: Any) -> None:
         """Not called if the module raised."""
 
-    def step_started(self, step: int) -> None:
-        """At its first backward or update, so after its first forward."""
-
-    def before_backward(self, backward: BackwardPass) -> None:
+    def backward_began(self, backward: LiveBackward) -> None:
         """The loss is known, and the saved tensors are alive."""
 
-    def nested_backward(self, backward: BackwardPass, graph: Graph) -> None:
-        """A reentrant checkpoint is about to run a pass of its own inside `backward`."""
+    def backward_nested(self, nested: NestedBackward) -> None: ...
 
-    def after_backward(self, backward: BackwardPass) -> None:
+    def backward_ended(self, backward: LiveBackward) -> None:
         """The gradients are in place, but their norms may not have arrived."""
 
-    def backward_failed(self, backward: BackwardPass, error: BaseException) -> None: ...
+    def backward_failed(self, backward: LiveBackward, error: BaseException) -> None: ...
 
-    def backward_measured(self, backward: BackwardPass) -> None:
-        """On an accelerator, this comes on entry to the next backward or update."""
+    def backward_measured(self, facts: BackwardFacts) -> None: ...
 
-    def before_update(self, update: Update) -> None:
-        """After the closure's first return, if there is one. Never for a skipped step."""
+    def step_began(self, step: LiveStep) -> None:
+        """After the closure's first return, if there is one. The weights have not been written."""
 
-    def after_update(self, update: Update) -> None: ...
+    def step_ended(self, step: LiveStep) -> None:
+        """Not called if `step` raised."""
 
-    def update_measured(self, update: Update) -> None:
-        """For outermost updates. On an accelerator, on entry to the next backward or update."""
+    def step_measured(self, facts: StepFacts) -> None: ...
 
-    def update_skipped(self, track: Track) -> None:
-        """GradScaler found an overflow."""
+    def step_skipped(self, track: Track) -> None:
+        """GradScaler found an overflow. No other hook is called for such a step."""
 
-    def can_rest(self) -> bool:
-        """Whether it can do without seeing the next steps, while they only repeat the last one."""
-        return True
+    def loop_call(self, call: LoopCall) -> None: ...
 
-    def cruised(self, stretch: Stretch) -> None:
-        """It has rested through these steps: see `cruise.py`."""
+    def script_ended(self, ending: Exit) -> None:
+        """Called once, while the frames that the script ends in still hold their variables."""
 
-    def script_ending(self, traceback: TracebackType | None) -> None:
-        """Once. The traceback is that of the exception or SystemExit that ends the script."""
+    def process_ended(self) -> None:
+        """After the script's atexit handlers. It is the last chance to emit."""
 
-    def finish(self) -> None:
-        """The last chance to emit."""
+    def close(self) -> None:
+        """Lets go of everything. Called when the check, or the whole probe, is switched off."""
+
+
+HOOKS = tuple(name for name, value in vars(Check).items() if callable(value) and name[0] != "_")

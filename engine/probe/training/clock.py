@@ -1,14 +1,23 @@
 """The run-wide step counter, and time with the pauses left out."""
 
+import functools
 import time
 from collections.abc import Sequence
+from typing import Literal
 
-from .catalog import Param
-from .tracks import Track, Tracks
+from .parameters import Param, Track
+from .tracks import Tracks
 
 # A loop that builds an optimizer for each update would never end its step. Once this many tracks
 # have stepped in one, and some of them are gone, each new track begins a step.
 MANY_TRACKS = 64
+
+# Bound now, and inside a partial, where neither `mock.patch` nor freezegun replaces it.
+wall_s = functools.partial(time.perf_counter)
+
+# The places in a step at which the script can wait or end. "next-step" is the first backward or
+# optimizer step of a new step, and "script" a call of the scenario API.
+Point = Literal["next-step", "backward", "before-update", "step", "script"]
 
 
 class Clock:
@@ -16,6 +25,7 @@ class Clock:
         self.step = 0
         self.microbatch = 0  # backwards done in this step
         self.backward_calls = 0
+        self.optimizer_steps = 0
         self.started = False
         self.paused_s = 0.0
         self._tracks = tracks
@@ -25,10 +35,10 @@ class Clock:
         self._tracks_are_passing = False
         self._comparisons = 0
         self._expected_comparisons = 0
-        self._zero_at = time.perf_counter()
+        self._zero_at = wall_s()
 
     def now_s(self) -> float:
-        return time.perf_counter() - self._zero_at - self.paused_s
+        return wall_s() - self._zero_at - self.paused_s
 
     def backward_begins_step(self, params: Sequence[Param], tracks: Sequence[Track]) -> bool:
         if not tracks:
@@ -53,7 +63,7 @@ class Clock:
             self.step += 1
             self._expected = self._stepped
         else:
-            self._zero_at = time.perf_counter() - self.paused_s
+            self._zero_at = wall_s() - self.paused_s
         self._expected_comparisons = self._comparisons
         self.started, self._stepped, self._by_hand = True, set(), False
         self.microbatch = self._comparisons = 0
@@ -64,6 +74,8 @@ class Clock:
         self._by_hand = not tracks and self._nothing_to_feed()
 
     def update_done(self, track: Track) -> None:
+        track.last_step_number = self.optimizer_steps
+        self.optimizer_steps += 1
         self._stepped.add(track)
         if len(self._stepped) % MANY_TRACKS == 0:
             self._tracks_are_passing |= any(other.optimizer() is None for other in self._stepped)

@@ -1,62 +1,61 @@
 """Measures how far parameters move that get gradients, but that no optimizer steps."""
 
-from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
+from torch import Tensor
+
+from ...bounded import BoundedDict
 from ...records.base import Place
 from ...records.loop import ManualUpdate
-from ..tensors.norms import readable, total
-from ..tensors.snapshot import Snapshot, take_snapshot
-from .catalog import Param
-from .check import BackwardPass, Check, Update
+from ..tensors.norms import total
+from ..tensors.readable import readable
+from ..tensors.snapshot import Snapshot
+from .events import LiveBackward
+from .parameters import Param
+from .state import LoopState
 
 MAX_SETS = 8  # different sets of parameters followed at once
-RETIRED_AFTER = 16  # steps of an optimizer that has taken over some of another's parameters
 
 
-@dataclass(slots=True)
-class _Before:
+class _Before(NamedTuple):
     step: int
     place: Place | None
     snapshot: Snapshot
 
 
-class ManualUpdates(Check):
-    name = "not-optimized"
+class ManualUpdates:
+    def __init__(self, state: LoopState) -> None:
+        self._state = state
+        self._before: BoundedDict[tuple[Param, ...], _Before] = BoundedDict(MAX_SETS)
 
-    def install(self) -> None:
-        self._before: dict[tuple[Param, ...], _Before] = {}
-
-    def after_backward(self, backward: BackwardPass) -> None:
+    def backward_ended(self, backward: LiveBackward) -> None:
         loose = {
             param: weight
             for param, tensor in zip(backward.params, backward.tensors, strict=True)
             if not param.tracks or (param.tracks[0].bypassed and _all_bypassed(param))
             if (weight := readable(tensor)) is not None
         }
+        for known in [known for known in self._before if _is_deleted(known[0])]:
+            del self._before[known]
         if not loose:
             return
         params, weights = tuple(loose), list(loose.values())
         before = self._before.get(params)
         if before and before.step == backward.step:
             return
-        self._before.pop(params, None)
-        self._before[params] = _Before(
-            backward.step, backward.place, take_snapshot(self.probe.readback, weights)
-        )
-        if len(self._before) > MAX_SETS:
-            del self._before[next(iter(self._before))]
+        snapshot = Snapshot(self._state.readback, weights)
+        self._before[params] = _Before(backward.step, backward.place, snapshot)
         if before:
             self._measure(before, params, weights)
 
-    def _measure(self, before: _Before, params: tuple[Param, ...], weights: list[Any]) -> None:
+    def _measure(self, before: _Before, params: tuple[Param, ...], weights: list[Tensor]) -> None:
         owners = ((param, param.module()) for param in params)
         evaluating = [p.id for p, owner in owners if owner is not None and not owner.training]
 
         def arrived(deltas: list[float], norms: list[float]) -> None:
             if not deltas:
                 return
-            self.probe.emit(
+            self._state.outbox.emit(
                 ManualUpdate(
                     step=before.step,
                     delta_norm=total(deltas) or 0.0,
@@ -72,15 +71,10 @@ class ManualUpdates(Check):
 
         before.snapshot.measure(weights, arrived)
 
-    def after_update(self, update: Update) -> None:
-        """A replaced optimizer often lives on in its scheduler, and still holds its parameters."""
-        if update.outermost and update.track_step % RETIRED_AFTER == 0:
-            for rival in {t for param in update.params for t in param.tracks} - {update.track}:
-                if rival.steps and rival.notes.get(self) == rival.steps and update.track_step:
-                    rival.bypassed = True
-                    self.probe.feeds.skip(rival)
-                rival.notes[self] = rival.steps
-
 
 def _all_bypassed(param: Param) -> bool:
     return all(track.bypassed for track in param.tracks)
+
+
+def _is_deleted(param: Param) -> bool:
+    return param.owner is not None and param.module() is None

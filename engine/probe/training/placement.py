@@ -5,7 +5,8 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
-from ..compat.state import local_shard
+from ..compat.modules import replicas_part_by_design
+from ..compat.tensors import local_shard
 
 
 def shard_and_replica_ranks(tensor: Any) -> tuple[list[int], list[int]]:
@@ -34,12 +35,10 @@ def ddp_replicas(module: nn.Module) -> tuple[list[int], list[nn.Parameter]]:
     if not isinstance(module, nn.parallel.DistributedDataParallel):
         return [], []
     group = vars(module).get("process_group")
-    hooks = [getattr(hook, "__name__", "") for hook, _ in vars(module).get("_comm_hooks", ())]
     if group is None or not dist.is_initialized():
         return [], []
     ranks = sorted(dist.get_process_group_ranks(group))
-    joins = getattr(vars(module).get("_join_config"), "enable", False)
-    if joins or "post_localSGD_hook" in hooks:  # its replicas part by design
+    if replicas_part_by_design(module):
         ranks = [dist.get_rank()]
     ignored = set(vars(module).get("parameters_to_ignore", ()))
     kept = [p for name, p in nn.Module.named_parameters(module.module) if name not in ignored]

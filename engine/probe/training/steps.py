@@ -1,294 +1,261 @@
-"""Measures each optimizer step."""
-
-from __future__ import annotations
+"""Measures each optimizer step, and turns it into events."""
 
 import functools
 import numbers
 import threading
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
-from ...records.loop import Step
-from ..compat.state import is_recording
+from ...records.base import Place
+from ...records.loop import SkippedStep, Step
+from ..compat.modes import unobserved
 from ..script.frames import user_place
 from ..tensors.norms import Norms, measure_norms, total
-from ..tensors.snapshot import Snapshot, take_snapshot
-from .catalog import Param
-from .check import Update
-from .tracks import Track, tensors_of
-
-if TYPE_CHECKING:
-    from ..cruise import Cruise
-    from ..session import Probe
+from ..tensors.readable import scalar
+from ..tensors.snapshot import Snapshot
+from . import bypass
+from .changes import LastChanges
+from .events import LiveStep, StepFacts
+from .parameters import Param, Track, tensors_of
+from .state import LoopState
 
 LAYOUT_STEPS = 16  # how often a track's parameters are looked at for a move or a cast
-# On the CPU, a pass over large weights is a twentieth of a step. While the gradients are calm it is
-# made on the first steps and every so many; a bad weight that the sample misses reaches the loss.
-THOROUGH_STEPS = 8
-CALM_GRADIENT_NORM = 1e6
-MAX_KEPT_CHANGES = 8  # tracks whose last update the inspector can show
 
 
 @dataclass(slots=True, eq=False)
-class Call:
-    """One `step` on the stack. That of a wrapper which is no optimizer has no `update`."""
+class StepCall:
+    """One `step` on the stack. A wrapper's counts too, though it has no event of its own."""
 
     optimizer: Any
-    update: Update | None = None
-    begun: bool = False
-    skipped: bool = False
-    cruise: Cruise | None = None  # if that has taken it
+    track: Track
+    is_wrapper: bool
+    is_main: bool  # it is the first real optimizer in the outermost call
+    params: list[Param]
+    tensors: list[Tensor]
+    place: Place | None
+    closure_calls: int = 0
+    is_read: bool = False  # its gradients have been
+    event: LiveStep | None = None  # stays None for a skipped step
     # On the outermost call:
-    main: Update | None = None  # the first update that is part of it
+    main: "StepCall | None" = None
     measured: list[int] = field(default_factory=list)  # indices of the weights in `snapshot`
     snapshot: Snapshot | None = None
 
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.calls: list[Call] = []
+        self.calls: list[StepCall] = []
 
 
-class Updates:
-    def __init__(self, probe: Probe) -> None:
+class Steps:
+    def __init__(
+        self, state: LoopState, notify: Callable[..., None], changes: LastChanges | None
+    ) -> None:
         self.attempts = 0  # calls that reached an optimizer, fused skips included
-        self._probe = probe
+        self._state, self._notify, self._changes = state, notify, changes
         self._thread = _Thread()
-        self._changes: dict[int, tuple[list[Param], Snapshot]] = {}
 
     @property
     def is_reevaluating(self) -> bool:
+        """A closure is running that this step has called before."""
         calls = self._thread.calls
-        return bool(calls) and any(call.update and call.update.closure_calls for call in calls)
+        return bool(calls) and any(call.closure_calls for call in calls)
 
-    def last_change(self, param: Param) -> tuple[Tensor | None, bool]:
-        """Its latest update, and whether that is only a sample."""
-        for params, snapshot in reversed(self._changes.values()):
-            if param in params:
-                index = params.index(param)
-                return snapshot.change(index), index in snapshot.sampled
-        return None, False
+    def running(self, call_id: int) -> StepCall | None:
+        return next((call for call in self._thread.calls if id(call) == call_id), None)
 
-    def enter(self, optimizer: Any, has_closure: bool, wrapper: Any) -> Call | None:
-        probe, calls = self._probe, self._thread.calls
-        if (cruise := probe.cruise) is not None:
-            if cruise.is_updating:
-                return None
-            plain = not (has_closure or wrapper or calls) and cruise.thread == threading.get_ident()
-            if plain and probe.guarded(cruise.owner, cruise.begin_update, optimizer):
-                self.attempts += 1
-                return Call(optimizer, cruise=cruise)
-            probe.end_cruise()
-        if calls and any(call.optimizer is optimizer and call.update for call in calls):
+    @unobserved
+    def open(self, optimizer: Any, has_closure: bool, wrapper: Any) -> StepCall | None:
+        """`wrapper` is what is being stepped, if that only holds the optimizer."""
+        state, calls = self._state, self._thread.calls
+        if any(call.optimizer is optimizer and not call.is_wrapper for call in calls):
             return None  # `super().step()`
-        if is_recording():
-            return None
-        call = Call(optimizer)
-        if not probe.guarded(None, self._open, call, has_closure, wrapper):
-            return None
-        if call.update and not has_closure:
-            self._begin(call)
-        calls.append(call)
-        return call
-
-    def _open(self, call: Call, has_closure: bool, wrapper: Any) -> bool:
-        probe, calls = self._probe, self._thread.calls
-        probe.connect()
-        outer = calls[0] if calls else call
-        track = outer.main.track if outer.main else probe.tracks.of(call.optimizer)
-        probe.tracks.announce(track)
-        tensors = tensors_of(call.optimizer.param_groups)
+        state.outbox.connect()
+        main = calls[0].main if calls else None
+        track = main.track if main else state.tracks.of(optimizer)
+        state.tracks.announce(track)
+        tensors, params = tensors_of(optimizer.param_groups), track.params
         if wrapper is not None:
             track.wrapper = weakref.ref(wrapper)
         else:
             self.attempts += 1
-            own = track.optimizer() is call.optimizer
-            params = track.params if own else probe.catalog.resolve(tensors)
-            if not own or track.steps % LAYOUT_STEPS == 0:
-                probe.catalog.announce(params, tensors)
-            outermost = outer.main is None
-            call.update = Update(call.optimizer, track, outermost, user_place(), params, tensors)
-            outer.main = outer.main or call.update
-        if outer is call:  # some optimizers move the weights before they call the closure
+            is_own = track.optimizer() is optimizer
+            params = params if is_own else state.catalog.resolve(tensors)
+            if not is_own or track.steps % LAYOUT_STEPS == 0:
+                state.catalog.announce(params, tensors)
+        is_main = wrapper is None and main is None
+        call = StepCall(
+            optimizer, track, wrapper is not None, is_main, params, tensors, user_place()
+        )
+        if is_main:
+            (calls[0] if calls else call).main = call
+        if not calls:  # some optimizers move the weights before they call the closure
             call.measured = [
                 index
                 for index, tensor in enumerate(tensors)
                 if tensor.grad is not None or (has_closure and tensor.requires_grad)
             ]
-            self._changes.pop(track.id, None)
-            call.snapshot = take_snapshot(probe.readback, _pick(tensors, call.measured))
-        return True
+            if self._changes:
+                self._changes.forget(track)
+            call.snapshot = Snapshot(state.readback, _pick(tensors, call.measured))
+        calls.append(call)
+        return call
 
-    def closure_returned(self, call: Call) -> None:
-        if call.update:
-            call.update.closure_calls += 1
-            if call.update.closure_calls == 1:
-                self._begin(call)
-
-    def _begin(self, call: Call) -> None:
-        probe, update = self._probe, call.update
-        if update is None:
+    @unobserved
+    def begin(self, call: StepCall, is_late: bool = False) -> None:
+        """The gradients are final. `is_late`: the weights have been written already."""
+        state, track = self._state, call.track
+        call.is_read = True
+        grads = [tensor.grad for tensor in call.tensors]
+        active = [index for index, grad in enumerate(grads) if grad is not None]
+        norms: Norms = []
+        # GradScaler leaves unscaling and skipping to a fused optimizer, through two attributes.
+        own = vars(call.optimizer)
+        names = [n for n in ("found_inf", "grad_scale") if isinstance(own.get(n), Tensor)]
+        handed: list[float] = []
+        if names:
+            state.readback.numbers([own[name] for name in names], handed.extend)
+        measure_norms(state.readback, _pick(grads, active), norms.extend)
+        if call.is_main or names:
+            state.readback.flush()
+        from_scaler = dict(zip(names, handed, strict=True))
+        if from_scaler.get("found_inf"):
+            if call.is_main:
+                self.skip(track)
             return
-        if update.outermost:
-            probe.enter_step(probe.clock.update_begins_step(update.track))
-        call.begun = bool(probe.guarded(None, self._prepare, call, update))
-        if probe.stepper.alarmed or probe.stepper.condition:
-            probe.checkpoint("before-update")
+        if scale := from_scaler.get("grad_scale"):
+            norms = [norm and norm / scale for norm in norms]
+        inputs, step = None, state.clock.step
+        if call.is_main:
+            elements = sum(map(Tensor.numel, _pick(call.tensors, active)))
+            for income in (state.income, track.income):
+                income.add_step(len(active), elements)
+            given = dict(zip(active, norms, strict=True))
+            inputs = state.accumulator.settle(track, step, call.params, call.tensors, given)
+        call.event = LiveStep(
+            optimizer=call.optimizer,
+            track=track,
+            step=step,
+            track_step=track.steps,
+            place=call.place,
+            params=call.params,
+            tensors=call.tensors,
+            active=active,
+            active_params=_pick(call.params, active),
+            grad_norms=norms,
+            grad_scale=scale,
+            inputs=inputs,
+        )
+        if not is_late:
+            self._notify("step_began", call.event)
 
-    def _prepare(self, call: Call, update: Update) -> bool:
-        self._read_gradients(call, update)
-        if not call.skipped:
-            self._probe.notify("before_update", update)
-        return True
+    @unobserved
+    def skip(self, track: Track) -> None:
+        """GradScaler found an overflow."""
+        state = self._state
+        state.readback.drain()
+        state.tracks.announce(track)
+        step, scale = state.clock.step, state.scaling.scale or 1.0
+        state.outbox.emit(
+            SkippedStep(step=step, track=track.id, loss_scale=scale, place=user_place())
+        )
+        state.accumulator.skip(track)
+        self._notify("step_skipped", track)
 
-    def _read_gradients(self, call: Call, update: Update) -> None:
-        probe = self._probe
-        update.step, update.track_step = probe.clock.step, update.track.steps
-        grads = [tensor.grad for tensor in update.tensors]
-        active = update.active = [index for index, grad in enumerate(grads) if grad is not None]
+    def leave(self, call: StepCall) -> StepCall | None:
+        """Takes it off the stack, whether it completed or not. Returns its main call, if any."""
+        self._thread.calls.remove(call)
+        main, call.main = call.main, None  # a cycle would keep the weights until a collection
+        return main
 
-        def norms_arrived(norms: Norms) -> None:
-            scale = update.grad_scale
-            update.grad_norms = [n and n / scale for n in norms] if scale else norms
-
-        fused = "found_inf" in vars(update.optimizer)
-        if fused:
-            self._read_scaler(call, update)
-        update.active_params = _pick(update.params, active)
-        probe.gradients.measure(update.active_params, _pick(grads, active), norms_arrived)
-        if update.outermost or fused:
-            probe.readback.flush()
-        if update.outermost and call.skipped:
-            probe.scaling.skip(update.track)
-        elif update.outermost:
-            update.settlement = probe.feeds.settle(update)
-
-    def _read_scaler(self, call: Call, update: Update) -> None:
-        """GradScaler leaves unscaling and skipping to a fused optimizer."""
-        handed = {name: vars(update.optimizer).get(name) for name in ("found_inf", "grad_scale")}
-        scalars = {name: value for name, value in handed.items() if isinstance(value, Tensor)}
-
-        def arrived(values: list[float]) -> None:
-            given = dict(zip(scalars, values, strict=True))
-            call.skipped, update.grad_scale = bool(given.get("found_inf")), given.get("grad_scale")
-
-        self._probe.readback.numbers(list(scalars.values()), arrived)
-
-    def leave(self, call: Call, completed: bool) -> None:
-        probe, calls = self._probe, self._thread.calls
-        if call.cruise and completed:
-            probe.guarded(call.cruise.owner, call.cruise.end_update, call.optimizer)
-            probe.checkpoint("step")
+    @unobserved
+    def end(self, call: StepCall, main: StepCall | None, is_late: bool) -> None:
+        if call.event and not is_late:
+            self._notify("step_ended", call.event)
+        if not (main and main.event and main.event.inputs and call.snapshot):
             return
-        if call.cruise:
-            probe.end_cruise()
-            return
-        calls.remove(call)
-        if not completed:
-            return
-        if call.update and call.update.outermost and not call.begun:  # it ignored the closure
-            probe.enter_step(probe.clock.update_begins_step(call.update.track))
-            probe.guarded(None, self._read_gradients, call, call.update)
-        probe.guarded(None, self._close, call)
-        if call.main:
-            probe.checkpoint("step")
-
-    def _close(self, call: Call) -> None:
-        if call.update and call.begun and not call.skipped:
-            self._probe.notify("after_update", call.update)
-        if call.main and call.main.settlement and call.snapshot:
-            self._measure(call, call.main, call.snapshot)
-
-    def count_step(self, track: Track, optimizer: Any) -> dict[str, Any]:
-        """The fields of its record that are no measurement."""
-        probe = self._probe
-        now_s = probe.clock.now_s()
-        track.step_s = None if track.last_step_at is None else now_s - track.last_step_at
+        state, event, track = self._state, main.event, main.track
+        bypass.step_ended(state, track, event.params)
+        if main.closure_calls > 1:
+            state.accumulator.skip(track)
+        now_s = state.clock.now_s()
+        fields = {
+            "loss": main.event.inputs.loss,
+            "loss_scale": state.scaling.scale,
+            "step_s": None if track.last_step_at is None else now_s - track.last_step_at,
+            "time_s": now_s,
+            "lrs": self._read_setting(event.optimizer, "lr"),
+            "weight_decays": self._read_setting(event.optimizer, "weight_decay"),
+        }
         track.steps, track.last_step_at, track.bypassed = track.steps + 1, now_s, False
-        probe.clock.update_done(track)
-        probe.stepper.track_stepped(track)
-        fields = {"step_s": track.step_s, "time_s": now_s, "loss_scale": probe.scaling.scale}
-        self._read_settings(optimizer.param_groups, fields)
-        return fields
+        state.clock.update_done(track)
+        facts = StepFacts(
+            optimizer=weakref.ref(event.optimizer),
+            track=track,
+            step=event.step,
+            track_step=event.track_step,
+            place=event.place,
+            params=event.params,
+            active=event.active,
+            active_params=event.active_params,
+            grad_norms=event.grad_norms,
+            delta_norms=[],
+            weight_norms=[],
+        )
+        sampled = [event.params[call.measured[at]].id for at in call.snapshot.sampled]
+        done = functools.partial(self._report, facts, call.measured, sampled, fields)
+        call.snapshot.measure(_pick(event.tensors, call.measured), done)
+        if self._changes:
+            self._changes.keep(track, _pick(event.params, call.measured), call.snapshot)
 
-    def _measure(self, call: Call, update: Update, snapshot: Snapshot) -> None:
-        if update.closure_calls > 1:
-            self._probe.feeds.skip(update.track)
-        fields = self.count_step(update.track, update.optimizer)
-        done = functools.partial(self._report, call, update, fields)
-        calm = (total(update.grad_norms) or 0.0) < CALM_GRADIENT_NORM
-        due = update.track_step < THOROUGH_STEPS or update.track_step % THOROUGH_STEPS == 0
-        snapshot.measure(_pick(update.tensors, call.measured), done, thorough=due or not calm)
-        self.keep_change(update.track, _pick(update.params, call.measured), snapshot)
-
-    def take_over(self, update: Update) -> None:
-        """From a cruise, whose step has left a weight too large for a quick norm, or not finite."""
-
-        def arrived(norms: Any) -> None:
-            update.weight_norms = norms
-            self._probe.notify("update_measured", update)
-
-        measure_norms(self._probe.readback, update.tensors, arrived)
-
-    def keep_change(self, track: Track, params: list[Param], snapshot: Snapshot) -> None:
-        if self._probe.settings.await_verdicts:  # or else nobody can ask
-            self._changes[track.id] = (params, snapshot)
-            if len(self._changes) > MAX_KEPT_CHANGES:
-                del self._changes[next(iter(self._changes))]
-
-    def _read_settings(self, groups: list[dict[str, Any]], fields: dict[str, Any]) -> None:
-        for name, key in (("lrs", "lr"), ("weight_decays", "weight_decay")):
-            column = fields[name] = [group.get(key) for group in groups]
-            for index, value in enumerate(column):
-                if type(value) is not float:
-                    column[index] = float(value) if isinstance(value, numbers.Real) else None
-                    if isinstance(value, Tensor) and value.numel() == 1:
-                        store = functools.partial(column.__setitem__, slice(index, index + 1))
-                        self._probe.readback.numbers([value], store)
+    def _read_setting(self, optimizer: Any, key: str) -> list[float | None]:
+        """One value a group. One that is a tensor is filled in when it arrives."""
+        column = [group.get(key) for group in optimizer.param_groups]
+        for index, value in enumerate(column):
+            if type(value) is not float:
+                column[index] = float(value) if isinstance(value, numbers.Real) else None
+                if (tensor := scalar(value)) is not None:
+                    store = functools.partial(column.__setitem__, slice(index, index + 1))
+                    self._state.readback.numbers([tensor], store)
+        return column
 
     def _report(
         self,
-        call: Call,
-        update: Update,
+        facts: StepFacts,
+        measured: list[int],
+        sampled: list[int],
         fields: dict[str, Any],
         deltas: list[float],
         weights: list[float],
     ) -> None:
-        probe, active = self._probe, update.active
-        sampled = (
-            [call.measured[at] for at in call.snapshot.sampled] if deltas and call.snapshot else []
+        if deltas and (measured == facts.active or set(measured).issuperset(facts.active)):
+            position = {index: at for at, index in enumerate(measured)}
+            places = [position[index] for index in facts.active]
+            facts.delta_norms.extend(_pick(deltas, places))
+            facts.weight_norms.extend(_pick(weights, places))
+        self._state.outbox.emit(
+            Step(
+                step=facts.step,
+                track=facts.track.id,
+                track_step=facts.track_step,
+                grad_norm=total(facts.grad_norms),
+                delta_norm=total(deltas) if facts.active or deltas else 0.0,
+                weight_norm=total(weights),
+                delta_estimated=bool(deltas and sampled),
+                params=[param.id for param in facts.active_params],
+                grad_norms=facts.grad_norms,
+                delta_norms=facts.delta_norms,
+                weight_norms=facts.weight_norms,
+                estimated=sampled if deltas else [],
+                **fields,
+            )
         )
-        if call.measured == active:
-            update.delta_norms, update.weight_norms = deltas, weights
-        elif deltas and set(call.measured).issuperset(active):
-            position = {index: at for at, index in enumerate(call.measured)}
-            update.delta_norms = [deltas[position[index]] for index in active]
-            update.weight_norms = [weights[position[index]] for index in active]
-        update.estimated = [update.params[index] for index in sampled]
-        record = Step(
-            step=update.step,
-            track=update.track.id,
-            track_step=update.track_step,
-            loss=update.settlement.loss if update.settlement else None,
-            grad_norm=total(update.grad_norms),
-            delta_norm=total(deltas) if active or deltas else 0.0,
-            weight_norm=total(weights),
-            delta_estimated=bool(sampled),
-            params=[param.id for param in update.active_params],
-            grad_norms=update.grad_norms,
-            delta_norms=update.delta_norms,
-            weight_norms=update.weight_norms,
-            estimated=[param.id for param in update.estimated],
-            **fields,
-        )
-        probe.emit(record)
-        probe.notify("update_measured", update)
-        if probe.stepper.condition:
-            values = {n: getattr(record, n) for n in ("step", "loss", "grad_norm", "delta_norm")}
-            probe.stepper.test_condition({**values, "lr": next(iter(record.lrs), None)})
+        bypass.step_measured(facts.track, facts.active_params, [*facts.weight_norms])
+        self._notify("step_measured", facts)
 
 
 def _pick(items: list[Any], indices: list[int]) -> list[Any]:

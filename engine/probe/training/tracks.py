@@ -1,50 +1,22 @@
 """Optimizers, the parameters that each holds, and the master weights among them."""
 
-from __future__ import annotations
-
 import itertools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ...bounded import BoundedDict
 from ...records import loop
 from ...records.base import Place, Record
-from ..tensors.norms import readable
-from .catalog import Catalog, Param
+from ..tensors.readable import readable
+from .catalog import Catalog
+from .parameters import Param, Track, tensors_of
 
 MAX_REFRESHED = 64  # the newest tracks are searched again for a parameter that none holds
-
-
-@dataclass(slots=True, eq=False, weakref_slot=True)
-class Track:
-    optimizer: weakref.ref[Any]
-    place: Place | None
-    id: int = -1  # given when it is first announced
-    name: str = ""
-    params: list[Param] = field(default_factory=list)  # in the order of its groups
-    signature: list[Any] | None = None  # what `params` was made from
-    steps: int = 0
-    last_step_at: float | None = None
-    step_s: float | None = None
-    reached: bool = False  # by any backward
-    bypassed: bool = False  # its weights move though it is never seen to step
-    announced: bool = False
-    notes: dict[object, Any] = field(default_factory=dict)  # each check's own, under itself
-    wrapper: weakref.ref[Any] | None = None  # what steps it, where that is no optimizer
-
-    def groups(self) -> list[dict[str, Any]]:
-        return getattr(self.optimizer(), "param_groups", None) or []
-
-    def tensors(self) -> list[Tensor]:
-        return tensors_of(self.groups())
-
-
-def tensors_of(groups: Sequence[dict[str, Any]]) -> list[Tensor]:
-    return [tensor for group in groups for tensor in group["params"]]
+MAX_NAMES = 4096
 
 
 class Tracks:
@@ -56,7 +28,7 @@ class Tracks:
         self._new: list[Track] = []
         self._dead: list[Track] = []
         self._ids = itertools.count()
-        self._names: dict[str, int] = {}
+        self._names: BoundedDict[str, int] = BoundedDict(MAX_NAMES)
         self._unclaimed: list[Param] = []
 
     def __iter__(self) -> Iterator[Track]:
@@ -178,8 +150,6 @@ class Tracks:
             labels = list(dict.fromkeys(p.model.label for p in track.params if p.model))
             name = labels[0] if len(labels) == 1 else kind
             name = f"{name} {kind}" if name in self._names and name != kind else name
-            if len(self._names) > MAX_REFRESHED**2:
-                self._names.clear()
             uses = self._names[name] = self._names.get(name, 0) + 1
             track.name = name if uses == 1 else f"{name}#{uses}"
         ids = (param.id for param in track.params)

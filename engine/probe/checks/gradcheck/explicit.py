@@ -1,23 +1,20 @@
 """`engine.gradcheck`, and the report that it shares with `--gradcheck`."""
 
-from __future__ import annotations
-
 import inspect
 import warnings
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from ....records.autograd import GradientChecked
 from ....records.base import Place
-from ....rules.wording import gradients
+from ....records.wording import gradcheck_evidence, gradcheck_message
 from ...script.frames import is_user_file, place_at, user_place
+from ...training.context import Context
 from .trial import Result, Trial, function_class, is_continuous, name_of
 
-if TYPE_CHECKING:
-    from ...session import Probe
 
-
-def gradcheck(probe: Probe | None, function: Callable[..., Any], *inputs: Any) -> None:
+def prepare(function: Any, inputs: Sequence[Any]) -> tuple[Callable[..., Any], Trial]:
+    """A wrong call raises."""
     if isinstance(function, type) and hasattr(function, "apply"):
         function = function.apply
     if not callable(function):
@@ -26,39 +23,30 @@ def gradcheck(probe: Probe | None, function: Callable[..., Any], *inputs: Any) -
     if not continuous:
         raise ValueError("engine.gradcheck needs a floating-point tensor among the inputs")
     checked = [index for index in continuous if inputs[index].requires_grad] or continuous
-    trial = Trial(function, inputs, checked)
-    if probe is None:
-        result = trial.run(second_order=True)
-        record = _record(0, function, result, explicit=True)
-        if not record.passed:
-            raise AssertionError(
-                "\n".join([gradients.message(record), *gradients.evidence(record)])
-            )
-        if result.unclear:
-            warnings.warn(f"{record.function} was not checked: {result.unclear}", stacklevel=4)
-        return
-    probe.active = False  # the calls that follow are no part of the training
-    try:
-        result = trial.run(second_order=True)
-    finally:
-        probe.active = True
-    report(probe, function, result, explicit=True)
+    return function, Trial(function, inputs, checked)
 
 
-def report(probe: Probe, function: Callable[..., Any], result: Result, explicit: bool) -> None:
-    step = probe.clock.step + (probe.clock.step_looks_complete and not explicit)
+def raise_if_wrong(function: Callable[..., Any], result: Result) -> None:
+    record = _record(0, function, result, explicit=True)
+    if not record.passed:
+        raise AssertionError("\n".join([gradcheck_message(record), *gradcheck_evidence(record)]))
+    if result.unclear:
+        warnings.warn(f"{record.function} was not checked: {result.unclear}", stacklevel=4)
+
+
+def report(context: Context, function: Callable[..., Any], result: Result, explicit: bool) -> None:
+    step = context.loop.step + (context.loop.step_looks_complete and not explicit)
     record = _record(step, function, result, explicit)
     key = f"gradcheck {record.function}"
-    probe.connect()
     if result.unclear and record.passed:
-        probe.unchecked(key, f"the backward of {record.function}: {result.unclear}")
+        context.unchecked(key, f"the backward of {record.function}: {result.unclear}")
         return
     if result.first_order_only:
         text = f"the second derivative of {record.function}, which is first-order only"
-        probe.unchecked(key, text)
-    probe.emit(record)
+        context.unchecked(key, text)
+    context.emit(record)
     if not record.passed:
-        probe.alarm()
+        context.alarm()
 
 
 def _record(step: int, function: Any, result: Result, explicit: bool) -> GradientChecked:

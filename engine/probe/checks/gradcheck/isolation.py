@@ -11,15 +11,15 @@ from contextlib import suppress
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from ...compat.modes import DispatchMode
 from .trial import Result
 
 TIME_LIMIT_S = 300  # a copy of a process can hang on a lock that another thread held
 Work = Callable[[Sequence[Any]], Result]
 
 
-class _NoCollectives(TorchDispatchMode):
+class _NoCollectives(DispatchMode):
     """Other ranks do not expect them."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -48,8 +48,7 @@ def in_process(work: Work, arguments: Sequence[Any]) -> Result:
 def _attempt(work: Work, arguments: Sequence[Any]) -> Result:
     try:
         if torch.distributed.is_available() and torch.distributed.is_initialized():
-            python = torch._C.DispatchKey.Python  # the probe's hooks run with it switched off
-            with torch._C._SetExcludeDispatchKeyGuard(python, False), _NoCollectives():
+            with _NoCollectives().while_unobserved():
                 return work(arguments)
         return work(arguments)
     except Exception as error:

@@ -13,6 +13,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from ...compat import nodes
+
 Function = Callable[[Sequence[Tensor]], list[Tensor]]
 Outcome = Literal["agrees", "differs", "unclear"]
 
@@ -152,8 +154,6 @@ def gradients(
     found: Sequence[Tensor | None] = [None] * len(inputs)
     if pairs:
         roots, weights = zip(*pairs, strict=True)
-        found = torch.autograd.Variable._execution_engine.run_backward(
-            roots, weights, again, again, tuple(inputs), True, accumulate_grad=False
-        )
+        found = nodes.gradients(roots, weights, inputs, again)
     dense = (g.to_dense() if g is not None and g.is_sparse else g for g in found)
     return [torch.zeros_like(x) if g is None else g for g, x in zip(dense, inputs, strict=True)]

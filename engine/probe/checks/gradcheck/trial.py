@@ -1,20 +1,20 @@
 """Checks one function on copies of its inputs, and leaves every random generator as it was."""
 
 import inspect
-import random
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ....records.autograd import GradientMismatch
-from ...compat.nodes import walk
-from ...tensors.non_finite import dtype_name
+from ...compat.modes import no_autocast
+from ...compat.tensors import tree_leaves, tree_map_only
+from ...graph.walk import walk
+from ...tensors.randomness import random_states_kept
+from ...tensors.readable import dtype_name
 from .slopes import TOLERANCE_COARSE, Function, Slope, Slopes, gradients
 
 _UNIFORM_UPSTREAM = 0.37  # any value but 1
@@ -59,23 +59,9 @@ def is_continuous(value: Any) -> bool:
     return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
 
 
-@contextmanager
-def _same_random_numbers(arguments: Sequence[Any]) -> Iterator[None]:
+def _same_random_numbers(arguments: Sequence[Any]) -> AbstractContextManager[None]:
     leaves = tree_leaves(list(arguments))
-    devices = {t.device for t in leaves if isinstance(t, Tensor) and t.device.type != "cpu"}
-    generators = [torch.default_generator, *(g for g in leaves if isinstance(g, torch.Generator))]
-    states = [generator.get_state() for generator in generators]
-    on_devices = {d: torch.get_device_module(d.type).get_rng_state(d) for d in devices}
-    python, legacy = random.getstate(), numpy.random.get_state()
-    try:
-        yield
-    finally:
-        for generator, state in zip(generators, states, strict=True):
-            generator.set_state(state)
-        for device, state in on_devices.items():
-            torch.get_device_module(device.type).set_rng_state(state, device)
-        random.setstate(python)
-        numpy.random.set_state(legacy)
+    return random_states_kept(leaf for leaf in leaves if isinstance(leaf, torch.Generator))
 
 
 class Trial:
@@ -94,7 +80,7 @@ class Trial:
             _same_random_numbers(self._originals),
             torch.inference_mode(False),
             torch.enable_grad(),
-            torch._C._DisableAutocast(),
+            no_autocast(),
         ):
             try:
                 return self._run(_widened, second_order)
@@ -175,7 +161,7 @@ class Trial:
         try:
             first = backward([tensor.detach().requires_grad_() for tensor in wider])
             graph = walk(g.grad_fn for g in first if g.grad_fn is not None)
-            if any(type(node).__name__ == "Error" for node in graph):  # once_differentiable
+            if any(type(node).__name__ == "Error" for node in graph.nodes):  # once_differentiable
                 result.first_order_only = True
                 return
             names = [*self._names, *["grad_output"] * len(outputs)]

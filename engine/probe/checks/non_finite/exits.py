@@ -16,13 +16,13 @@ from torch import Tensor
 
 from ....records.autograd import NonFinite
 from ...compat import nodes
+from ...graph.walk import walk
 from ...script import syntax
-from ...script.frames import variables
-from ...script.variables import tensors_in
+from ...script.frames import Frames, frames_of, users
+from ...script.variables import tensors_in, variables
 from ...tensors.non_finite import level, looks_like_mask
-from .passes import Pass
+from .passes import PassWatch
 from .reporter import Reporter
-from .source.no_graph import Frames, frames_of, users
 
 _TESTS = re.compile(r"isnan|isfinite|isinf")
 _TESTER_NAMES = re.compile(r"(^|_)(nans?|(non)?finite)(_|$)")
@@ -34,22 +34,22 @@ def look(reporter: Reporter, traceback: TracebackType | None, first_new_node: in
     tensor = _culprit(frames, first_new_node)
     if tensor is None:
         return
-    probe, clock = reporter.probe, reporter.probe.clock
-    probe.connect()
-    probe.tracks.settle()  # which names the modules, if no backward has yet
+    loop = reporter.loop
     cause = NonFinite(phase="forward", certainty="unknown", culprit="outside")
     if edge := nodes.edge_of(tensor):
-        work = Pass(functools.partial(reporter.inquire, frames=frames), Counter(), reporter.failed)
-        work.blame_loss([tensor], nodes.walk([edge[0]]), None)
+        work = PassWatch(
+            functools.partial(reporter.start_search, frames=frames), Counter(), reporter.failed
+        )
+        work.blame_loss([tensor], walk([edge[0]]).nodes, None)
         work.close()
         cause = work.cause or cause
     else:
-        inquiry = reporter.inquire(frames=frames)
-        cause = inquiry.traced(tensor, cause) or inquiry.constant(tensor, cause)
-    if clock.step_looks_complete:
-        reporter.send(cause, clock.step + 1, 0, "exit", [])
+        search = reporter.start_search(frames=frames)
+        cause = search.traced(tensor, cause) or search.constant(tensor, cause)
+    if loop.step_looks_complete:
+        reporter.send(cause, loop.step + 1, 0, "exit", [])
     else:
-        reporter.send(cause, clock.step, clock.microbatch, "exit", [])
+        reporter.send(cause, loop.step, loop.microbatch, "exit", [])
 
 
 def _culprit(frames: Frames, first_new_node: int) -> Tensor | None:
@@ -65,7 +65,7 @@ def _culprit(frames: Frames, first_new_node: int) -> Tensor | None:
 
 def _number(tensor: Tensor) -> int:
     edge = nodes.edge_of(tensor)
-    return -1 if edge is None else edge[0]._sequence_nr()
+    return -1 if edge is None else nodes.number(edge[0])
 
 
 def _newest(tensors: Iterator[Tensor]) -> Tensor | None:

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from ...compat import nodes
 from ...compat.nodes import Edge, Node
-from ...graph.ops import ADDS_MASK, FILLS, LINEAR, SINGULAR, SOFTMAXES
+from ...graph.ops import ADDS_MASK, FILLS, LINEAR, SINGULAR, SOFTMAXES, can_fail
 from ...tensors.non_finite import Level, level, looks_like_mask
-from .recompute import Operand, Replay, Value
+from .recompute import Operand, Recomputation, Value
 
 _MASK_ARGUMENTS = ("attn_mask", "attn_bias")
 
@@ -35,20 +35,20 @@ class Blame:
     turned_by: "Blame | None" = None  # the op that made a NaN of this Inf
 
 
-def blame(replay: Replay, edge: Edge, tensor: Tensor) -> Blame:
+def blame(values: Recomputation, edge: Edge, tensor: Tensor) -> Blame:
     value, exact = Value(tensor), True
     turned_by = None
     while not nodes.is_leaf(node := edge[0]):
-        replay.trim()
-        operands = replay.operands(node)
+        values.trim()
+        operands = values.operands(node)
         worst = _worst(operands)
         unseen: list[Node] = []
         if worst is None or worst.level < value.level:
-            beyond, unseen = _look_past_unknowns(replay, operands)
+            beyond, unseen = _look_past_unknowns(values, operands)
             if beyond and (worst is None or beyond[1].level > worst.level):
                 (node, worst), exact = beyond, False
         if worst is None or worst.value is None:
-            found = _settle(replay, edge, value, operands, unseen)
+            found = _settle(values, edge, value, operands, unseen)
             if found.kind == "mask" and turned_by and value.level == Level.INF:
                 found = replace(turned_by, kind="mask")
             else:
@@ -76,13 +76,13 @@ def _worst(operands: list[Operand]) -> Operand | None:
 
 
 def _look_past_unknowns(
-    replay: Replay, operands: list[Operand]
+    values: Recomputation, operands: list[Operand]
 ) -> tuple[tuple[Node, Operand] | None, list[Node]]:
     """A bad value that feeds the inputs which could not be recovered, and the nodes on the way."""
     unseen = list(dict.fromkeys(o.edge[0] for o in operands if o.edge and o.value is None))
     visited = set(unseen)
     for node in unseen:
-        inputs = replay.operands(node)
+        inputs = values.operands(node)
         worst = _worst(inputs)
         if worst and worst.value and not looks_like_mask(worst.value.tensor):
             return (node, worst), unseen
@@ -94,20 +94,20 @@ def _look_past_unknowns(
 
 
 def _settle(
-    replay: Replay, edge: Edge, value: Value, operands: list[Operand], unseen: list[Node]
+    values: Recomputation, edge: Edge, value: Value, operands: list[Operand], unseen: list[Node]
 ) -> Blame:
     """The output is bad, and no input is known to be."""
     node, op = edge[0], nodes.op(edge[0])
     here = Blame("op", node, value.tensor, operands)
     if unseen or nodes.is_opaque(node) or any(o.value is None for o in operands):
-        return _only_suspect(replay, here, [node, *unseen])
-    again = replay.execute(edge, operands)
+        return _only_suspect(values, here, [node, *unseen])
+    again = values.execute(edge, operands)
     doubts = (
         again.guesses if again else tuple(g for o in operands if o.value for g in o.value.guesses)
     )
     if again and torch.equal(again.tensor.isfinite(), value.tensor.isfinite()):
         return here
-    if op.endswith("_norm") and level(replay.saved.get(node, {}).get("result2")):
+    if op.endswith("_norm") and level(values.saved.get(node, {}).get("result2")):
         return here  # one over the spread
     if not doubts:
         if again and not again.level or op in LINEAR:  # changed in place, unseen by autograd
@@ -116,7 +116,7 @@ def _settle(
             return replace(here, kind="mask", exact=False)
         if op in FILLS:
             return replace(here, kind="dropped", doubts=(node,))
-        if again is None and not _all_inputs_kept(replay, node):
+        if again is None and not _all_inputs_kept(values, node):
             return replace(here, kind="lost")
         return replace(here, exact=again is not None or op in SINGULAR)
     masks = [guess for guess in doubts if nodes.op(guess) in ADDS_MASK]
@@ -133,9 +133,9 @@ def _writes_constant(node: Node) -> bool:
     return any(parent is None for parent, _ in node.next_functions[1:])
 
 
-def _all_inputs_kept(replay: Replay, node: Node) -> bool:
+def _all_inputs_kept(values: Recomputation, node: Node) -> bool:
     constants = sum(parent is None for parent, _ in node.next_functions)
-    return constants == 0 or bool(replay.saved.get(node))
+    return constants == 0 or bool(values.saved.get(node))
 
 
 def _could_give(op: str, output: Value, operands: list[Operand]) -> bool:
@@ -148,23 +148,26 @@ def _could_give(op: str, output: Value, operands: list[Operand]) -> bool:
     return op in SINGULAR and op not in SOFTMAXES and not op.endswith(("norm", "dist"))
 
 
-def _only_suspect(replay: Replay, here: Blame, region: list[Node]) -> Blame:
-    suspects = [node for node in region if nodes.can_fail(node)]
+def _only_suspect(values: Recomputation, here: Blame, region: list[Node]) -> Blame:
+    suspects = [node for node in region if can_fail(node)]
     if len(suspects) > 1:
         # Hooks, FSDP and the like wrap values in Functions that keep nothing and change nothing.
-        suspects = [node for node in suspects if not _passes_through(replay, node)] or suspects
+        suspects = [node for node in suspects if not _passes_through(values, node)] or suspects
     if len(suspects) != 1:
         return replace(here, kind="lost")
     (node,) = suspects
     if nodes.is_opaque(node):
-        return Blame("block", node, here.tensor, replay.operands(node), exact=node is here.node)
+        return Blame("block", node, here.tensor, values.operands(node), exact=node is here.node)
     if any(nodes.op(n) not in LINEAR for n in region if n is not node):
         return replace(here, kind="lost")
-    if any(o.value is None and o.edge is None for o in replay.operands(node)):
+    if any(o.value is None and o.edge is None for o in values.operands(node)):
         return replace(here, kind="lost")
-    return Blame("op", node, here.tensor, replay.operands(node), exact=False)
+    return Blame("op", node, here.tensor, values.operands(node), exact=False)
 
 
-def _passes_through(replay: Replay, node: Node) -> bool:
-    made_by_torch = nodes.is_custom(node) and node._forward_cls.__module__.startswith("torch.")
-    return made_by_torch and not nodes.is_compiled(node) and not replay.saved.get(node)
+def _passes_through(values: Recomputation, node: Node) -> bool:
+    return (
+        nodes.is_torchs_function(node)
+        and not nodes.is_compiled(node)
+        and not values.saved.get(node)
+    )

@@ -1,7 +1,5 @@
 """Looks into one backward pass: its loss beforehand, and its gradients as they flow."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,27 +8,33 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from ....records.autograd import NonFinite
-from ...compat import nodes
+from ...compat import nodes, saved
+from ...compat.compiler import never_compiled, transparent
+from ...compat.modes import unobserved
 from ...compat.nodes import Node
-from ...compat.state import never_compiled, transparent
+from ...compat.patches import hide_our_frames, uncounted
 from ...graph.layouts import Layout
-from ...tensors.non_finite import level, readable, unobserved
-from .backward import DeferredWatch, Gradients, GradientWatch, every_candidate, likely_candidates
+from ...tensors.non_finite import level
+from ...tensors.readable import floating
 from .forward import Blame
-from .recompute import Replay
-from .search import Inquiry
+from .gradient_watch import DeferredWatch, Gradients, GradientWatch
+from .recompute import Recomputation
+from .search import OriginSearch
 
 # A healthy pass may make and drop a bad gradient at every step, as `sqrt(relu(x))` does.
 MAX_DESCRIBED_HITS = 4
 
-Inquire = Callable[[Sequence[Node], Layout | None], Inquiry]
+StartSearch = Callable[[Sequence[Node], Layout | None], OriginSearch]
 
 
-class Pass:
-    def __init__(self, inquire: Inquire, hits: Counter[Any], fail: Callable[[Exception], None]):
+class PassWatch:
+    def __init__(
+        self, start_search: StartSearch, hits: Counter[str], fail: Callable[[Exception], None]
+    ):
         self.cause: NonFinite | None = None  # of a bad loss
         self.blame: Blame | None = None
-        self._inquire, self._hits, self._fail = inquire, hits, fail
+        self.tensors: Sequence[Tensor] = ()  # those that it gave gradients to
+        self._start_search, self._hits, self._fail = start_search, hits, fail
         self._watches: list[GradientWatch] = []
         self._deferred: list[tuple[DeferredWatch, Layout]] = []
         self._undo: list[Callable[[], None]] = []
@@ -47,48 +51,54 @@ class Pass:
         self, roots: Sequence[Any], graph: Sequence[Node], layout: Layout | None
     ) -> None:
         root = next((root for root in roots if level(root)), None)
-        tensor = readable(root)
+        tensor = floating(root)
         if root is None or tensor is None:
             return
-        inquiry = self._inquire(graph, layout)
+        search = self._start_search(graph, layout)
         edge = nodes.edge_of(root)
         if edge is None:
-            self.cause = inquiry.leaf(root, NonFinite(phase="forward", certainty="unknown"))
+            self.cause = search.leaf(root, NonFinite(phase="forward", certainty="unknown"))
             return
-        replay = Replay([edge[0]], inquiry.variables.in_graph())
-        self.cause, self.blame = inquiry.forward(replay, edge, tensor)
+        values = Recomputation([edge[0]], search.variables.in_graph())
+        self.cause, self.blame = search.forward(values, edge, tensor)
         if self.cause.certainty == "unknown":
-            for frame in replay.checkpoints:
-                self._after_recomputing(frame, lambda: self._retry(inquiry, replay, edge, tensor))
+            for frame in values.checkpoints:
+                self._after_recomputing(frame, lambda: self._retry(search, values, edge, tensor))
 
-    def _retry(self, inquiry: Inquiry, replay: Replay, edge: nodes.Edge, tensor: Tensor) -> None:
+    def _retry(
+        self, search: OriginSearch, values: Recomputation, edge: nodes.Edge, tensor: Tensor
+    ) -> None:
         if self.cause is not None and self.cause.certainty == "unknown":
-            replay.reveal()
-            cause, found = inquiry.forward(replay, edge, tensor)
+            values.reveal()
+            cause, found = search.forward(values, edge, tensor)
             if cause.certainty != "unknown":
                 self.cause, self.blame = cause, found
 
     def _after_recomputing(self, frame: Any, action: Callable[[], None]) -> None:
         """A checkpoint hides its block's values until the pass itself recomputes them."""
-        recompute = frame.recompute_fn
 
         @never_compiled
         def look() -> None:
             try:
-                with unobserved():
-                    action()
+                unobserved(action)()
             except Exception as error:
                 self._fail(error)
 
-        @transparent
-        def recompute_and_look(*args: Any) -> Any:
-            try:
-                return recompute(*args)
-            finally:  # it usually ends by raising, once it has all that backward needs
-                look()
+        def wrap(recompute: Callable[..., Any]) -> Callable[..., Any]:
+            @transparent
+            @uncounted
+            def recompute_and_look(*args: Any) -> Any:
+                try:
+                    return recompute(*args)
+                except BaseException as error:
+                    hide_our_frames(error)
+                    raise
+                finally:  # it usually ends by raising, once it has all that backward needs
+                    look()
 
-        frame.recompute_fn = recompute_and_look
-        self._undo.append(lambda: setattr(frame, "recompute_fn", recompute))
+            return recompute_and_look
+
+        self._undo.append(saved.wrap_recomputation(frame, wrap))
 
     @property
     def awaits_nested_pass(self) -> bool:
@@ -99,18 +109,10 @@ class Pass:
     def blames(self, node: Node) -> bool:
         return self.blame is not None and self.blame.node is node
 
-    def blames_scale(self, scale: float | None) -> bool:
-        """Only GradScaler's own product overflowed."""
-        found = self.blame
-        if scale is None or found is None or found.kind != "op" or nodes.op(found.node) != "mul":
-            return False
-        factors = (o.value.tensor for o in found.operands if o.edge is None and o.value)
-        return any(factor.numel() == 1 and factor.item() == scale for factor in factors)
-
-    def watch(self, graph: Sequence[Node], layout: Layout, closely: bool, on_host: bool) -> None:
-        if layout.hooked is None:
-            layout.hooked = likely_candidates(graph)
-        positions = every_candidate(graph) if closely else layout.hooked
+    def watch(
+        self, graph: Sequence[Node], layout: Layout, positions: list[int], on_host: bool
+    ) -> None:
+        """Hooks the nodes at those positions."""
         if not positions:
             return
         if not on_host:
@@ -120,9 +122,9 @@ class Pass:
             return
 
         def explain(node: Node, incoming: Gradients, outgoing: Tensor) -> NonFinite:
-            self._hits[type(node)] += 1
-            deep = self._hits[type(node)] <= MAX_DESCRIBED_HITS
-            return self._inquire(graph, layout).backward(node, incoming, outgoing, deep)
+            self._hits[type(node).__name__] += 1
+            deep = self._hits[type(node).__name__] <= MAX_DESCRIBED_HITS
+            return self._start_search(graph, layout).backward(node, incoming, outgoing, deep)
 
         self._watches.append(GradientWatch([graph[i] for i in positions], explain, self._fail))
 
@@ -142,7 +144,7 @@ class Pass:
         if found:
             return found[0]
         suspects = {
-            (layout.kinds[position].__name__, self._inquire((), layout).sites.site_at(position))
+            (layout.classes[position], self._start_search((), layout).sites.site_at(position))
             for watch, layout in self._deferred[1:] + self._deferred[:1]
             for position in watch.spoilers()
         }

@@ -13,14 +13,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...compat import nodes
-from ...compat.nodes import Edge, Node, Packed
-from ...compat.schemas import Signature, signature
+from ...compat import nodes, saved
+from ...compat.nodes import Edge, Node
+from ...compat.saved import Packed
+from ...compat.schemas import Signature, arguments_of, signature
 from ...graph.ops import LINEAR
-from ...tensors.non_finite import Level, has_memory, level, readable
+from ...graph.walk import walk
+from ...tensors.non_finite import Level, level
+from ...tensors.readable import floating, local
 
 # Recomputed values are dropped past this size, since the script's own activations are alive too.
-REPLAY_BUDGET_BYTES = 512 << 20
+BUDGET_BYTES = 512 << 20
 _RESULT_NAMES = ("result", "result0", "output")
 _CASTS = ("to_copy",)
 _USUAL_SETTINGS = {"eps": 1e-5, "momentum": 0.0, "half_to_float": False}
@@ -46,9 +49,9 @@ class Operand:
         return self.value.level if self.value else Level.FINITE
 
 
-class Replay:
+class Recomputation:
     def __init__(self, roots: Iterable[Node], live: Iterable[Tensor] = ()) -> None:
-        self.saved = {node: nodes.saved_tensors(node) for node in nodes.walk(roots)}
+        self.saved = {node: saved.tensors(node) for node in walk(roots).nodes}
         self._held: dict[Edge, Tensor] = {}
         self._values: dict[Edge, Value | None] = {}
         self._computed_bytes = 0
@@ -59,32 +62,32 @@ class Replay:
 
     def reveal(self) -> None:
         """Takes in what a checkpoint has just recomputed for the running backward pass."""
-        for saved in self.saved.values():
-            for name, item in saved.items():
+        for kept in self.saved.values():
+            for name, item in kept.items():
                 if isinstance(item, Packed) and (tensor := item.recomputed()) is not None:
-                    saved[name] = tensor.detach()
+                    kept[name] = tensor.detach()
         self._values.clear()
         self._computed_bytes = 0
         self._index()
 
     def _index(self) -> None:
-        for node, saved in self.saved.items():
+        for node, kept in self.saved.items():
             if nodes.is_leaf(node):
                 self._hold((node, 0), node.variable)
-            for name, item in nodes.flattened(saved):
+            for name, item in saved.flattened(kept):
                 if isinstance(item, Tensor):
                     self._hold((node, 0) if name in _RESULT_NAMES else nodes.edge_of(item), item)
                 elif isinstance(item, Packed) and item.checkpoint is not None:
                     self.checkpoints.add(item.checkpoint)
-            if saved and (known := self._signature(node)):
+            if kept and (known := self._signature(node)):
                 for name, edge in zip(known.edges, node.next_functions, strict=True):
-                    self._hold(edge, saved.get(name))
+                    self._hold(edge, kept.get(name))
         for frame in self.checkpoints:
-            for tensor in nodes.checkpoint_inputs(frame):
+            for tensor in saved.checkpoint_inputs(frame):
                 self._hold(nodes.edge_of(tensor), tensor)
 
     def _hold(self, edge: Edge | None, value: Any) -> None:
-        if edge is not None and edge[0] is not None and (tensor := readable(value)) is not None:
+        if edge is not None and edge[0] is not None and (tensor := floating(value)) is not None:
             self._held.setdefault(edge, tensor)
 
     def _signature(self, node: Node) -> Signature | None:
@@ -93,7 +96,7 @@ class Replay:
         )
 
     def trim(self) -> None:
-        if self._computed_bytes > REPLAY_BUDGET_BYTES // 2:
+        if self._computed_bytes > BUDGET_BYTES // 2:
             self._values.clear()
             self._computed_bytes = 0
 
@@ -105,7 +108,7 @@ class Replay:
                 pending.pop()
             elif current in self._held:
                 self._values[current] = Value(self._held[current])
-            elif nodes.is_opaque(current[0]) or self._computed_bytes > REPLAY_BUDGET_BYTES:
+            elif nodes.is_opaque(current[0]) or self._computed_bytes > BUDGET_BYTES:
                 self._values[current] = None
             elif needed := self._unvalued_inputs(current[0]):
                 pending += needed
@@ -130,7 +133,7 @@ class Replay:
 
     def operands(self, node: Node) -> list[Operand]:
         """The floating-point inputs of a node's op, but for constants that it did not keep."""
-        saved = self.saved.get(node, {})
+        kept = self.saved.get(node, {})
         known = self._signature(node)
         edges = node.next_functions
         names = known.edges if known else [f"input {i}" for i in range(len(edges))]
@@ -140,15 +143,15 @@ class Replay:
             if edge[0] is not None
         }
         if known is None and not nodes.is_opaque(node):
-            return [*found.values(), *_constants(saved)]
+            return [*found.values(), *_constants(kept)]
         for name in known.tensors if known else ():
-            item = saved.get(name)
+            item = kept.get(name)
             if name in found or name.startswith("running_") and _is_training(node):
                 continue
             if name == "other" and isinstance(item, int | float | Tensor):
                 item = torch.as_tensor(item)  # a count, or a Python number
                 item = item if item.is_floating_point() or item.is_complex() else item.float()
-            if (tensor := readable(item)) is not None:
+            if (tensor := floating(item)) is not None:
                 found[name] = Operand(name, None, Value(tensor))
             elif isinstance(item, Packed) and name in names:
                 found[name] = Operand(name, None, None)
@@ -176,19 +179,19 @@ class Replay:
 
     def _transposed(self, edge: Edge, operands: list[Operand]) -> tuple[Tensor, bool]:
         node = edge[0]
-        if any(isinstance(item, Packed) for _, item in nodes.flattened(nodes.saved_tensors(node))):
+        if any(isinstance(item, Packed) for _, item in saved.flattened(saved.tensors(node))):
             raise LookupError("calling the node would run its unpack hook")
         by_edge = {o.edge: o.value.tensor for o in operands if o.value}
         inputs = [by_edge.get(e) for e in node.next_functions]
         device = next(iter(by_edge.values())).device
-        return nodes.transposed_backward(edge, inputs, device), any(x is None for x in inputs)
+        return _transposed_backward(edge, inputs, device), any(x is None for x in inputs)
 
     def _by_schema(self, edge: Edge, values: dict[str, Value]) -> tuple[Tensor, bool]:
         node = edge[0]
         known = self._signature(node)
         if known is None or known.draws_random_numbers:
             raise LookupError("no op to run")
-        given = {**_USUAL_SETTINGS, **self.saved.get(node, {}), **nodes.saved_settings(node)}
+        given = {**_USUAL_SETTINGS, **self.saved.get(node, {}), **saved.settings(node)}
         given.update((name, value.tensor) for name, value in values.items())
         if _is_training(node):
             given.update(running_mean=None, running_var=None)  # the op would write to them
@@ -198,7 +201,7 @@ class Replay:
             if like.numel() <= correction * math.prod(nodes.output_like(edge)[0]):
                 return like.new_full((), math.nan), False
         positional, keywords, guessed = [], {}, False
-        for argument in known.overload._schema.arguments:
+        for argument in arguments_of(known.overload):
             if argument.name in given:
                 item = _usable(given[argument.name])
             elif argument.has_default_value():
@@ -215,24 +218,40 @@ class Replay:
         return result if isinstance(result, Tensor) else result[edge[1]], guessed
 
 
-def _constants(saved: dict[str, Any]) -> list[Operand]:
+def _transposed_backward(edge: Edge, inputs: list[Tensor | None], device: torch.device) -> Tensor:
+    """The output of a linear op, found by differentiating its backward."""
+    node, output = edge
+    with torch.enable_grad():
+        upstream = [
+            torch.zeros(like.shape, dtype=like.dtype, device=device, requires_grad=True)
+            for like in nodes.outputs(node)
+        ]
+        grads = node(*upstream)
+    grads = grads if isinstance(grads, tuple) else (grads,)
+    pairs = [(g, x) for g, x in zip(grads, inputs, strict=True) if g is not None and x is not None]
+    roots, directions = zip(*pairs, strict=True)
+    result: Any = nodes.gradients(roots, directions, [upstream[output]], again=False)[0]
+    return result
+
+
+def _constants(kept: dict[str, Any]) -> list[Operand]:
     """For an op with no known signature: whatever it saved that is neither input nor result."""
     return [
         Operand(name, None, Value(tensor))
-        for name, item in nodes.flattened(saved)
+        for name, item in saved.flattened(kept)
         if not name.startswith(_RESULT_NAMES)
-        and (tensor := readable(item)) is not None
+        and (tensor := floating(item)) is not None
         and not item.requires_grad
     ]
 
 
 def _is_training(node: Node) -> bool:
-    return bool(getattr(node, "_saved_training", False))
+    return bool(saved.settings(node).get("training"))
 
 
 def _usable(item: Any) -> Any:
     if isinstance(item, list):
         return [_usable(part) for part in item]
-    if isinstance(item, Packed) or isinstance(item, Tensor) and not has_memory(item):
+    if isinstance(item, Packed) or isinstance(item, Tensor) and local(item) is None:
         raise LookupError("an argument is hidden")
     return item

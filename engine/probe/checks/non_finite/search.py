@@ -1,44 +1,43 @@
 """Turns what the graph, the script's variables and a traced step show into one cause."""
 
-from __future__ import annotations
-
 import functools
+import inspect
 from dataclasses import dataclass
 from types import FunctionType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from msgspec.structs import replace
 from torch import Tensor, nn
 
 from ....records.autograd import NonFinite, TensorSummary
-from ...compat import nodes
+from ...compat import modules, nodes, saved
 from ...compat.nodes import Edge, Node
-from ...graph.layouts import SiteMap
+from ...compat.tensors import view_base
+from ...graph.layouts import Site, SiteMap
 from ...graph.ops import SINGULAR
-from ...script.frames import user_place
-from ...tensors.non_finite import HALF_TYPES, Level, level, looks_like_mask, readable, summarize
-from .backward import Gradients
+from ...script.frames import Frames, place_at, user_place, users
+from ...tensors.non_finite import Level, level, looks_like_mask, summarize
+from ...tensors.readable import HALF_TYPES, address, floating
+from ...training.context import LoopView
 from .forward import Blame, blame
-from .recompute import Operand, Replay
-from .source import no_graph as outside
+from .gradient_watch import Gradients
+from .op_trace import OpTrace
+from .recompute import Operand, Recomputation
+from .source import no_graph
 from .source.edits import suspects_after
-from .source.no_graph import Frames, Variables
+from .source.no_graph import Variables
 from .source.slicing import Suspect
 from .source.suspects import suspects_of_callable, suspects_of_line
-from .tracing import OpTrace
 from .weights import initial_weight
-
-if TYPE_CHECKING:
-    from ...session import Probe
 
 MAX_SHOWN_INPUTS = 4
 
 
 @dataclass
-class Inquiry:
-    """Into one graph, at one moment."""
+class OriginSearch:
+    """Finds the op that first made a NaN or Inf in one graph, while that graph is alive."""
 
-    probe: Probe
+    loop: LoopView
     sites: SiteMap
     frames: Frames
     trace: OpTrace | None
@@ -48,16 +47,18 @@ class Inquiry:
     def variables(self) -> Variables:
         return Variables(self.frames)
 
-    def forward(self, replay: Replay, edge: Edge, tensor: Tensor) -> tuple[NonFinite, Blame]:
-        found = blame(replay, edge, tensor)
+    def forward(
+        self, recomputed: Recomputation, edge: Edge, tensor: Tensor
+    ) -> tuple[NonFinite, Blame]:
+        found = blame(recomputed, edge, tensor)
         traced = None if found.kind == "leaf" else self.traced(tensor, self._at(found))
         if traced and traced.certainty == "exact":
             return traced, found
-        cause = self._describe(found, replay)
+        cause = self._describe(found, recomputed)
         if cause.certainty == "unknown" and not traced:
             cause = (
                 self._by_source(found, tensor, cause)
-                or self._by_line(replay, found, cause)
+                or self._by_line(recomputed, found, cause)
                 or cause
             )
         return (traced if traced and cause.certainty == "unknown" else cause), found
@@ -66,17 +67,19 @@ class Inquiry:
         """Where the graph gives an op with no line, or a line with no op."""
         if found.kind == "lost":
             holders = self.variables.being(found.tensor)
-            return outside.single_line(outside.suspects_of(holders), cause)
+            return no_graph.single_line(no_graph.suspects_of(holders), cause)
         if found.kind != "op" or cause.place is not None:
             return None
-        suspects = self._in_compiled_code(found.node) or outside.suspects_of(
+        suspects = self._in_compiled_code(found.node) or no_graph.suspects_of(
             self.variables.being(root)
         )
         ops = (cause.op, "div") if cause.op == "reciprocal" else (cause.op,)
-        line = outside.single_line([s for s in suspects if s.kind != "op" or s.op in ops], cause)
+        line = no_graph.single_line([s for s in suspects if s.kind != "op" or s.op in ops], cause)
         return line and replace(cause, certainty="inferred", place=line.place, notes=[])
 
-    def _by_line(self, replay: Replay, found: Blame, cause: NonFinite) -> NonFinite | None:
+    def _by_line(
+        self, recomputed: Recomputation, found: Blame, cause: NonFinite
+    ) -> NonFinite | None:
         """For a tensor with no graph that no variable holds: reads the line that it came in on."""
         site = self.sites.site(found.node)
         if (
@@ -87,35 +90,35 @@ class Inquiry:
             return None
         in_graph = {
             (self.sites.site(node).place, "div" if op == "reciprocal" else op)
-            for node in replay.saved
+            for node in recomputed.saved
             if (op := nodes.op(node)) in SINGULAR
         }
         found_suspects = suspects_of_line(
-            site.place, outside.users(self.frames), self.sites.modules(site)
+            site.place, users(self.frames), self.loop.modules_by_id(site.modules)
         )
         suspects = {s for s in found_suspects if not s.guarded and (s.place, s.op) not in in_graph}
         if self.variables.holds_bad_data():  # it may have come in as an argument
             suspects.add(Suspect("data"))
-        return outside.verdict(suspects, cause)
+        return no_graph.verdict(suspects, cause)
 
     def _in_compiled_code(self, node: Node) -> set[Suspect]:
         site = self.sites.site(node)
-        names = (frame.f_globals for frame, _ in outside.users(self.frames))
+        names = (frame.f_globals for frame, _ in users(self.frames))
         functions = [f for scope in names for f in list(scope.values()) if type(f) is FunctionType]
-        code = self.sites.compiled_code(site, functions)
+        code = _compiled_code(site, self.loop.modules_by_id(site.modules), functions)
         return set() if code is None else set(suspects_of_callable(code))
 
     def _in_compiled_block(self, node: Node, block: NonFinite) -> NonFinite:
         """In half precision any product may overflow, so the source cannot tell."""
-        if any(metadata.dtype in HALF_TYPES for metadata in node._input_metadata) or any(
+        if any(metadata.dtype in HALF_TYPES for metadata in nodes.outputs(node)) or any(
             isinstance(item, Tensor) and item.dtype in HALF_TYPES
-            for _, item in nodes.flattened(nodes.saved_tensors(node))
+            for _, item in saved.flattened(saved.tensors(node))
         ):
             return block
         if self.variables.holds_bad_data():
             return block
         suspects = [suspect for suspect in self._in_compiled_code(node) if not suspect.guarded]
-        return outside.single_line(suspects, replace(block, culprit="op")) or block
+        return no_graph.single_line(suspects, replace(block, culprit="op")) or block
 
     def traced(self, tensor: Tensor, seen: NonFinite) -> NonFinite | None:
         source = self.trace.source(tensor) if self.trace else None
@@ -141,7 +144,7 @@ class Inquiry:
             notes=["it ran in compiled code, which has no lines"] * bool(site.compiled),
         )
 
-    def _describe(self, found: Blame, replay: Replay) -> NonFinite:
+    def _describe(self, found: Blame, recomputed: Recomputation) -> NonFinite:
         cause = self._at(found)
         unknown = replace(cause, certainty="unknown")
         if found.kind == "leaf":
@@ -155,7 +158,7 @@ class Inquiry:
                 else cause
             )
         if found.kind == "block":
-            return self._block(found, replay, unknown)
+            return self._block(found, recomputed, unknown)
         if found.kind == "lost":
             return unknown
         for doubt in found.doubts:
@@ -165,10 +168,10 @@ class Inquiry:
                 holders = [h for h in holders if h.tensor.numel() > 1 or found.tensor.numel() == 1]
             if holders:
                 met = replace(self._at(Blame("dropped", doubt, found.tensor)), certainty="unknown")
-                return outside.explain(holders, replace(met, culprit="outside"), False)
+                return no_graph.explain(holders, replace(met, culprit="outside"), False)
         if found.kind == "dropped":
             return replace(unknown, culprit="outside")
-        counted = replay.saved.get(found.node, {}).get("total_weight")
+        counted = recomputed.saved.get(found.node, {}).get("total_weight")
         if isinstance(counted, Tensor) and not counted.any():
             cause = replace(cause, inputs=[], notes=["every label is ignored, so the mean is 0/0"])
         if found.turned_by is not None:
@@ -177,11 +180,11 @@ class Inquiry:
             cause = replace(cause, notes=[*cause.notes, f"{later.op}{where} then made it NaN"])
         return replace(cause, culprit="mask") if found.kind == "mask" else cause
 
-    def _block(self, found: Blame, replay: Replay, unknown: NonFinite) -> NonFinite:
+    def _block(self, found: Blame, recomputed: Recomputation, unknown: NonFinite) -> NonFinite:
         node = found.node
-        held = [*(item for _, item in nodes.flattened(replay.saved.get(node, {})))]
+        held = [*(item for _, item in saved.flattened(recomputed.saved.get(node, {})))]
         for item in held:
-            tensor = readable(item)
+            tensor = floating(item)
             if tensor is None or item.requires_grad or not level(tensor) or looks_like_mask(tensor):
                 continue
             if self._is_model_input(tensor) or self.variables.being(tensor, in_graph=False):
@@ -193,24 +196,24 @@ class Inquiry:
         if nodes.is_reentrant_checkpoint(node):
             return replace(block, op="a checkpointed block")
         if nodes.is_custom(node) and _all_seen(found):
-            suspects = suspects_of_callable(node._forward_cls.forward)
-            return outside.single_line(suspects, unknown) or block
+            suspects = suspects_of_callable(nodes.custom_function(node).forward)
+            return no_graph.single_line(suspects, unknown) or block
         return block
 
     def _is_model_input(self, tensor: Tensor) -> bool:
-        return outside.address(tensor) in self.model_inputs
+        return address(tensor) in self.model_inputs
 
     def constant(self, tensor: Tensor, seen: NonFinite, from_before: bool = False) -> NonFinite:
         """`from_before`: a traced step has shown that none of its ops made it."""
-        if from_before and tensor._base is not None:
-            tensor = tensor._base
-        values = readable(tensor)
+        if from_before and (base := view_base(tensor)) is not None:
+            tensor = base
+        values = floating(tensor)
         if values is None:
             return seen
-        for root in list(self.probe.catalog.roots.values()):
+        for root in self.loop.called_models:
             for weight in nn.Module.parameters(root):
-                own = readable(weight)
-                if own is not None and outside.address(own) == outside.address(values):
+                own = floating(weight)
+                if own is not None and address(own) == address(values):
                     return self.leaf(weight, seen)
         if seen.place and (wide := self.variables.overflowing_as(values)):
             inputs = [summary for summary in [summarize(wide.tensor, wide.name)] if summary]
@@ -222,26 +225,22 @@ class Inquiry:
             output=summarize(values, "tensor"),
             inputs=[],
         )
-        cause = outside.explain(self.variables.holding(values), seen, self._is_model_input(values))
+        cause = no_graph.explain(self.variables.holding(values), seen, self._is_model_input(values))
         if from_before and cause.certainty == "unknown":
             note = "it was there before this step began: in the data, or left by an earlier step"
             return replace(cause, phase="input", notes=[note])
         return cause
 
     def leaf(self, tensor: Tensor, seen: NonFinite) -> NonFinite:
-        catalog = self.probe.catalog
-        known = catalog.find(tensor)
+        known = self.loop.find(tensor)
         if known is None and not isinstance(tensor, nn.Parameter):
             source = self.trace.source(tensor) if self.trace else None
             if source and source.cause:
                 return source.cause
             data = NonFinite(phase="input", certainty="inferred", culprit="data")
             return replace(data, output=summarize(tensor, "an input that requires grad"))
-        (param,) = catalog.resolve([tensor])
-        catalog.announce([param], [tensor])
-        updated = (
-            any(track.steps for track in param.tracks) if param.tracks else self.probe.clock.step
-        )
+        param = self.loop.identify(tensor)
+        updated = any(track.steps for track in param.tracks) if param.tracks else self.loop.step
         if not updated:
             return initial_weight(param, tensor)
         source = self.trace.source(tensor) if self.trace else None
@@ -257,7 +256,7 @@ class Inquiry:
             output=summarize(tensor, "weight"),
         )
         edits = suspects_after(user_place())
-        return outside.single_line(edits, replace(unknown, culprit="op")) or unknown
+        return no_graph.single_line(edits, replace(unknown, culprit="op")) or unknown
 
     def backward(self, node: Node, incoming: Gradients, outgoing: Tensor, deep: bool) -> NonFinite:
         """Called from the node's hook, while what it saved is still alive."""
@@ -277,16 +276,16 @@ class Inquiry:
             return self._in_compiled_block(
                 node, replace(cause, output=summarize(outgoing, "gradient"))
             )
-        replay = Replay([node])
-        operands = replay.operands(node)
+        recomputed = Recomputation([node])
+        operands = recomputed.operands(node)
         arrived = [s for g in incoming if (s := summarize(g, "incoming gradient"))][:1]
-        result = summarize(replay.saved[node].get("result"), "forward result")
+        result = summarize(recomputed.saved[node].get("result"), "forward result")
         inputs = [*(_summaries(operands) or filter(None, [result])), *arrived]
         cause = replace(cause, output=summarize(outgoing, "gradient"), inputs=inputs)
         bad = [o for o in operands if o.level and o.edge and o.value]
         if is_block or not bad or bad[0].edge is None or bad[0].value is None:
             return cause
-        earlier, _ = self.forward(replay, bad[0].edge, bad[0].value.tensor)
+        earlier, _ = self.forward(recomputed, bad[0].edge, bad[0].value.tensor)
         note = f"the loss left it out, but its zero gradient met it in {cause.op}"
         if (
             earlier.phase == "forward"
@@ -301,6 +300,18 @@ class Inquiry:
         return replace(
             cause, notes=[f"its input was not finite in the forward pass, by way of {source}"]
         )
+
+
+def _compiled_code(site: Site, called: list[nn.Module], functions: list[Any]) -> Any:
+    """The module, or the one of these functions, that was compiled to make a node."""
+    if site.compiled is None:  # a library's module, such as Sequential
+        return next(filter(modules.is_compiled, reversed(called)), None)
+    candidates = [(m, type(m).forward) for outer in called[::-1] for m in outer.modules()]
+    for callee, function in (*candidates, *((f, f) for f in functions)):
+        code = getattr(inspect.unwrap(function), "__code__", None)
+        if code and place_at(code.co_filename, code.co_firstlineno) == site.compiled:
+            return callee
+    return None
 
 
 def _all_seen(found: Blame) -> bool:

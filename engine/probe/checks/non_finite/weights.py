@@ -9,7 +9,7 @@ from ....records.base import Place
 from ...script import syntax
 from ...script.frames import is_user_file, place_at
 from ...tensors.non_finite import summarize
-from ...training.catalog import Param
+from ...training.parameters import Param
 
 
 def initial_weight(param: Param, tensor: Tensor) -> NonFinite:

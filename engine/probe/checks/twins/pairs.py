@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from ...compat import modules
+
 # What DDP, torch.compile and activation checkpointing put into the names of what they wrap.
-_WRAPPER_NAMES = {"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
+_WRAPPER_NAMES = {"module", *modules.WRAPPED}
 _ABSENT: Any = object()
 
 
@@ -89,9 +91,8 @@ def _named(holder: torch.nn.Module | Mapping[Any, Any]) -> dict[Any, Any]:
         return dict(holder)
     named = {}
     for prefix, module in holder.named_modules(remove_duplicate=False):
-        for key, tensor in {**module._parameters, **module._buffers}.items():
-            if tensor is not None and key not in module._non_persistent_buffers_set:
-                named[f"{prefix}.{key}" if prefix else key] = tensor
+        for key, tensor in modules.persistent_tensors(module).items():
+            named[f"{prefix}.{key}" if prefix else key] = tensor
     return named
 
 

@@ -1,4 +1,4 @@
-"""Turns the reading of one step into records."""
+"""Turns the sample of one step into records."""
 
 import math
 from collections.abc import Sequence
@@ -15,12 +15,12 @@ from ....records.updates import GroupCheck, UpdateMismatch, UpdatesLost
 from ...tensors.sampling import Stride
 from . import lost
 from .budget import FULL_FIRST_STEPS
-from .step_sample import Batch, Reading, Row
+from .step_sample import Batch, Row, StepSample
 
 
 @dataclass(frozen=True)
 class Moment:
-    """Where in the run a reading was taken."""
+    """Where in the run a sample was taken."""
 
     step: int
     track: int
@@ -52,11 +52,11 @@ class Audit:
         self._slip: str | None = None  # of its first mismatch; repeats are only counted
         self._losses: dict[int, lost.Losses] = {}
 
-    def judge(self, reading: Reading, arrays: Sequence[Array], moment: Moment) -> Result:
+    def judge(self, sample: StepSample, arrays: Sequence[Array], moment: Moment) -> Result:
         """Raises `Unmatched` if the step shows that the oracle is not this optimizer's."""
         self._checks += 1
         thorough = self._checks <= FULL_FIRST_STEPS
-        judged = [(b, self.examiner.compare(b.observed, thorough)) for b in reading.batches(arrays)]
+        judged = [(b, self.examiner.compare(b.observed, thorough)) for b in sample.batches(arrays)]
         result = Result(batches=len(judged))
         by_group: dict[int, list[Judged]] = {}
         for batch, comparison in judged:
@@ -66,10 +66,8 @@ class Audit:
             result.inconclusive += int(np.isnan(worst).sum())
         result.groups = [_group_check(group, parts) for group, parts in by_group.items()]
         if failed := [(batch, comparison) for batch, comparison in judged if not comparison.fits]:
-            self._slip = (
-                self._explain(reading, judged, moment) if self._slip is None else self._slip
-            )
-            result.mismatch = self._mismatch(reading, failed, moment)
+            self._slip = self._explain(sample, judged, moment) if self._slip is None else self._slip
+            result.mismatch = self._mismatch(sample, failed, moment)
         elif self._slip is None:
             result.lost = self._lost(judged, moment)
         return result
@@ -78,7 +76,7 @@ class Audit:
         if comparison.absent and batch.observed.moved.any():
             raise Unmatched(f"it keeps no {comparison.absent[0]} in optimizer.state")
 
-    def _mismatch(self, reading: Reading, failed: list[Judged], moment: Moment) -> UpdateMismatch:
+    def _mismatch(self, sample: StepSample, failed: list[Judged], moment: Moment) -> UpdateMismatch:
         failed.sort(key=lambda part: -part[1].off.sum())
         rows = [row for part in failed for row in _failed_rows(*part)]
         batch, comparison = failed[0]
@@ -113,21 +111,21 @@ class Audit:
             elements=row.selection.size,
             also=[key for key in off if key != quantity],
             slip=self._slip or "",
-            kernel=", ".join([*reading.kernel(row.group), row.dtype, row.device]),
+            kernel=", ".join([*sample.kernel(row.group), row.dtype, row.device]),
             place=moment.place,
         )
 
-    def _explain(self, reading: Reading, judged: list[Judged], moment: Moment) -> str:
+    def _explain(self, sample: StepSample, judged: list[Judged], moment: Moment) -> str:
         batch, comparison = max(judged, key=lambda part: part[1].off.sum())
         rows = _failed_rows(batch, comparison)
         if moment.ids.count(moment.ids[rows[0].param]) > 1:
             return "it is listed twice, so each step updates it twice"
-        if reading.is_aliased(rows[0]):
+        if sample.is_aliased(rows[0]):
             raise Unmatched("two of its parameters share their memory")
         failing = {row.param for row in rows}
         sizes = [row.selection.size for row in batch.rows]
         mask = np.repeat([row.param in failing for row in batch.rows], sizes)
-        elsewhere = reading.other_settings(rows[0].group, moment.group_names)
+        elsewhere = sample.other_settings(rows[0].group, moment.group_names)
         stepped = any(other.observed.moved.any() for other, _ in judged)
         return self.examiner.explain(batch.observed, comparison, mask, elsewhere, stepped)
 

@@ -1,25 +1,22 @@
 """Holds each optimizer step against its oracle, within a budget."""
 
-from __future__ import annotations
-
 import functools
 import random
 import sys
 import threading
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ....oracles.examiner import Examiner
 from ....oracles.matching import Unmatched, match_optimizer
 from ....records.updates import GroupCheck, UpdateChecked
 from ...script.frames import is_user_file
 from ...tensors.readback import Values
-from ...training.check import Check, Stretch, Update
+from ...training.check import Check
+from ...training.context import Context
+from ...training.events import LiveStep
 from .audit import Audit, Moment
-from .budget import Allowance, Budget
-from .step_sample import Reading
-
-if TYPE_CHECKING:
-    from ...session import Probe
+from .budget import RUN_ALLOWANCE, TRACK_ALLOWANCE, Budget
+from .step_sample import StepSample
 
 
 class _Watch:
@@ -28,6 +25,7 @@ class _Watch:
     def __init__(self, budget: Budget) -> None:
         self.budget = budget
         self.audit: Audit | None = None
+        self.sample: StepSample | None = None  # of the step that is running
         self.refused = False
         self.thread = threading.get_ident()
         self.sizes: list[int] = []  # of the groups
@@ -37,41 +35,50 @@ class _Watch:
         self.updates = self.checked_updates = 0
 
 
+class _Watches(dict[tuple[int, str], _Watch]):
+    """Those of one track. An optimizer that another one wraps shares that one's track."""
+
+
+def _key(step: LiveStep) -> tuple[int, str]:
+    return id(step.optimizer), type(step.optimizer).__name__
+
+
 class UpdateCheck(Check):
     name = "update-mismatch and update-lost"
 
-    def __init__(self, probe: Probe) -> None:
-        super().__init__(probe)
-        self._allowance = Allowance()
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._allowance = context.pace(share=0.0, allowance=RUN_ALLOWANCE)
         self._chance = random.Random(0)
         self._updates = self._checked_updates = 0
 
-    def before_update(self, update: Update) -> None:
-        watches = update.track.notes.setdefault(self, {})  # a wrapper's share its track
-        key = (id(update.optimizer), type(update.optimizer))
-        watch = watches.get(key)
-        if watch is None:
-            watch = watches[key] = _Watch(Budget(self._allowance, self._chance))
-        if watch.refused or not update.active:
+    def step_began(self, step: LiveStep) -> None:
+        watches, key = step.track.state(_Watches), _key(step)
+        if key not in watches:
+            pace = self.context.pace(step.track, allowance=TRACK_ALLOWANCE)
+            watches[key] = _Watch(Budget(pace, self._allowance, self._chance))
+        watch = watches[key]
+        watch.sample = None
+        if watch.refused or not step.active:
             return
         try:
-            self._read_before(update, watch)
+            self._read_before(step, watch)
         except Unmatched as reason:
-            self._refuse(watch, _moment(update), str(reason))
+            self._refuse(watch, _moment(step), str(reason))
 
-    def _read_before(self, update: Update, watch: _Watch) -> None:
-        self._refuse_races(update, watch)
-        optimizer, active = update.optimizer, update.active
-        ids = [param.id for param in update.params]
+    def _read_before(self, step: LiveStep, watch: _Watch) -> None:
+        self._refuse_races(step, watch)
+        optimizer, active = step.optimizer, step.active
+        ids = [param.id for param in step.params]
         sizes = [len(group["params"]) for group in optimizer.param_groups]
         regrouped = ids != watch.ids or sizes != watch.sizes
         if regrouped:
             watch.ids, watch.sizes = ids, sizes
             watch.group_of = [group for group, size in enumerate(sizes) for _ in range(size)]
-            watch.elements = sum(update.tensors[index].numel() for index in active)
+            watch.elements = sum(step.tensors[index].numel() for index in active)
             match = match_optimizer(optimizer, _is_own, _is_patched(type(optimizer)))
             if watch.audit is None:
-                has_matrix = any(update.tensors[index].dim() > 1 for index in active)
+                has_matrix = any(step.tensors[index].dim() > 1 for index in active)
                 watch.audit = Audit(Examiner(match, has_matrix))
         assert watch.audit is not None
         watch.updates += len(active)
@@ -79,45 +86,48 @@ class UpdateCheck(Check):
         chosen = watch.budget.choose(active, watch.elements, regrouped)
         if not chosen:
             return
-        reading = Reading(optimizer, watch.audit.examiner.match, update.grad_scale, len(chosen))
+        sample = StepSample(optimizer, watch.audit.examiner.match, step.grad_scale, len(chosen))
         for index in (active[position] for position in chosen):
             group = watch.group_of[index]
-            reading.before(optimizer, index, group, update.tensors[index], self._chance)
-        reading.close_before()
+            sample.before(optimizer, index, group, step.tensors[index], self._chance)
+        sample.close_before()
         watch.checked_updates += len(chosen)
         self._checked_updates += len(chosen)
-        update.notes[self] = (watch, reading)
+        watch.sample = sample
 
-    def _refuse_races(self, update: Update, watch: _Watch) -> None:
+    def _refuse_races(self, step: LiveStep, watch: _Watch) -> None:
         """In Hogwild training, another thread's step lands between our two readings."""
         thread = threading.get_ident()
-        if thread == watch.thread and len(update.params[0].tracks) <= 1:
+        if thread == watch.thread and len(step.params[0].tracks) <= 1:
             return
-        for track in {update.track, *update.params[0].tracks}:
-            for other in track.notes.get(self, {}).values():
+        for track in {step.track, *step.params[0].tracks}:
+            for other in track.state(_Watches).values():
                 if other.thread != thread and other.thread in sys._current_frames():
                     other.refused = True
                     raise Unmatched("several threads update the same weights")
         watch.thread = thread
 
-    def after_update(self, update: Update) -> None:
-        if self not in update.notes:
+    def step_ended(self, step: LiveStep) -> None:
+        watch = step.track.state(_Watches)[_key(step)]
+        sample, watch.sample = watch.sample, None
+        if sample is None:
             return
-        watch, reading = update.notes.pop(self)
         try:
-            for row in reading.rows:
-                reading.after(update.optimizer, row, update.tensors[row.param])
+            for row in sample.rows:
+                sample.after(step.optimizer, row, step.tensors[row.param])
         except Unmatched as reason:
-            self._refuse(watch, _moment(update), str(reason))
+            self._refuse(watch, _moment(step), str(reason))
             return
-        arrived = functools.partial(self._judge, watch, reading, _moment(update, watch.ids))
-        self.probe.readback.later(reading.close_after(), arrived)
+        arrived = functools.partial(self._judge, watch, sample, _moment(step, watch.ids))
+        self.context.read(sample.close_after(), arrived)
 
-    def _judge(self, watch: _Watch, reading: Reading, moment: Moment, arrays: list[Values]) -> None:
+    def _judge(
+        self, watch: _Watch, sample: StepSample, moment: Moment, arrays: list[Values]
+    ) -> None:
         if watch.audit is None or watch.refused:
             return
         try:
-            result = watch.audit.judge(reading, arrays, moment)
+            result = watch.audit.judge(sample, arrays, moment)
         except Unmatched as reason:
             self._refuse(watch, moment, str(reason))
             return
@@ -126,7 +136,7 @@ class UpdateCheck(Check):
             return
         watch.budget.charge_batches(result.batches)
         watch.checked_updates -= result.inconclusive
-        self.probe.emit(
+        self.context.emit(
             UpdateChecked(
                 step=moment.step,
                 track=moment.track,
@@ -136,49 +146,42 @@ class UpdateCheck(Check):
             )
         )
         if result.lost:
-            self.probe.emit(result.lost)
+            self.context.emit(result.lost)
         if result.mismatch:
-            self.probe.emit(result.mismatch)
-            self.probe.alarm()
+            self.context.emit(result.mismatch)
+            self.context.alarm()
 
     def _refuse(self, watch: _Watch, moment: Moment, reason: str) -> None:
         watch.refused = True
         since = f" from step {moment.step} on" if moment.track_step else ""
         text = f"the updates of {moment.optimizer}{since}: {reason}"
-        self.probe.unchecked(f"updates {moment.optimizer} {reason}", text)
+        self.context.unchecked(f"updates {moment.optimizer} {reason}", text)
         groups = [
             GroupCheck(group=group, state="unchecked", reason=reason)
             for group in range(len(moment.group_names))
         ]
-        self.probe.emit(UpdateChecked(step=moment.step, track=moment.track, groups=groups))
+        self.context.emit(UpdateChecked(step=moment.step, track=moment.track, groups=groups))
 
-    def cruised(self, stretch: Stretch) -> None:
-        for watch in stretch.track.notes.get(self, {}).values():
-            if not watch.refused:
-                watch.updates += stretch.steps * len(stretch.params)
-                self._updates += stretch.steps * len(stretch.params)
-                watch.budget.rest(stretch.steps)
-
-    def finish(self) -> None:
+    def process_ended(self) -> None:
         checked, updates = self._checked_updates, self._updates
         if checked < updates:
-            self.probe.unchecked(
+            self.context.unchecked(
                 "update coverage",
                 f"some steps, by design: {checked:,} of {updates:,} parameter updates "
                 f"({checked / updates:.1%}) were checked in rotation, to keep the run fast",
             )
 
 
-def _moment(update: Update, ids: list[int] | None = None) -> Moment:
-    groups = update.optimizer.param_groups
+def _moment(step: LiveStep, ids: list[int] | None = None) -> Moment:
+    groups = step.optimizer.param_groups
     return Moment(
-        step=update.step,
-        track=update.track.id,
-        track_step=update.track_step,
-        optimizer=type(update.optimizer).__name__,
+        step=step.step,
+        track=step.track.id,
+        track_step=step.track_step,
+        optimizer=type(step.optimizer).__name__,
         group_names=[str(group.get("name", index)) for index, group in enumerate(groups)],
         ids=ids or [],
-        place=update.place,
+        place=step.place,
     )
 
 

@@ -1,25 +1,21 @@
 """Sees whether a model keeps following the master weights that are optimized in its place."""
 
-from __future__ import annotations
-
 import functools
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from ....oracles.matching import Unmatched
-from ....oracles.rounding import Precision
+from ....oracles.rounding import PRECISIONS, Precision
 from ....records.base import Place
 from ....records.updates import StaleModel
+from ...tensors.readable import dtype_name
 from ...tensors.readback import Values
-from ...tensors.sampling import Gather, Stride, Ticket, local_real, precision_of
-from ...training.check import Check, Update
+from ...tensors.sampling import Gather, Stride, Ticket, dense_real
+from ...training.check import Check
+from ...training.events import LiveStep
+from ...training.scheduler import Pace
 
-if TYPE_CHECKING:
-    pass
-
-EVERY_STEP_UNTIL = 50  # of a track's steps; after that, every `LATER_INTERVAL`-th
+FIRST_STEPS = 51  # of a track are all looked at; after them, every `LATER_INTERVAL`-th
 LATER_INTERVAL = 4
 TENSORS_A_LOOK = 32
 PATIENCE_STEPS = 8  # a script may copy back only every few steps
@@ -34,58 +30,68 @@ class _Seen:
 
 
 @dataclass(frozen=True)
-class _Link:
+class _Pair:
     param: int
     master: Ticket
     model: Ticket
     precision: Precision
 
 
-class MasterCheck(Check):
+@dataclass
+class _Followed:
+    """One track's."""
+
+    pace: Pace | None = None
+    seen: dict[int, _Seen] = field(default_factory=dict)
+
+
+class MasterWeightCheck(Check):
     name = "master weights"
 
-    def before_update(self, update: Update) -> None:
+    def step_began(self, step: LiveStep) -> None:
         """By now the model has had its chance to take over the last step."""
-        track_step = update.track_step
-        if not update.outermost or (track_step > EVERY_STEP_UNTIL and track_step % LATER_INTERVAL):
+        track_step, followed = step.track_step, step.track.state(_Followed)
+        followed.pace = followed.pace or self.context.pace(
+            step.track, share=0.0, free_turns=FIRST_STEPS, at_least_every=LATER_INTERVAL
+        )
+        if step.inputs is None or not followed.pace.due(TENSORS_A_LOOK):
             return
-        linked = [index for index, param in enumerate(update.params) if param.master_of]
+        linked = [index for index, param in enumerate(step.params) if param.master_of]
         if not linked:
             return
         # Stay with one batch of tensors for long enough to see them stand still.
         turn = track_step // (2 * PATIENCE_STEPS) % -(-len(linked) // TENSORS_A_LOOK)
-        gather, links = Gather(), []
+        gather, pairs = Gather(), []
         for index in linked[turn * TENSORS_A_LOOK :][:TENSORS_A_LOOK]:
-            if link := _link(update, index, gather):
-                links.append(link)
-        seen = update.track.notes.setdefault(self, {})
-        now = (update.step, track_step)
-        arrived = functools.partial(self._judge, seen, links, update.track.id, now, update.place)
-        self.probe.readback.later(gather.tensors(), arrived)
+            if pair := _pair(step, index, gather):
+                pairs.append(pair)
+        seen, now = followed.seen, (step.step, track_step)
+        arrived = functools.partial(self._judge, seen, pairs, step.track.id, now, step.place)
+        self.context.read(gather.tensors(), arrived)
 
     def _judge(
         self,
         seen: dict[int, _Seen],
-        links: list[_Link],
+        pairs: list[_Pair],
         track: int,
         now: tuple[int, int],
         place: Place | None,
         arrays: list[Values],
     ) -> None:
         stale = []
-        for link in links:
-            model = link.model.read(arrays)
-            gap = _gap(link.master.read(arrays), model, link.precision)
-            last = seen.get(link.param)
+        for pair in pairs:
+            model = pair.model.read(arrays)
+            gap = _gap(pair.master.read(arrays), model, pair.precision)
+            last = seen.get(pair.param)
             if last is None or not gap or not np.array_equal(last.values, model):
-                seen[link.param] = _Seen(model.copy(), now if gap else None)
+                seen[pair.param] = _Seen(model.copy(), now if gap else None)
                 continue
             last.behind_since = last.behind_since or now
             if now[1] - last.behind_since[1] >= PATIENCE_STEPS:
-                stale.append((last.behind_since, link.param, gap))
+                stale.append((last.behind_since, pair.param, gap))
         if stale:
             step, track_step = min(since for since, _, _ in stale)
-            self.probe.emit(
+            self.context.emit(
                 StaleModel(
                     step=step,
                     track=track,
@@ -97,20 +103,16 @@ class MasterCheck(Check):
             )
 
 
-def _link(update: Update, index: int, gather: Gather) -> _Link | None:
-    param = update.params[index]
+def _pair(step: LiveStep, index: int, gather: Gather) -> _Pair | None:
+    param = step.params[index]
     tensor = param.master_of.module_tensor() if param.master_of else None
-    if tensor is None:
+    master, model = dense_real(step.tensors[index]), None if tensor is None else dense_real(tensor)
+    if master is None or model is None or master.shape != model.shape or not master.numel():
         return None
-    try:
-        master, model = local_real(update.tensors[index]), local_real(tensor)
-        precision = precision_of(model)
-    except Unmatched:
-        return None
-    if master.shape != model.shape or master.is_sparse or not master.numel():
+    if (precision := PRECISIONS.get(dtype_name(model.dtype))) is None:
         return None
     stride = Stride.over(master.shape, None)
-    return _Link(
+    return _Pair(
         param.id, gather.add(stride.view(master)), gather.add(stride.view(model)), precision
     )
 

@@ -11,8 +11,9 @@ import torch
 from ....oracles.base import GRAD, WEIGHT, Inputs
 from ....oracles.examiner import Observed
 from ....oracles.matching import COUNT_NAMES, Match, Unmatched
-from ....oracles.rounding import Array, Precision, Rounded, coarsest
-from ...compat.state import local_shard
+from ....oracles.rounding import PRECISIONS, Array, Precision, Rounded, coarsest
+from ...compat.tensors import local_shard
+from ...tensors.readable import dtype_name, scalar
 from ...tensors.sampling import (
     SAMPLE_ELEMENTS,
     Gather,
@@ -20,9 +21,7 @@ from ...tensors.sampling import (
     SparseTickets,
     Stride,
     Ticket,
-    dtype_name,
     local_real,
-    precision_of,
 )
 
 _SCALAR_STATE = ("step", "eta", "mu", "mu_product")  # a 0-dim weight's moments look just like them
@@ -41,8 +40,8 @@ class Number(NamedTuple):
 
 def noted(value: Any, gather: Gather) -> Any:
     """A setting or count as it is now. A scheduler changes a tensor lr in place."""
-    if isinstance(value, torch.Tensor) and value.numel() == 1:
-        return float(value) if value.is_cpu else Number(gather.add(value.reshape(1).float()))
+    if (tensor := scalar(value)) is not None:
+        return float(tensor) if tensor.is_cpu else Number(gather.add(tensor.reshape(1).float()))
     if type(value) in (tuple, list):
         return tuple(noted(item, gather) for item in value)
     return value
@@ -86,7 +85,7 @@ class Batch:
     observed: Observed
 
 
-class Reading:
+class StepSample:
     """Call `before` for each chosen parameter and `close_before`, then the same for after."""
 
     def __init__(
@@ -116,7 +115,7 @@ class Reading:
             raise Unmatched("a gradient is sharded otherwise than its weight")
         if tensor.is_cpu and tensor.layout == torch.strided and _is_shared(tensor):
             raise Unmatched("its weights are in shared memory, where other processes may write")
-        weight, grad = local_real(tensor), local_real(tensor.grad)
+        weight, grad = _elements(tensor), _elements(tensor.grad)
         if weight.layout != torch.strided or not (grad.is_sparse or grad.layout == torch.strided):
             raise Unmatched("sparse weights and compressed gradients are not checked")
         if not weight.numel():
@@ -132,9 +131,9 @@ class Reading:
             weight.data_ptr(),
             tuple(weight.shape),
             tensor.dim() > 1,
-            dtype_name(weight),
+            dtype_name(weight.dtype),
             weight.device.type,
-            precision_of(weight),
+            _precision(weight),
             selection,
         )
         self._sample(row, row.before, GRAD, grad)
@@ -150,7 +149,7 @@ class Reading:
         self._read(optimizer, row, row.after, tensor)
         if self._watch_meddling:
             if tensor.grad is not None:
-                self._sample(row, row.after, GRAD, local_real(tensor.grad))
+                self._sample(row, row.after, GRAD, _elements(tensor.grad))
             if row.group not in self._settings_after:
                 self._settings_after[row.group] = self._read_settings(optimizer, row.group)
 
@@ -167,7 +166,7 @@ class Reading:
         return {key: noted(value, self._gather) for key, value in settings.items()}
 
     def _read(self, optimizer: Any, row: Row, side: Side, tensor: torch.Tensor) -> None:
-        self._sample(row, side, WEIGHT, local_real(tensor))
+        self._sample(row, side, WEIGHT, _elements(tensor))
         match = self.match
         state = optimizer.state.get(tensor)
         if state and not isinstance(state, Mapping):
@@ -178,7 +177,7 @@ class Reading:
                 if match.rewritten:
                     raise Unmatched(f"no oracle covers its state {stored}")
             elif _is_moment(key, value, tensor):
-                self._sample(row, side, key, local_real(value))
+                self._sample(row, side, key, _elements(value))
             elif isinstance(number := noted(value, self._gather), int | float | Number):
                 side.numbers[key] = number
             elif value is not None:
@@ -191,7 +190,7 @@ class Reading:
     def _sample(self, row: Row, side: Side, key: str, tensor: torch.Tensor) -> None:
         if tensor.shape != row.shape:
             raise Unmatched(f"the shape of a {key} is not its parameter's")
-        if (precision := precision_of(tensor)) is not row.precision:
+        if (precision := _precision(tensor)) is not row.precision:
             row.precision = coarsest((row.precision, precision))
         if not tensor.is_sparse:
             side.samples[key] = self._gather.add(row.selection.view(tensor))
@@ -267,6 +266,20 @@ class Reading:
             tensor_betas=first.group in self._tensor_betas,
         )
         return Observed(inputs, {**after, **first.after.numbers}, meddled)
+
+
+def _elements(tensor: torch.Tensor) -> torch.Tensor:
+    found = local_real(tensor)
+    if found is None:
+        kind = type(tensor).__name__
+        raise Unmatched(f"the elements of a {kind} cannot be read, or its memory has been freed")
+    return found
+
+
+def _precision(tensor: torch.Tensor) -> Precision:
+    if dtype_name(tensor.dtype) not in PRECISIONS:
+        raise Unmatched(f"there is no tolerance for {dtype_name(tensor.dtype)}")
+    return PRECISIONS[dtype_name(tensor.dtype)]
 
 
 def _is_plain(value: Any) -> bool:

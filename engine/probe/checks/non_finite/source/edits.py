@@ -5,6 +5,7 @@ import ast
 from .....records.base import Place
 from ....script import syntax
 from ....script.frames import place_at
+from . import hazards
 from .slicing import Suspect
 
 _HARMLESS_CALLS = ("print", "range", "zip", "len", "enumerate")
@@ -31,13 +32,13 @@ def suspects_after(backward: Place | None, until: Place | None = None) -> list[S
                 return []
             if isinstance(node, ast.AugAssign):
                 node = ast.BinOp(node.target, node.op, node.value)
-            hazard = syntax.hazard(node) if isinstance(node, ast.expr) else None
+            hazard = hazards.hazard(node) if isinstance(node, ast.expr) else None
             if hazard is None or isinstance(hazard.operand, ast.Constant):
                 continue
             if not _writes_in_place(statement):
                 return []
             place = place_at(backward.file, statement.lineno)
-            found.append(Suspect("op", place, hazard.op, syntax.is_guarded(hazard.operand)))
+            found.append(Suspect("op", place, hazard.op, hazards.is_guarded(hazard)))
     return found
 
 

@@ -1,60 +1,23 @@
 """Explains a bad tensor that entered the graph from outside: data, or the result of other ops."""
 
-import os
-import sys
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from types import FrameType, TracebackType
 
 import torch
 from msgspec.structs import replace
 from torch import Tensor
 
 from .....records.autograd import NonFinite
-from ....script.frames import OUR_FOLDER, is_user_file, variables
-from ....script.variables import tensors_in
-from ....tensors.non_finite import bad_rows, level, looks_like_mask, readable, summarize
+from ....script.frames import Frames, is_user_file, users
+from ....script.variables import tensors_in, variables
+from ....tensors.non_finite import bad_rows, level, looks_like_mask, summarize
+from ....tensors.readable import floating
 from .slicing import Suspect
 from .suspects import suspects_of_variable
 
 MAX_SEARCHED_TENSORS = 5_000
 MAX_HOLDERS = 8
 _BATCH_NAMES = ("batch", "inputs")  # what trainers call the data that they pass on
-
-Frames = list[tuple[FrameType, int]]  # innermost first, each with the line that it is at
-
-
-def live_frames() -> Frames:
-    """Without our own, which would hold the list in a cycle, and with it the script's tensors."""
-    frames, frame = [], sys._getframe()
-    while frame.f_back is not None:
-        frame = frame.f_back
-        if not frame.f_code.co_filename.startswith(os.path.join(OUR_FOLDER, "")):
-            frames.append((frame, frame.f_lineno or 0))
-    return frames
-
-
-def frames_of(traceback: TracebackType | None) -> Frames:
-    frames: Frames = []
-    while traceback is not None:
-        frames.insert(0, (traceback.tb_frame, traceback.tb_lineno or 0))
-        traceback = traceback.tb_next
-    return frames
-
-
-def users(frames: Frames) -> Frames:
-    """Up to the script's own module: what lies beyond it only launched the script."""
-    own = []
-    for frame, line in frames:
-        if is_user_file(frame.f_code.co_filename):
-            own.append((frame, line))
-            if frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") == "__main__":
-                break
-    return own
-
-
-def address(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata
 
 
 @dataclass(frozen=True)
@@ -75,7 +38,7 @@ class Variables:
 
     def _bad(self) -> Iterator[tuple[Variable, Tensor]]:
         for variable in self.all:
-            values = None if variable.tensor.requires_grad else readable(variable.tensor)
+            values = None if variable.tensor.requires_grad else floating(variable.tensor)
             if values is not None and level(values):
                 yield variable, values
 
@@ -92,14 +55,14 @@ class Variables:
     def overflowing_as(self, tensor: Tensor) -> Variable | None:
         """A finite one of which this is autocast's float16 copy."""
         for variable in self.all if tensor.dtype == torch.float16 else ():
-            values = readable(variable.tensor)
+            values = floating(variable.tensor)
             fits = values is not None and values.numel() == tensor.numel() and not level(values)
             if fits and values is not None and _same_places(values.half(), tensor):
                 return variable
         return None
 
     def being(self, tensor: Tensor, in_graph: bool = True) -> list[Variable]:
-        held = ((v, readable(v.tensor)) for v in self.all if v.tensor.requires_grad == in_graph)
+        held = ((v, floating(v.tensor)) for v in self.all if v.tensor.requires_grad == in_graph)
         return [v for v, values in held if values is not None and _same_memory(values, tensor)]
 
     def explaining(self, output: Tensor, shape: Sequence[int]) -> list[Variable]:

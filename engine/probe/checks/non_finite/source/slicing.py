@@ -19,7 +19,9 @@ from .....records.base import Place
 from ....graph.ops import names
 from ....script import syntax
 from ....script.frames import is_user_file, place_at
-from ....script.variables import MISSING, attribute, has_no_zero, is_finite
+from ....script.variables import MISSING, attribute
+from . import hazards
+from .known_values import has_no_zero, is_finite
 
 MAX_CALL_DEPTH = 4
 MAX_VISITS = 5_000
@@ -167,7 +169,7 @@ class Slicer:
         if not isinstance(node, ast.expr):
             return self._children(scope, node, line)
         place = place_at(scope.file, getattr(node, "lineno", line))
-        if not isinstance(node, ast.IfExp) and (kind := syntax.literal(node)):
+        if not isinstance(node, ast.IfExp) and (kind := hazards.literal(node)):
             return Trail(frozenset({Suspect("unknown" if kind == "mask" else "data", place)}))
         if isinstance(node, ast.Compare) or getattr(node, "attr", None) in _ALWAYS_FINITE:
             return Trail()
@@ -182,17 +184,17 @@ class Slicer:
         if isinstance(node, ast.Call):
             trail = self._call(scope, node, line, part)
         elif isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult):
-            factors = (side for side in (node.left, node.right) if not syntax.literal(side))
+            factors = (side for side in (node.left, node.right) if not hazards.literal(side))
             trail = _merge(self.expression(scope, factor, line) for factor in factors)
         else:
             trail = self._children(scope, node, line)
-        hazard = syntax.hazard(node)
+        hazard = hazards.hazard(node)
         if trail.certain or hazard is None or self._is_safe(scope, hazard, line):
             return trail
         by_numpy = isinstance(node, ast.Call) and ast.unparse(node.func).startswith(
             ("np.", "numpy.")
         )
-        guarded = syntax.is_guarded(hazard.operand)
+        guarded = hazards.is_guarded(hazard)
         suspect = Suspect("op", place, hazard.op, guarded, _each_step(scope, line) and not by_numpy)
         return Trail(trail.suspects | {suspect})
 
@@ -220,7 +222,7 @@ class Slicer:
         scope.arguments = before
         return trail
 
-    def _is_safe(self, scope: Scope, hazard: syntax.Hazard, line: int) -> bool:
+    def _is_safe(self, scope: Scope, hazard: hazards.Hazard, line: int) -> bool:
         operand = hazard.operand
         if hazard.op not in ("div", "pow") or operand is None:
             return False

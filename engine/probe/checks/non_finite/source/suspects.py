@@ -9,8 +9,8 @@ from torch import nn
 
 from .....records.base import Place
 from ....script import syntax
-from ....script.frames import place_at, variables
-from ....script.variables import MISSING
+from ....script.frames import place_at
+from ....script.variables import MISSING, variables
 from .slicing import Invocation, Scope, Slicer, Suspect
 
 _UNKNOWN = frozenset({Suspect("unknown")})

@@ -13,9 +13,12 @@ from torch import Tensor
 
 from ....records.autograd import NonFinite
 from ...compat import nodes
+from ...compat.compiler import never_compiled
+from ...compat.modes import unobserved
 from ...compat.nodes import Node
-from ...graph.ops import DISCARDS, LINEAR
-from ...tensors.non_finite import level, readable, unobserved
+from ...graph.ops import DISCARDS, LINEAR, can_fail, is_float16_product
+from ...tensors.non_finite import level
+from ...tensors.readable import floating
 
 Gradients = Sequence[Tensor | None]
 Explain = Callable[[Node, Gradients, Tensor], NonFinite]
@@ -32,9 +35,9 @@ def every_candidate(graph: Sequence[Node]) -> list[int]:
 
 def likely_candidates(graph: Sequence[Node]) -> list[int]:
     """The positions of the nodes that are worth a hook on every step."""
-    if any(map(nodes.is_float16, graph)):  # with no scaler, any product or cast can overflow
+    if any(map(is_float16_product, graph)):  # with no scaler, any product or cast can overflow
         return [i for i, node in enumerate(graph) if nodes.op(node) not in _NEVER_SPOIL]
-    chosen = {node for node in graph if nodes.can_fail(node)}
+    chosen = {node for node in graph if can_fail(node)}
     front = [node for node in graph if nodes.op(node) in DISCARDS]
     distance = dict.fromkeys(front, 0)
     for node in front:
@@ -65,6 +68,7 @@ class GradientWatch:
         self._sources.clear()
         vars(self).pop("_explain", None)  # it holds the graph, in a cycle with this watch
 
+    @never_compiled
     def _after_node(self, outgoing: Gradients, incoming: Gradients) -> None:
         try:
             if self.origin is None:
@@ -72,11 +76,11 @@ class GradientWatch:
         except Exception as error:  # it would be raised from the script's `backward()`
             self._fail(error)
 
+    @unobserved
     def _inspect(self, outgoing: Gradients, incoming: Gradients) -> None:
         for gradient in outgoing:
             if gradient is not None and not _has_finite_sum(gradient):
-                with unobserved():
-                    self._follow(nodes.running_node(), outgoing, incoming)
+                self._follow(nodes.running_node(), outgoing, incoming)
                 return
 
     def _follow(self, node: Node, outgoing: Gradients, incoming: Gradients) -> None:
@@ -100,13 +104,8 @@ class GradientWatch:
 
 def _has_finite_sum(gradient: Tensor) -> bool:
     """The cheapest test there is. A sum can also overflow, so False proves nothing."""
-    values = (
-        gradient if type(gradient) is Tensor and not gradient.requires_grad else readable(gradient)
-    )
-    try:
-        return values is None or math.isfinite(abs(values.sum().item()))
-    except RuntimeError:  # under vmap, or on the meta device
-        return True
+    values = floating(gradient)
+    return values is None or math.isfinite(abs(values.sum().item()))
 
 
 class DeferredWatch:
@@ -122,6 +121,7 @@ class DeferredWatch:
             handle.remove()
         self._handles, self._positions = [], {}
 
+    @never_compiled
     def _after_node(self, outgoing: Gradients, incoming: Gradients) -> None:
         try:
             position = self._positions[nodes.running_node()]
@@ -138,6 +138,7 @@ class DeferredWatch:
         ]
 
 
+@unobserved
 def _peaks(gradients: Gradients) -> list[Tensor]:
-    values = (readable(gradient) for gradient in gradients)
+    values = (floating(gradient) for gradient in gradients)
     return [torch.linalg.vector_norm(v, math.inf) for v in values if v is not None and v.numel()]

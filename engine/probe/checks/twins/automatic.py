@@ -3,24 +3,23 @@
 from __future__ import annotations
 
 import functools
-import mmap
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
-from ....oracles.matching import Unmatched
 from ....records.updates import TensorDistance, Twin
+from ...tensors.readable import FLOATING_TYPES
 from ...tensors.readback import Values
-from ...tensors.sampling import Gather, Stride, Ticket, local_real, precision_of
-from ...training.check import Check, Update
+from ...tensors.sampling import Gather, Stride, Ticket, dense_real
+from ...training.check import Check
+from ...training.context import Context
+from ...training.events import LiveStep, StepFacts
 from .distance import nan_first
-
-if TYPE_CHECKING:
-    from ...session import Probe
 
 FOLLOWED_STEPS = 1000
 SAMPLED_TENSORS = 8
@@ -45,66 +44,59 @@ class _Trail:
     leader: _Trail | None = None
 
 
-class Pairing(Check):
+class AutomaticTwins(Check):
     name = "automatic twins"
 
-    def __init__(self, probe: Probe) -> None:
-        super().__init__(probe)
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
         self._trails: OrderedDict[int, _Trail] = OrderedDict()
         self._pairs = 0
 
-    def before_update(self, update: Update) -> None:
-        if not update.outermost or update.track_step or self._pairs > MAX_PAIRS:
+    def step_began(self, step: LiveStep) -> None:
+        if step.inputs is None or step.track_step or self._pairs > MAX_PAIRS:
             return
-        picks = [i for i, tensor in enumerate(update.tensors) if tensor.numel()]
-        picks = [i for i in picks if update.tensors[i].requires_grad] or picks
+        picks = [i for i, tensor in enumerate(step.tensors) if tensor.numel()]
+        picks = [i for i in picks if step.tensors[i].requires_grad] or picks
         if len(picks) > SAMPLED_TENSORS:
             last = len(picks) - 1
             picks = [picks[n * last // (SAMPLED_TENSORS - 1)] for n in range(SAMPLED_TENSORS)]
         if not picks:
             return
-        shapes = [tensor.shape for tensor in update.tensors]
-        labels = [update.params[index].name for index in picks]
-        model = update.params[picks[0]].model
-        trail = _Trail(update.track.name, shapes, picks, labels, model)
-        self._trails[update.track.id] = trail
+        shapes = [tensor.shape for tensor in step.tensors]
+        labels = [step.params[index].name for index in picks]
+        model = step.params[picks[0]].model
+        trail = _Trail(step.track.name, shapes, picks, labels, model)
+        self._trails[step.track.id] = trail
         if len(self._trails) > MAX_FOLLOWED:
             self._drop(next(iter(self._trails)))
-        self._read(update, trail, functools.partial(self._started, trail))
+        self._read(step.track.id, step.tensors, functools.partial(self._started, trail))
 
-    def update_measured(self, update: Update) -> None:
-        """Not `after_update`: a wrapper may move the weights again once its optimizer has."""
-        trail = self._trails.get(update.track.id)
-        if trail and update.track_step < FOLLOWED_STEPS:
-            self._trails.move_to_end(update.track.id)
-            done = functools.partial(self._stepped, trail, update.step, update.track_step)
-            self._read(update, trail, done)
+    def step_measured(self, facts: StepFacts) -> None:
+        """Not `step_ended`: a wrapper may move the weights again once its optimizer has."""
+        trail = self._trails.get(facts.track.id)
+        if trail and facts.track_step < FOLLOWED_STEPS:
+            self._trails.move_to_end(facts.track.id)
+            done = functools.partial(self._stepped, trail, facts.step, facts.track_step)
+            self._read(facts.track.id, facts.track.tensors(), done)
 
-    def _read(self, update: Update, trail: _Trail, done: Callable[[list[Values]], None]) -> None:
-        gather = Gather()
+    def _read(
+        self, track: int, tensors: list[Tensor], done: Callable[[list[Values]], None]
+    ) -> None:
+        trail, gather = self._trails[track], Gather()
         tickets: list[Ticket] = []
-        try:
-            for index in trail.picks:
-                if (
-                    index >= len(update.tensors)
-                    or update.tensors[index].shape != trail.shapes[index]
-                ):
-                    raise Unmatched("its parameters have changed")
-                weight = local_real(update.tensors[index])
-                precision_of(weight)
-                if weight.is_sparse or weight.is_sparse_csr:
-                    raise Unmatched("a weight is sparse")
-                tickets.append(
-                    gather.add(Stride.over(weight.shape, None, ELEMENTS_A_TENSOR).view(weight))
-                )
-        except Unmatched:
-            self._drop(update.track.id)
-            return
+        for index in trail.picks:
+            is_same = index < len(tensors) and tensors[index].shape == trail.shapes[index]
+            weight = dense_real(tensors[index]) if is_same else None
+            if weight is None or weight.dtype not in FLOATING_TYPES:
+                self._drop(track)
+                return
+            stride = Stride.over(weight.shape, None, ELEMENTS_A_TENSOR)
+            tickets.append(gather.add(stride.view(weight)))
 
         def arrived(arrays: list[Values]) -> None:
             done([ticket.read(arrays) for ticket in tickets])
 
-        self.probe.readback.later(gather.tensors(), arrived)
+        self.context.read(gather.tensors(), arrived)
 
     def _drop(self, track: int) -> None:
         if trail := self._trails.pop(track, None):
@@ -112,7 +104,7 @@ class Pairing(Check):
 
     def _started(self, trail: _Trail, pieces: list[Values]) -> None:
         start = np.concatenate(pieces)
-        trail.start, trail.samples = start.tobytes(), _blank_rows(len(start))
+        trail.start, trail.samples = start.tobytes(), np.empty((FOLLOWED_STEPS, len(start)))
         trail.starts = np.cumsum([0, *map(len, pieces)]).tolist()
         featureless = len(set(start.tolist())) <= 2  # such as two norm layers of one model
         for track, other in self._trails.items():
@@ -124,7 +116,7 @@ class Pairing(Check):
             self._pairs += 1
             if self._pairs > MAX_PAIRS:
                 text = f"automatic twins: only the first {MAX_PAIRS} pairs of tracks are charted"
-                self.probe.unchecked("automatic twins", text)
+                self.context.unchecked("automatic twins", text)
             else:
                 trail.leader = other
                 self._trails.move_to_end(track)
@@ -157,7 +149,7 @@ class Pairing(Check):
             for label, a, b in spans
             if b > a
         ]
-        self.probe.emit(
+        self.context.emit(
             Twin(
                 name=f"{follower.name} vs {leader.name}",
                 step=step,
@@ -169,9 +161,3 @@ class Pairing(Check):
                 tensors=len(tensors),
             )
         )
-
-
-def _blank_rows(width: int) -> NDArray[np.float64]:
-    """Off the script's heap, where it would split a freed gradient for good."""
-    pages = mmap.mmap(-1, FOLLOWED_STEPS * max(width, 1) * 8, flags=mmap.MAP_PRIVATE)
-    return np.ndarray((FOLLOWED_STEPS, width), np.float64, pages)

@@ -1,26 +1,23 @@
 """`engine.compare`: twins that the script declares."""
 
-from __future__ import annotations
-
-import itertools
 import math
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from ....records.updates import TensorDistance, Twin
-from ....rules.twin_mismatch import describe
-from ...compat.state import local_shard, unobserved
+from ....records.wording import describe_distance
+from ...compat.modes import unobserved
+from ...compat.tensors import local_shard
 from ...script.frames import user_place
-from ...tensors.readback import Readback, Values
-from .distance import Distance, default_tolerance, measure, nan_first
+from ...tensors.readable import PLAIN_CLASSES, local
+from ...training.context import Context, LoopView
+from . import distance
+from .distance import Distance, default_tolerance, nan_first
 from .pairs import Pair, pair_up
-
-if TYPE_CHECKING:
-    from ...session import Probe
 
 MAX_LISTED_TENSORS = 8  # a record a step; the worst few say where to look
 MAX_HIGHLIGHTED = 200
@@ -45,15 +42,15 @@ class _Entry:
         )
 
 
-def compare(
-    probe: Probe | None,
+def measure(
+    loop: LoopView | None,
     name: str,
     actual: Any,
     expected: Any,
     rtol: float | None,
     atol: float | None,
-) -> None:
-    """A wrong call raises, with a probe or without. A failed comparison raises only without."""
+) -> Twin | None:
+    """A wrong call raises. It waits for the device, since the script has asked for a verdict."""
     if not isinstance(name, str):
         raise TypeError(f"engine.compare takes a name first, not {type(name).__name__}")
     for label, tolerance in (("rtol", rtol), ("atol", atol)):
@@ -62,26 +59,42 @@ def compare(
     pairs = list(pair_up(actual, expected))
     if not pairs and not hasattr(actual, "param_groups"):  # before its first step it has no state
         raise ValueError(f'engine.compare: "{name}" holds no tensors. Is it a spent generator?')
-    entries = unobserved(lambda: [_entry(probe, pair, rtol, atol) for pair in pairs])
-    if not entries:
-        return
-    if probe is None:
-        _raise_if_apart(name, entries)
-        return
-    step, place = probe.clock.step, user_place()
+    entries = _entries(loop, pairs, rtol, atol)
+    return (
+        _twin(name, entries, step=loop.step if loop else 0, place=user_place()) if entries else None
+    )
 
-    def arrived() -> None:
-        twin = _twin(name, entries, step=step, place=place)
-        probe.emit(twin)
+
+def report(context: Context, twin: Twin | None) -> None:
+    if twin:
+        context.emit(twin)
         if not twin.within:
-            probe.alarm()
-
-    probe.guarded(None, _fetch, probe.readback, entries, arrived)
+            context.alarm()
 
 
-def _entry(probe: Probe | None, pair: Pair, rtol: float | None, atol: float | None) -> _Entry:
+def raise_if_apart(twin: Twin | None) -> None:
+    if twin and not twin.within:
+        lines = [describe_distance(tensor) for tensor in twin.worst if not tensor.within]
+        if twin.tolerance is not None:
+            lines[0] += f", where {twin.tolerance:.2g} is allowed"
+        count = f"{twin.tensors_off} of {twin.tensors} tensors are out of tolerance"
+        raise AssertionError("\n  ".join([f'The twins of "{twin.name}" parted: {count}', *lines]))
+
+
+@unobserved
+def _entries(
+    loop: LoopView | None, pairs: list[Pair], rtol: float | None, atol: float | None
+) -> list[_Entry]:
+    entries = [_entry(loop, pair, rtol, atol) for pair in pairs]
+    for entry in entries:  # only now, so that all the work is queued before the first wait
+        if not entry.note:
+            entry.distance = Distance.of_chunks([chunk.tolist() for chunk in entry.chunks])
+    return entries
+
+
+def _entry(loop: LoopView | None, pair: Pair, rtol: float | None, atol: float | None) -> _Entry:
     owners = pair.owners or [t for t in (pair.actual, pair.expected) if t is not None]
-    params = [param for t in owners if probe and (param := probe.catalog.find(t))]
+    params = [param for t in owners if loop and (param := loop.find(t))]
     name = pair.name or (params[0].name if params else "the tensor")
     if pair.owners and params and "state[" in name:
         name = f"{params[0].name}.{name.rpartition('].')[2]}"
@@ -90,7 +103,7 @@ def _entry(probe: Probe | None, pair: Pair, rtol: float | None, atol: float | No
         actual, expected = _local(name, pair.actual, pair.expected)
         default_rtol, default_atol = default_tolerance(actual.dtype, expected.dtype)
         rtol, atol = default_rtol if rtol is None else rtol, default_atol if atol is None else atol
-        entry.chunks = measure(actual, expected, rtol, atol)
+        entry.chunks = distance.measure(actual, expected, rtol, atol)
     return entry
 
 
@@ -98,37 +111,13 @@ def _local(name: str, actual: torch.Tensor, expected: torch.Tensor) -> Sequence[
     """Each rank compares its own shards: gathering them would add a collective."""
     if actual.is_meta or expected.is_meta:
         raise ValueError(f"engine.compare: {name} is on the meta device, and has no values")
+    if any(type(t) in PLAIN_CLASSES and local(t) is None for t in (actual, expected)):
+        raise ValueError(f"engine.compare: {name} has no values to read, as if its memory is freed")
     if getattr(actual, "placements", None) != getattr(expected, "placements", None):
         raise ValueError(
             f"engine.compare: {name} is sharded otherwise than its twin; pass its full_tensor()"
         )
     return [t if (shard := local_shard(t)) is None else shard for t in (actual, expected)]
-
-
-def _fetch(readback: Readback, entries: list[_Entry], done: Callable[[], None]) -> None:
-    def arrived(arrays: list[Values]) -> None:
-        chunks = (array.tolist() for array in arrays)
-        for entry in entries:
-            if not entry.note:
-                entry.distance = Distance.of_chunks([*itertools.islice(chunks, len(entry.chunks))])
-        done()
-
-    readback.later([chunk for entry in entries for chunk in entry.chunks], arrived)
-    readback.flush()  # the script asked for this verdict here, so it pays for the sync
-
-
-def _raise_if_apart(name: str, entries: list[_Entry]) -> None:
-    def reraise(owner: Any, error: Exception) -> None:
-        raise error
-
-    _fetch(Readback(reraise), entries, lambda: None)
-    twin = _twin(name, entries, step=0)
-    if not twin.within:
-        lines = [describe(tensor) for tensor in twin.worst if not tensor.within]
-        if twin.tolerance is not None:
-            lines[0] += f", where {twin.tolerance:.2g} is allowed"
-        count = f"{twin.tensors_off} of {twin.tensors} tensors are out of tolerance"
-        raise AssertionError("\n  ".join([f'The twins of "{name}" parted: {count}', *lines]))
 
 
 def _twin(name: str, entries: list[_Entry], **fields: Any) -> Twin:

@@ -1,7 +1,6 @@
 """`--trace-step`: checks the result of every op, and remembers which op spoiled each tensor."""
 
 import math
-import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -11,12 +10,14 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
-from torch.utils._pytree import tree_leaves
 
 from ....records.autograd import NonFinite
+from ...compat.compiler import is_dynamo_loaded
+from ...compat.modes import DispatchMode
+from ...compat.schemas import arguments_of
 from ...graph.ops import FILLS, op_of_aten
-from ...tensors.non_finite import Level, level, looks_like_mask, readable, summarize
+from ...tensors.non_finite import Level, level, looks_like_mask, summarize
+from ...tensors.readable import floating
 
 MAX_SPOILED_TENSORS = 20_000
 MAX_DESCRIBED_ORIGINS = 2_000  # describing costs several passes over each tensor
@@ -34,7 +35,7 @@ _OVERWRITES = frozenset({"copy", "fill", "zero", "uniform", "normal", "bernoulli
 
 
 @dataclass(frozen=True)
-class Source:
+class Spoiler:
     """Where a tensor's bad values come from."""
 
     cause: NonFinite | None  # None if they were there before the step
@@ -45,52 +46,41 @@ class Source:
     earlier: Tensor | None = None  # the tensor that brought them into the step
 
 
-class OpTrace(TorchDispatchMode):
-    """`locate` adds to a cause where the script now is. `note_op` is called before each op."""
+class OpTrace(DispatchMode):
+    """`locate` adds to a cause where the script now is."""
 
     supports_higher_order_operators = True
 
     def __init__(
         self,
         locate: Callable[[NonFinite, bool], NonFinite],
-        note_op: Callable[[], None],
         fail: Callable[[Exception], None],
     ) -> None:
         super().__init__()
         self.active = False
-        self._locate, self._note_op, self._fail = locate, note_op, fail
-        self._sources: dict[StorageWeakRef, Source] = {}
+        self._locate, self._fail = locate, fail
+        self._sources: dict[StorageWeakRef, Spoiler] = {}
         self._origins = 0
         self._stance = ExitStack()
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # that wrapper would import Dynamo, which is kept off by `run_eagerly`
-
     def start(self) -> None:
-        """Goes beneath the script's own modes, whose blocks may end in the middle of the step."""
-        above = [_pop_mode() for _ in range(torch._C._len_torch_dispatch_stack())]
-        for mode in [self, *reversed(above)]:
-            _push_mode(mode)
+        self.push_beneath()
         self.active = True
         self.run_eagerly()
 
     def run_eagerly(self) -> None:
         """Compiled code would hide its ops."""
-        if self.active and hasattr(sys.modules.get("torch._dynamo"), "reset"):
+        if self.active and is_dynamo_loaded():
             with suppress(RuntimeError):  # refused within a compiled region
                 self._stance.enter_context(torch.compiler.set_stance("force_eager"))
 
     def stop(self) -> None:
         self.active = False
-        modes = [_pop_mode() for _ in range(torch._C._len_torch_dispatch_stack())]
-        for mode in reversed(modes):
-            if mode is not self:
-                _push_mode(mode)
+        self.remove()
         self._stance.close()
 
-    def source(self, value: Any) -> Source | None:
-        tensor = readable(value)
+    def source(self, value: Any) -> Spoiler | None:
+        tensor = floating(value)
         return None if tensor is None else self._sources.get(_storage(tensor))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -98,7 +88,6 @@ class OpTrace(TorchDispatchMode):
         inputs = None
         try:
             if self.active and getattr(func, "namespace", "") == "aten":
-                self._note_op()
                 inputs = _inputs(func, args, kwargs)
         except Exception as error:
             self._give_up(error)
@@ -123,15 +112,15 @@ class OpTrace(TorchDispatchMode):
         op = op_of_aten(func.overloadpacket.__name__)
         if func.is_view and op != "lift_fresh":
             return
-        outputs = tree_leaves(result)
+        outputs = _leaves(result)
         one_by_one = func.__name__.startswith(("_foreach", "_fused"))
         for position, output in enumerate(outputs):
-            tensor = readable(output)
+            tensor = floating(output)
             if tensor is None:
                 continue
             if "empty" in op:
                 blank = NonFinite(phase="forward", certainty="exact", op=op)
-                self._keep(tensor, Source(self._locate(blank, False), 0, Level.NAN, is_blank=True))
+                self._keep(tensor, Spoiler(self._locate(blank, False), 0, Level.NAN, is_blank=True))
             elif reached := level(tensor):
                 own = (
                     []
@@ -140,7 +129,7 @@ class OpTrace(TorchDispatchMode):
                 )
                 self._keep(tensor, self._source_of(op, own, tensor, reached))
 
-    def _keep(self, tensor: Tensor, source: Source) -> None:
+    def _keep(self, tensor: Tensor, source: Spoiler) -> None:
         if len(self._sources) >= MAX_SPOILED_TENSORS:
             alive = [item for item in self._sources.items() if not item[0].expired()]
             self._sources = dict(alive[-MAX_SPOILED_TENSORS // 2 :])
@@ -148,7 +137,7 @@ class OpTrace(TorchDispatchMode):
 
     def _source_of(
         self, op: str, inputs: list[tuple[str, Any, Any]], output: Tensor, reached: Level
-    ) -> Source:
+    ) -> Spoiler:
         bad = [
             self._inherited(given, found) for _, given, value in inputs if (found := level(value))
         ]
@@ -174,14 +163,21 @@ class OpTrace(TorchDispatchMode):
             summaries = (summarize(value, name) for name, _, value in inputs)
             cause = replace(cause, output=summarize(output), inputs=[s for s in summaries if s])
         in_graph = any(isinstance(given, Tensor) and given.requires_grad for _, given, _ in inputs)
-        return Source(self._locate(cause, in_graph), self._origins, reached, is_mask)
+        return Spoiler(self._locate(cause, in_graph), self._origins, reached, is_mask)
 
-    def _inherited(self, given: Tensor, found: Level) -> Source:
+    def _inherited(self, given: Tensor, found: Level) -> Spoiler:
         known = self.source(given)
         if known is None:
             is_mask = looks_like_mask(given) and not given.requires_grad
-            return Source(None, 0, found, is_mask, earlier=given)
-        return Source(known.cause, known.order, found, known.is_mask, known.is_blank, known.earlier)
+            return Spoiler(None, 0, found, is_mask, earlier=given)
+        return Spoiler(
+            known.cause, known.order, found, known.is_mask, known.is_blank, known.earlier
+        )
+
+
+def _leaves(result: Any) -> list[Any]:
+    is_many = isinstance(result, list | tuple)
+    return [leaf for part in result for leaf in _leaves(part)] if is_many else [result]
 
 
 def _storage(tensor: Tensor) -> StorageWeakRef:
@@ -192,7 +188,7 @@ def _inputs(func: Any, args: Any, kwargs: Any) -> list[tuple[str, Any, Any]]:
     """Each argument that the op reads: its name, itself, and its value before the op."""
     overwrites = op_of_aten(func.overloadpacket.__name__) in _OVERWRITES
     found = []
-    for position, argument in enumerate(func._schema.arguments):
+    for position, argument in enumerate(arguments_of(func)):
         given = args[position] if position < len(args) else kwargs.get(argument.name)
         written = argument.alias_info is not None and argument.alias_info.is_write
         if not (written and (overwrites or argument.kwarg_only)):
@@ -203,7 +199,7 @@ def _inputs(func: Any, args: Any, kwargs: Any) -> list[tuple[str, Any, Any]]:
 def _copied(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_copied(item) for item in value]
-    tensor = readable(value)
+    tensor = floating(value)
     if tensor is None or tensor.numel() > MAX_COPIED_ELEMENTS and not level(tensor):
         return None
     return tensor.clone()

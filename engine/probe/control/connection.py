@@ -1,0 +1,92 @@
+"""This process's conversation with the runner: its greeting, and its records in their order."""
+
+import functools
+import multiprocessing.util
+import os
+from collections.abc import Callable
+
+import msgspec
+import torch
+
+from ...records.base import Record
+from ...records.commands import Go, Welcome
+from ...records.run import Hello, Unchecked
+from ..tensors.readback import Readback
+from .link import RunnerLink
+
+MAX_UNCHECKED = 500
+
+
+class Connection:
+    """Only a process that trains says hello, so launchers and data workers stay silent."""
+
+    def __init__(self, link: RunnerLink, readback: Readback, finish: Callable[[], None]) -> None:
+        """`finish` is called at the exit of a process that `multiprocessing` has forked."""
+        self.link = link
+        self.is_connected = self.is_alarmed = False
+        self.rank, self.world_size = 0, 1
+        self.first_go: Go | None = None  # from the runner's welcome, until it has been obeyed
+        self.on_send: Callable[[Record], None] = lambda _: None
+        self._readback, self._finish = readback, finish
+        self._unchecked: dict[str, str] = {}
+
+    def connect(self) -> None:
+        if self.is_connected:
+            return
+        self.is_connected = True
+        if torch.utils.data.get_worker_info():
+            self.link.close()
+            return
+        hello = _hello()
+        self.link.open()
+        self.link.send(hello)
+        welcome = self.link.receive(wait=True)
+        if isinstance(welcome, Welcome):
+            self.rank, self.world_size, self.first_go = welcome.rank, hello.world_size, welcome.go
+        if multiprocessing.parent_process():  # a forked one exits with no atexit
+            multiprocessing.util.Finalize(None, self._finish, exitpriority=0)
+        for key, text in self._unchecked.items():
+            self.emit(Unchecked(key=key, text=text))
+
+    def emit(self, record: Record) -> None:
+        if not self.is_connected:
+            self.connect()
+        if record.rank != self.rank:
+            msgspec.structs.force_setattr(record, "rank", self.rank)
+        if self._readback.is_waiting:
+            self._readback.then(functools.partial(self._send, record))
+        else:
+            self._send(record)
+
+    def _send(self, record: Record) -> None:
+        self.link.send(record)
+        self.on_send(record)
+
+    def unchecked(self, key: str, text: str) -> None:
+        known = self._unchecked.get(key)
+        if known != text and (known or len(self._unchecked) < MAX_UNCHECKED):
+            self._unchecked[key] = text
+            if self.is_connected:
+                self.emit(Unchecked(key=key, text=text))
+
+    def alarm(self) -> None:
+        self.is_alarmed = True
+
+    def start_again(self, link: RunnerLink) -> None:
+        self.link.close()
+        self.link, self.is_connected, self.is_alarmed = link, False, False
+
+
+def _hello() -> Hello:
+    rank, world_size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        rank = str(torch.distributed.get_rank())
+        world_size = str(torch.distributed.get_world_size())
+    distributed = rank.isdigit() and world_size.isdigit()
+    return Hello(
+        rank=int(rank) if distributed else 0,
+        pid=os.getpid(),
+        distributed=distributed,
+        world_size=int(world_size) if distributed else 1,
+        torch_version=str(torch.__version__),
+    )

@@ -1,0 +1,87 @@
+"""Counts the memory that a graph keeps for its backward pass."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..compat import nodes, saved
+from ..compat.features import Feature, has
+from ..compat.nodes import Node
+from ..tensors.readable import PLAIN_CLASSES, readable
+
+# These nodes save tensors that Python cannot list.
+_BLIND_SPOTS = {
+    "CopySlices": "what an in-place op on a view saves",
+    "CppFunction": "what TorchScript, a foreach op or a C++ op saves",
+}
+_PACKED = "what a pack hook has made of a tensor"
+_UNREADABLE = "the size of a sparse, nested or subclassed tensor"
+_slots_by_class: dict[type, tuple[str, ...]] = {}  # only torch's own classes, which never die
+
+
+class SavedBytes(NamedTuple):
+    total: int | None  # each storage counts once
+    blind_spots: set[str]  # why the total is only a lower bound
+
+
+def count_saved(graph: Sequence[Node]) -> SavedBytes:
+    storages: set[Any] = set()
+    blind_spots: set[str] = set()
+    if not has(Feature.SAVED_TENSORS):
+        return SavedBytes(None, blind_spots)
+    for node in graph:
+        slots = _slots_by_class.get(type(node))
+        if slots is None or (slots and not _add_plain(node, slots, storages)):
+            storages.update(t.untyped_storage() for _, t in saved_tensors(node, blind_spots))
+    return SavedBytes(sum(map(torch.UntypedStorage.nbytes, storages)), blind_spots)
+
+
+def _add_plain(node: Node, slots: tuple[str, ...], storages: set[Any]) -> bool:
+    """The usual case, kept short since it runs for most nodes of every step. False if it is not."""
+    try:
+        for slot in slots:
+            tensor = saved.read_slot(node, slot).data
+            if tensor is not None:
+                if type(tensor) not in PLAIN_CLASSES or tensor.is_meta or tensor.is_nested:
+                    return False
+                storages.add(tensor.untyped_storage())
+    except (AttributeError, RuntimeError):  # a list of tensors, or a sparse one
+        return False
+    return True
+
+
+def saved_tensors(node: Node, blind_spots: set[str]) -> Iterator[tuple[str | None, Tensor]]:
+    """Each tensor that the node keeps, with a name for its keeper if that is not the node's op."""
+    if type(node).__name__ in _BLIND_SPOTS:
+        blind_spots.add(_BLIND_SPOTS[type(node).__name__])
+        return
+    if not nodes.is_custom(node):
+        _slots_by_class[type(node)] = saved.slots(node)
+    elif not nodes.is_torchs_function(node):
+        yield from _named(None, list(vars(node).values()), blind_spots)  # `ctx.mask = mask`
+    for _, item in saved.flattened(saved.tensors(node)):
+        if not isinstance(item, saved.Packed):
+            yield from _named(None, [item], blind_spots)
+        elif item.checkpoint:
+            yield from _named("checkpoint", saved.checkpoint_inputs(item.checkpoint), blind_spots)
+        elif held := list(_named(None, [item.holder], blind_spots)):
+            yield from held
+        else:
+            blind_spots.add(_PACKED)
+
+
+def _named(
+    name: str | None, values: Sequence[Any], blind_spots: set[str]
+) -> Iterator[tuple[str | None, Tensor]]:
+    for value in values:
+        parts = value if type(value) in (tuple, list) else (value,)
+        for part in value.values() if type(value) is dict else parts:
+            if not issubclass(type(part), Tensor) or part.is_meta:
+                continue
+            tensor = readable(part) if part.layout is torch.strided else None
+            if tensor is not None:
+                yield name, tensor
+            elif type(part) not in PLAIN_CLASSES or part.layout != torch.strided or part.is_nested:
+                blind_spots.add(_UNREADABLE)  # or else its storage is freed, and counts as nothing

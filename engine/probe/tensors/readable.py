@@ -1,0 +1,76 @@
+"""Decides whether a tensor's values can be read. Every read of the script's tensors starts here.
+
+A tensor may have none to read: it is on the meta device, under vmap, a subclass that stands for
+something else, or its storage was freed by `resize_(0)`. Reading the last is a segfault.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..compat.tensors import local_shard, sparse_values
+
+PLAIN_CLASSES = frozenset({Tensor, torch.nn.Parameter})
+HALF_TYPES = (torch.float16, torch.bfloat16)
+FLOATING_TYPES = {*HALF_TYPES, torch.float32, torch.float64, torch.complex64, torch.complex128}
+
+
+def local(value: Any) -> Tensor | None:
+    """The part of a tensor that this rank holds, dense or sparse; None if it has no values."""
+    if type(value) not in PLAIN_CLASSES:
+        if not issubclass(type(value), Tensor):
+            return None
+        if type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+            return local(local_shard(value))
+    if value.is_meta or value.is_nested:
+        return None
+    try:
+        stored = value if value.layout is torch.strided else _entries(value)
+        return value if stored.untyped_storage().nbytes() or not stored.numel() else None
+    except RuntimeError:  # it has no storage at all
+        return None
+
+
+def readable(value: Any) -> Tensor | None:
+    """As `local`, but always dense: for a sparse tensor, its entries with duplicates added up."""
+    tensor = local(value)
+    if tensor is None or tensor.layout is torch.strided:
+        return tensor
+    return _entries(tensor.coalesce() if tensor.is_sparse else tensor)
+
+
+def floating(value: Any) -> Tensor | None:
+    """The values that could be NaN or Inf, outside the graph and in the tensor's own memory."""
+    tensor = local(value)
+    if tensor is None or tensor.dtype not in FLOATING_TYPES:
+        return None
+    return tensor.detach() if tensor.layout is torch.strided else _entries(tensor.detach())
+
+
+def scalar(value: Any) -> Tensor | None:
+    """As `readable`, for a tensor that holds one real number."""
+    tensor = readable(value)
+    return None if tensor is None or tensor.numel() != 1 or tensor.is_complex() else tensor
+
+
+def _entries(sparse: Tensor) -> Tensor:
+    return sparse_values(sparse) if sparse.is_sparse else sparse.values()
+
+
+def all_have_memory(tensors: Sequence[Tensor]) -> bool:
+    """A quicker `local` for many plain tensors that are not empty. False if one is sparse."""
+    try:
+        return all(map(torch.UntypedStorage.nbytes, map(Tensor.untyped_storage, tensors)))
+    except RuntimeError:
+        return False
+
+
+def address(tensor: Tensor) -> int:
+    """Equal for tensors that share a storage, for as long as it lives."""
+    return id(tensor.untyped_storage())
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -1,0 +1,83 @@
+"""All that is known of the training loop in this process. Only `training` changes it."""
+
+import os
+import sys
+from typing import Protocol
+
+from torch.nn import Module
+
+from ...records.base import Record
+from ...records.loop import TestStarted
+from ..graph.sites import Sites
+from ..tensors.readback import Readback
+from .accumulation import Accumulator
+from .catalog import Catalog
+from .clock import Clock
+from .scaling import Scaling
+from .scheduler import Income
+from .tracks import Tracks
+
+_TEST_VARIABLE = "PYTEST_CURRENT_TEST"
+
+
+class Outbox(Protocol):
+    """The way to the runner."""
+
+    @property
+    def world_size(self) -> int: ...
+
+    def connect(self) -> None:
+        """This process has begun to train."""
+
+    def emit(self, record: Record) -> None:
+        """Sends a record, after those that are still waiting for their values."""
+
+    def unchecked(self, key: str, text: str) -> None:
+        """Says what goes unchecked and why. A later text with the same key replaces this one."""
+
+    def alarm(self) -> None:
+        """What was just emitted may be an error: wait for the verdict at the next safe point."""
+
+
+class LoopState:
+    def __init__(self, outbox: Outbox, readback: Readback, trace_step: int | None) -> None:
+        self.outbox, self.readback, self.trace_step = outbox, readback, trace_step
+        self.income = Income()
+        self.catalog = Catalog(outbox.emit, self.income)
+        self.tracks = Tracks(self.catalog, outbox.emit)
+        self.clock = Clock(self.tracks)
+        self.accumulator = Accumulator()
+        self.scaling = Scaling()
+        self.sites = Sites(self.catalog.module_label)
+        self.test: str | None = None  # the pytest test that is running
+        # The ids of the modules that have been called since this step's first backward, and of
+        # those between the last step's and this one's.
+        self.called: set[int] = set()
+        self.called_earlier: set[int] = set()
+
+    def begin_step(self) -> None:
+        self.clock.begin_step()
+        self.called_earlier = set(self.called)
+        self.called.clear()
+
+    def name_model(self, model: Module, name: str) -> None:
+        self.catalog.watch(model, name)
+        for track in self.tracks:
+            if any(param.info is None for param in track.params):
+                track.name, track.announced = "", False
+
+    def note_test(self) -> None:
+        if "_pytest" not in sys.modules:  # a test's child process inherits the variable
+            return
+        test = os.environ.get(_TEST_VARIABLE, "").rpartition(" (")[0] or None
+        if test != self.test:
+            self.test = test
+            self.outbox.emit(TestStarted(name=test))
+
+    def after_fork(self) -> None:
+        """The child speaks for itself, if it trains at all."""
+        self.readback.discard()
+        self.clock = Clock(self.tracks)
+        self.catalog.forget_announcements()
+        self.tracks.forget_announcements()
+        self.sites.stamper.after_fork()

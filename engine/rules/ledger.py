@@ -1,0 +1,144 @@
+"""Keeps the findings of a run: one for each cause."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import PurePath
+
+from msgspec.structs import replace
+
+from ..records.base import Record
+from ..records.run import Finding, Unchecked
+from .superseding import ALL, Cause, Scope
+
+MAX_FINDINGS_A_RULE = 200  # further causes add to the count of the rule's last finding
+
+
+@dataclass(frozen=True)
+class Ignore:
+    """`RULE[:GLOB]`. The glob is tried on each subject, and on the finding's file."""
+
+    rule: str
+    glob: str = "*"
+
+    def matches(self, text: str) -> bool:
+        return text == self.glob or fnmatchcase(text, self.glob)  # names may hold brackets
+
+
+class Ledger:
+    """One finding for each cause, with repeats counted and ranks merged."""
+
+    def __init__(self, ignores: Sequence[Ignore]) -> None:
+        self.several_ranks = False
+        self.news: list[Record] = []
+        self.by_id: list[Finding] = []
+        self._ignores = ignores
+        self._ids: dict[str, dict[tuple[Hashable, str | None], int]] = {}
+        self._announced_counts: list[int] = []
+        self._causes: dict[str, dict[tuple[int, int], Cause]] = {}  # by rule, then by id and rank
+        self._steps: dict[int, int] = {}  # the latest of each rank
+        self._fresh: list[tuple[Hashable, Finding, Scope]] = []  # those that began in that step
+        self._unchecked: set[str] = set()  # the keys that have been shown
+
+    def reach_step(self, rank: int, step: int) -> None:
+        if step > self._steps.get(rank, 0):
+            self._steps[rank] = step
+            self._fresh = [entry for entry in self._fresh if entry[1].step >= step]
+
+    def add(self, key: Hashable, finding: Finding, scope: Scope) -> None:
+        kept = self._without_ignored(finding)
+        if kept is None or self._is_superseded(kept, scope):
+            return
+        known = len(self.by_id)
+        index = self._enter(key, kept)
+        causes = self._causes.setdefault(kept.rule, {})
+        causes.setdefault((index, kept.rank), Cause()).extend(scope.explains)
+        # Within a step, a symptom may be seen before its cause.
+        for entry in [entry for entry in self._fresh if kept.rule in entry[2].superseded_by]:
+            if self._is_superseded(*entry[1:]):
+                self._fresh.remove(entry)
+                self.withdraw(entry[1].rule, entry[0], entry[1].rank)
+        if index == known and scope.superseded_by:
+            self._fresh.append((key, kept, scope))
+
+    def _is_superseded(self, finding: Finding, scope: Scope) -> bool:
+        now = self._steps.get(finding.rank, 0)
+        for rule in scope.superseded_by:
+            for (index, rank), cause in self._causes.get(rule, {}).items():
+                first = self.by_id[index]
+                is_near = first.test == finding.test and (
+                    rank == finding.rank or scope.concerns == ALL
+                )
+                if is_near and not first.withdrawn and cause.explains(finding, scope.concerns, now):
+                    self.unchecked(
+                        f"superseded {finding.rule} {index}",
+                        f"{finding.rule} from step {finding.step}: {rule} at step {first.step} "
+                        "would explain it, so mend that first",
+                    )
+                    return True
+        return False
+
+    def unchecked(self, key: str, text: str) -> None:
+        if key not in self._unchecked:
+            self._unchecked.add(key)
+            self.news.append(Unchecked(key=key, text=text))
+
+    def _enter(self, cause: Hashable, kept: Finding) -> int:
+        """Returns the id of the finding that it has become, or been counted in."""
+        ids = self._ids.setdefault(kept.rule, {})
+        key = (cause, kept.test)
+        if key not in ids and len(ids) >= MAX_FINDINGS_A_RULE:
+            key = next(reversed(ids))
+            if kept.severity == "error":
+                self.by_id[ids[key]] = replace(self.by_id[ids[key]], severity="error")
+        ranks = kept.ranks or ([kept.rank] if self.several_ranks else [])
+        if key not in ids:
+            ids[key] = len(self.by_id)
+            self.by_id.append(kept)
+            self._announced_counts.append(0)
+        elif not (first := self.by_id[ids[key]]).withdrawn:
+            self._repeat(first, kept, ranks)
+            return first.id
+        self._announce(replace(kept, id=ids[key], ranks=ranks, count=kept.count or 1))
+        return ids[key]
+
+    def _repeat(self, first: Finding, repeat: Finding, ranks: list[int]) -> None:
+        if not set(ranks) <= set(first.ranks):
+            merged = sorted({*first.ranks, *ranks})
+            self._announce(replace(first, ranks=merged, step=min(first.step, repeat.step)))
+        elif repeat.rank == first.rank:
+            self.by_id[first.id] = counted = replace(first, count=first.count + repeat.count)
+            # Announcing only doublings keeps a fault on every step from flooding the views.
+            if counted.count >= 2 * self._announced_counts[first.id]:
+                self._announce(counted)
+
+    def withdraw(self, rule: str, key: Hashable, rank: int) -> None:
+        for (known, _), index in self._ids.get(rule, {}).items():
+            finding = self.by_id[index]
+            if known == key and not finding.withdrawn:
+                ranks = [r for r in finding.ranks if r != rank]
+                self._announce(replace(finding, ranks=ranks, withdrawn=not ranks))
+
+    def has(self, rule: str) -> bool:
+        return any(finding.rule == rule and not finding.withdrawn for finding in self.by_id)
+
+    def announce_counts(self) -> None:
+        for finding in self.by_id:
+            if finding.count != self._announced_counts[finding.id]:
+                self._announce(finding)
+
+    def _announce(self, finding: Finding) -> None:
+        self.by_id[finding.id] = finding
+        self._announced_counts[finding.id] = finding.count
+        self.news.append(finding)
+
+    def _without_ignored(self, finding: Finding) -> Finding | None:
+        ignores = [ignore for ignore in self._ignores if ignore.rule == finding.rule]
+        if not ignores:
+            return finding
+        parts = PurePath(finding.file or "").parts
+        tails = [str(PurePath(*parts[start:])) for start in range(len(parts))]
+        if any(i.glob == "*" or any(map(i.matches, tails)) for i in ignores):
+            return None
+        left = [s for s in finding.subjects if not any(i.matches(s) for i in ignores)]
+        return None if finding.subjects and not left else replace(finding, subjects=left)

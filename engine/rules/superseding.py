@@ -1,0 +1,53 @@
+"""Decides when one finding hides another, so that one cause gives one finding.
+
+A cause hides only what it explains: in its own test, the parameters that it reached, and for as
+long as it lasts. A finding that is ignored or withdrawn hides nothing.
+"""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from ..records.run import Finding
+
+ALL: Literal["all"] = "all"
+Params = frozenset[int] | Literal["all"]  # ids on the finding's rank
+
+
+class Explained(NamedTuple):
+    params: Params
+    step: int | None = None  # None: every step. Otherwise each report adds this one.
+
+
+class Scope(NamedTuple):
+    superseded_by: tuple[str, ...]
+    concerns: Params
+    explains: Explained
+
+
+@dataclass
+class Cause:
+    """What one finding explains on one rank."""
+
+    params: Params = frozenset()
+    steps: range | None = None  # its latest unbroken run of steps; None for all
+
+    def extend(self, explained: Explained) -> None:
+        params, step = explained
+        if step is not None:
+            if self.steps is None or step > self.steps.stop:  # it is new, or has come back
+                self.params, self.steps = params, range(step, step)
+            self.steps = range(self.steps.start, max(self.steps.stop, step + 1))
+        if isinstance(self.params, str) or isinstance(params, str):
+            self.params = ALL
+        else:
+            self.params |= params
+
+    def explains(self, finding: Finding, concerns: Params, now: int) -> bool:
+        """It began no later than the finding's evidence, and still held in the step before now."""
+        if self.steps is not None and not (
+            self.steps.start <= finding.step and now <= self.steps.stop
+        ):
+            return False
+        if isinstance(self.params, str) or isinstance(concerns, str):
+            return bool(self.params and concerns)
+        return not self.params.isdisjoint(concerns)

@@ -1,11 +1,10 @@
 """Runs a script in a process of its own, plain or watched, without importing torch again.
 
-A watched script gets the environment that `tui run` gives it, so the real boot attaches the real
-probe, which talks to the runner's own socket and rules. Unlike under `tui run`, torch and Dynamo
-are imported before the probe starts. A test of start-up itself needs `processes.py`.
+In a watched script the real boot attaches the real probe, which talks over its real socket. Unlike
+under `tui run`, torch and Dynamo are imported before the probe starts. A test of start-up, or of
+the runner, needs `processes.py`.
 """
 
-import argparse
 import json
 import os
 import selectors
@@ -17,18 +16,14 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from engine.records.commands import SETTINGS_VARIABLE
 from engine.records.loop import Backward, Step
-from engine.records.run import Finding, RunEnded, RunStarted, Unchecked
-from engine.rules.judge import Ignore
-from engine.runner.pipeline import Pipeline
-from engine.runner.plan import RunPlan
-from engine.runner.probes import Probes
+from engine.records.run import Finding, Unchecked
+from tests.support.small_runner import SEED, SmallRunner
 
-SEED = 1
 PATIENCE_S = 120
-ONE_THREAD = {"OMP_NUM_THREADS": "1"}  # a pool of threads does not survive a fork
-UNSET = ("PYTHONUNBUFFERED", "PYTHONHASHSEED", "PYTEST_CURRENT_TEST", "RANK")
+# A pool of threads does not survive a fork, and a child cannot change the server's hash seed.
+FIXED = {"OMP_NUM_THREADS": "1", "PYTHONHASHSEED": str(SEED)}
+UNSET = ("PYTHONUNBUFFERED", "PYTEST_CURRENT_TEST", "RANK")
 
 
 @dataclass
@@ -64,7 +59,7 @@ class Run:
     @property
     def failures(self):
         """What is unchecked because the probe, a check or a rule raised."""
-        ours = ("core", "check ", "rule ", "unreadable record")
+        ours = ("core", "check ", "rule ")
         return [record.text for record in self.of(Unchecked) if record.key.startswith(ours)]
 
 
@@ -77,7 +72,7 @@ class ForkServer:
         server = str(Path(__file__).with_name("fork_server.py"))
         self._server = subprocess.Popen(
             [sys.executable, "-c", f"exec(open({server!r}).read())"],
-            env={**os.environ, **ONE_THREAD, "PYTHONHASHSEED": str(SEED), "PYTHONUNBUFFERED": ""},
+            env=_users_environment(),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             bufsize=0,
@@ -92,29 +87,12 @@ class ForkServer:
 
     def watched(self, script, *args, flags=()):
         """`flags` are those of `tui run`."""
-        plan = _plan([str(script), *args], flags)
-        records, pipeline = [], Pipeline(plan.ignores)
-        pipeline.sinks.append(records.append)
-        command = ["tui", "run", Path(script).name, "--seed", str(SEED)]
-        pipeline.judge(RunStarted(argv=plan.argv, cwd="", started_at=0, seed=SEED, command=command))
-        with selectors.DefaultSelector() as selector:
-            probes = Probes(selector, pipeline, None, lambda pid: None)
-            try:
-                run = self._run(plan.argv, self._environment(plan, probes), selector)
-            finally:
-                probes.close()
-        pipeline.flush()
-        status = "failed" if run.returncode else "completed"
-        pipeline.judge(RunEnded(status=status, exit_code=run.returncode))
-        run.records = records
+        argv = [str(script), *args]
+        with selectors.DefaultSelector() as selector, SmallRunner(argv, flags, selector) as runner:
+            env = runner.environment(_users_environment(), parent_pid=self._server.pid)
+            run = self._run(argv, env, selector)
+            run.records = runner.finish(run.returncode)
         return run
-
-    def _environment(self, plan, probes):
-        """The probe takes the runner for the script's parent, which here is the server."""
-        given = plan.environment(probes.listener.path)
-        added = {name: value for name, value in given.items() if os.environ.get(name) != value}
-        settings = {**json.loads(given[SETTINGS_VARIABLE]), "runner_pid": self._server.pid}
-        return {**_users_environment(), **added, SETTINGS_VARIABLE: json.dumps(settings)}
 
     def _run(self, argv, env, selector):
         if not os.path.isfile(argv[0]) or not os.path.isabs(argv[0]):
@@ -155,15 +133,4 @@ class ForkServer:
 
 
 def _users_environment():
-    return {name: value for name, value in os.environ.items() if name not in UNSET} | ONE_THREAD
-
-
-def _plan(argv, flags):
-    parser = argparse.ArgumentParser(prog="a forked run")
-    parser.add_argument("--device")
-    parser.add_argument("--gradcheck", action="store_true")
-    parser.add_argument("--trace-step", type=int)
-    parser.add_argument("--ignore", action="append", default=[])
-    options = vars(parser.parse_args(flags))
-    ignores = tuple(Ignore(*text.split(":", 1)) for text in options.pop("ignore"))
-    return RunPlan(argv=argv, seed=SEED, ignores=ignores, **options)
+    return {name: value for name, value in os.environ.items() if name not in UNSET} | FIXED

@@ -1,11 +1,9 @@
 """The line at which the script stands, or that a finding points at."""
 
-import io
-import keyword
-import tokenize
 from collections.abc import Hashable
-from contextlib import suppress
 from functools import lru_cache, partial
+
+from rich.syntax import Syntax
 
 from engine.records.base import Place
 
@@ -13,31 +11,28 @@ from ..spans import Line, Span, chopped, fit, styled
 from ..view import View, mark
 from .pane import Pane, Row
 
-TOKEN_ROLES = {tokenize.COMMENT: "muted", tokenize.STRING: "good", tokenize.NUMBER: "series-1"}
+TOKEN_ROLES = {  # by the start of a Pygments token type, which is a tuple of names
+    ("Comment",): "muted",
+    ("Keyword",): "series-3",
+    ("Operator", "Word"): "series-3",
+    ("Literal", "String"): "good",
+    ("Literal", "Number"): "series-1",
+}
 GUTTER = 8
 HERE: Span = ("▶", "key")
 
 
 @lru_cache(maxsize=4)
 def highlighted(source: str) -> list[Line]:
-    texts = source.removeprefix("\ufeff").replace("\r\n", "\n").expandtabs(4).split("\n")
-    marks: list[list[tuple[int, int, str]]] = [[] for _ in texts]
-    # What cannot be read as Python is shown plain.
-    with suppress(tokenize.TokenError, SyntaxError, ValueError, IndexError):
-        for token in tokenize.generate_tokens(io.StringIO("\n".join(texts)).readline):
-            role = "series-3" if keyword.iskeyword(token.string) else TOKEN_ROLES.get(token.type)
-            (first, start), (last, end) = token.start, token.end
-            for row in range(first, last + 1) if role else ():
-                ends = (start if row == first else 0, end if row == last else len(texts[row - 1]))
-                marks[row - 1].append((*ends, role or ""))
-    lines = []
-    for text, spans in zip(texts, marks, strict=True):
-        line, done = [], 0
-        for start, end, role in spans:
-            line += [(text[done:start], ""), (text[start:end], role)]
-            done = end
-        lines.append([*line, (text[done:], "")])
-    return lines[:-1] if not texts[-1] else lines
+    lexer = Syntax(source, "python", tab_size=4).lexer
+    assert lexer
+    lines: list[Line] = [[]]
+    for kind, text in lexer.get_tokens(source):
+        role = TOKEN_ROLES.get(kind[:2]) or TOKEN_ROLES.get(kind[:1], "")
+        first, *rest = text.split("\n")
+        lines[-1].append((first, role))
+        lines += [[(part, role)] for part in rest]
+    return lines[:-1]  # the lexer ends the text with a newline
 
 
 class Source(Pane):

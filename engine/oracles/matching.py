@@ -17,7 +17,7 @@ _NOT_ELEMENT_WISE = ("Adafactor", "LBFGS", "Muon")
 _PLAIN_WORDS = re.compile(
     "my|our|own|custom|manual|hand|handmade|handwritten|homemade|from|scratch|simple|plain|basic|"
     "naive|minimal|mini|tiny|toy|vanilla|reference|py|python|torch|fast|flat|fused|foreach|optim|"
-    "optimi[sz]er|impl|with|momentum|buggy|broken|bad|wrong|faulty"
+    "optimi[sz]er|impl|with|momentum"
 )
 # Keys that choose a kernel or keep books; schedulers and wrappers add some.
 _IDLE_KEYS = re.compile(

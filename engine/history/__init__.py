@@ -3,13 +3,12 @@
 from .model import History
 from .output import OutputLine
 from .parameters import ParamPoint, ParamRow
-from .points import Bucket, Metric, Point, SeriesKey
+from .points import Bucket, Point, SeriesKey
 from .progress import RunState
 
 __all__ = [
     "Bucket",
     "History",
-    "Metric",
     "OutputLine",
     "ParamPoint",
     "ParamRow",

@@ -1,7 +1,7 @@
 """All the series of a run, bounded in number."""
 
-from ..records.base import Record
-from .points import Key, SeriesKey, samples
+from ..records.base import Key, Record
+from .points import SeriesKey, samples
 from .series import Series
 
 MAX_A_METRIC = 64  # series of one metric on one rank: more than a legend can show

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Protocol
 
 from ..records.autograd import SavedTensors
-from ..records.base import Record
+from ..records.base import Key, Record
 from ..records.inspection import Evaluation, Inspection
 from ..records.loop import Backward, Step, Track
 from ..records.names import Names
@@ -14,7 +14,7 @@ from ..records.run import Finding
 from ..records.updates import Twin, UpdateChecked
 from .output import OutputLine
 from .parameters import ParamPoint, ParamRow, table, trail
-from .points import Bucket, Key, Metric, Point, SeriesKey
+from .points import Bucket, Point, SeriesKey
 from .progress import Progress, RunState
 from .store import Store
 from .timelines import Entry
@@ -99,7 +99,7 @@ class History:
             progress = self._store.progress.get(rank)
             return list(progress.backwards) if progress else []
 
-    def series(self, metric: Metric | None = None, rank: int | None = None) -> list[SeriesKey]:
+    def series(self, metric: str | None = None, rank: int | None = None) -> list[SeriesKey]:
         with self._lock:
             return self._store.charts.keys(metric, rank)
 

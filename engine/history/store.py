@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from ..records.autograd import SavedTensors
-from ..records.base import Record
+from ..records.base import Key, Record
 from ..records.loop import Backward, ManualUpdate, Step
 from ..records.names import Names
 from ..records.run import Finding, Output, RunEnded, RunStarted, Source, Unchecked
@@ -12,7 +12,6 @@ from .charts import Charts
 from .notes import Notes
 from .output import OutputLog
 from .parameters import Framer
-from .points import Key
 from .progress import Progress
 from .timelines import Timelines
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from ..history import History
-from ..records.base import Record
+from ..records.base import Columnar, Record
 from ..records.run import Finding, RunEnded, Unchecked
 from ..records.shards import LOCAL_NORMS
 from .archive import FileArchive
@@ -17,7 +17,7 @@ from .format import EntryKind, RecordingError
 from .index import Index
 from .launchers import JOINT_IDS, Merger
 from .summaries import MAX_PRINTING
-from .thinning import Columnar, restored
+from .thinning import restored
 
 POLL_S = 0.1
 TAIL_SEGMENTS = 6  # read in full on opening; the rest comes from summaries

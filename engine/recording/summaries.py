@@ -9,13 +9,9 @@ from collections.abc import Hashable
 from msgspec import msgpack
 
 from ..history.charts import Charts
-from ..records.autograd import SavedTensors
-from ..records.base import Record
-from ..records.loop import DeviceMemory, Logged, Params, SkippedStep, Track
-from ..records.run import Finding, Hello, Output, RunEnded, RunStarted, Source, Unchecked
-from ..records.updates import Twin, UpdateChecked
+from ..records.base import Columnar, Record, StepRecord
+from ..records.run import Output
 from .format import MAX_FRAME_BYTES, FrameKind, SeriesRows, Span, Summary, frame
-from .thinning import Columnar, stream_of
 
 FAN_OUT = 16
 POINTS_A_BUCKET = 32  # in a segment's summary
@@ -27,36 +23,17 @@ SAMPLES = 4  # moments of which a higher summary keeps the detail
 
 Landmarks = dict[str, dict[Hashable, tuple[int, int]]]  # kind, identity: segment and index
 _SAMPLE = "sample"
-# Findings and the evidence for them are left out, as their steps may be long past.
-_SHOWN_BY_STEP = (
-    Columnar | SkippedStep | Logged | DeviceMemory | UpdateChecked | Twin | SavedTensors | Output
-)
 
 
 def _landmark(record: Record) -> tuple[str, Hashable] | None:
     """Only the last record with each identity is needed to show a run as it stands."""
-    rank = record.rank
-    if isinstance(record, Columnar):
-        return _SAMPLE, (stream_of(record), bool(record.params))
-    if isinstance(record, UpdateChecked):
-        return _SAMPLE, ("check", rank, record.track)
-    if isinstance(record, Twin):
-        return _SAMPLE, ("twin", rank, record.name)
-    if isinstance(record, SavedTensors):
-        return _SAMPLE, ("saved", rank, tuple(record.tracks))
-    if isinstance(record, Params):
-        return "params", (rank, hash(tuple(info.id for info in record.params)))
-    if isinstance(record, Track):
-        return "track", (rank, record.track)
-    if isinstance(record, Finding):
-        return "finding", record.id
-    if isinstance(record, Unchecked):
-        return "unchecked", (rank, record.key)
-    if isinstance(record, Source):
-        return "source", record.file
-    if isinstance(record, RunStarted | RunEnded | Hello):
-        return "run", (type(record), rank)
-    return None
+    tag, identity = str(record.__struct_config__.tag), record.identity()
+    if identity is None:
+        return None
+    if isinstance(record, StepRecord):
+        has_columns = isinstance(record, Columnar) and bool(record.params)
+        return _SAMPLE, (tag, identity, has_columns)
+    return tag, identity
 
 
 class Digest:
@@ -78,7 +55,7 @@ class Digest:
             self._mark(*landmark, (self.start, index))
         if isinstance(record, Output):
             self._printing = [self.start]
-        if isinstance(record, _SHOWN_BY_STEP):
+        if isinstance(record, StepRecord):  # the step of a finding may be long past
             self._cover(record.step, record.step)
 
     def _mark(self, kind: str, identity: Hashable, place: tuple[int, int]) -> None:

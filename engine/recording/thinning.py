@@ -6,11 +6,8 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from ..records.base import Record
-from ..records.loop import Backward, ManualUpdate, Step
+from ..records.base import Columnar, Record
 from .format import EntryKind
-
-Columnar = Backward | Step | ManualUpdate
 
 VALUE_BYTES = 9  # of one number in a column, before compression
 ALLOWANCE_BYTES = 32 * 2**20  # for each rank: nothing is thinned until it is spent
@@ -21,22 +18,19 @@ LOOKBACK_BYTES = 8 * 2**20
 MAX_FINDINGS = 100  # that get this treatment
 MAX_STREAMS = 10_000
 HELD_BYTES = 2 * 2**20  # of records that a reader holds back, in case their columns follow
-_COLUMNS = ("params", "grad_norms", "delta_norms", "weight_norms", "estimated", "evaluating")
 
 
 def without_columns(record: Columnar) -> Columnar:
-    return replace(record, **{name: [] for name in _COLUMNS if hasattr(record, name)})
+    return replace(record, **{name: [] for name in record.COLUMNS})
 
 
-def stream_of(record: Columnar) -> Hashable:
+def _stream_of(record: Columnar) -> Hashable:
     """The same for the records that follow one another from step to step."""
-    if isinstance(record, Backward):
-        return "backward", record.rank, tuple(record.tracks)
-    return "update", record.rank, getattr(record, "track", None)
+    return type(record), record.identity()
 
 
 def _size_bytes(record: Columnar) -> int:
-    return VALUE_BYTES * sum(len(getattr(record, name, ())) for name in _COLUMNS)
+    return VALUE_BYTES * sum(len(getattr(record, name)) for name in record.COLUMNS)
 
 
 @dataclass
@@ -70,7 +64,7 @@ class Thinner:
             rank.spent_bytes += size
             return True
         stride = 1 << (max(rank.last_step_bytes, size) // BYTES_A_STEP).bit_length()
-        stream = stream_of(record)
+        stream = _stream_of(record)
         kept = rank.kept_steps.get(stream)
         if kept is None or kept == record.step or kept // stride != record.step // stride:
             if len(rank.kept_steps) >= MAX_STREAMS:
@@ -130,7 +124,7 @@ def restored(entries: Iterable[Decoded]) -> Iterator[Decoded]:
         kind, record, size = entry
         identity = None
         if isinstance(record, Columnar) and (kind == EntryKind.DETAIL or not record.params):
-            identity = stream_of(record), record.step, getattr(record, "microbatch", None)
+            identity = _stream_of(record), record.step, getattr(record, "microbatch", None)
         if kind == EntryKind.RECORD:
             if identity in details:
                 identity = None

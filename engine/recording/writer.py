@@ -6,13 +6,13 @@ from collections.abc import Callable
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from ..records.base import Record
+from ..records.base import Columnar, Record
 from ..records.loop import Params
 from ..records.run import Finding, Output, RunEnded, Unchecked
 from ..records.wire import encode
 from .format import ENTRY, MAX_RECORD_BYTES, PREAMBLE, EntryKind, FrameKind, Origin, frame
 from .summaries import Digest, Summariser
-from .thinning import Columnar, Thinner, without_columns
+from .thinning import Thinner, without_columns
 
 FRAME_TARGET_BYTES = 256 * 2**10
 # A segment is what must be read to show one past step exactly: some 40 ms of work.

@@ -1,8 +1,9 @@
 """What the autograd graph shows: non-finite values, saved tensors and wrong backwards."""
 
+from collections.abc import Hashable
 from typing import Literal
 
-from .base import Part, Place, Record
+from .base import Part, Place, Record, StepRecord
 from .run import Certainty, Phase
 
 
@@ -70,7 +71,7 @@ class SavedTensor(Part, frozen=True, kw_only=True):
     is_weight: bool
 
 
-class SavedTensors(Record, frozen=True, kw_only=True, tag="saved_tensors"):
+class SavedTensors(StepRecord, frozen=True, kw_only=True, tag="saved_tensors"):
     """What one backward's graph kept, largest first. Sent when that changes, not every step."""
 
     step: int
@@ -78,6 +79,9 @@ class SavedTensors(Record, frozen=True, kw_only=True, tag="saved_tensors"):
     tensors: list[SavedTensor]
     saved_bytes: int
     blind_spots: list[str] = []  # why the figure is "at least"
+
+    def identity(self) -> Hashable:
+        return self.rank, tuple(self.tracks)
 
 
 class GradientMismatch(Part, frozen=True, kw_only=True):

@@ -1,6 +1,27 @@
-"""What all records share."""
+"""What all records share, and what a record type declares for views and recordings to read."""
+
+from collections.abc import Hashable, Iterator
+from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple
 
 from msgspec import Struct
+
+MAX_LIST_SERIES = 16  # layer-wise decay makes hundreds of groups, and a chart shows few lines
+
+# A series is known by its metric's key, a rank, a track and a name. Plain tuples are cheap to make.
+Key = tuple[str, int, int | None, str]
+Sample = tuple[Key, int, float | None]  # the series, the step, and a value that may be missing
+
+
+class Metric(NamedTuple):
+    """A quantity that is charted. In `title` and `legend`, "{name}" is the series' name."""
+
+    key: str  # recordings store it, so it never changes
+    title: str  # a record type's metrics with one title share a chart; with "" there is no chart
+    unit: Literal["", "bytes"] = ""
+    field: str = ""  # the attribute that holds the value, unless `key` is its name
+    named_by: str = ""  # the attribute that tells its series apart, beside the rank and the track
+    legend: str = ""  # by default, the name of the track or of the series
+    log_scale: bool = False
 
 
 class Part(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -10,7 +31,52 @@ class Part(Struct, frozen=True, kw_only=True, omit_defaults=True):
 class Record(Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="type"):
     """One fact about a run. Recordings outlive releases: add fields with defaults, rename none."""
 
+    PUBLIC: ClassVar[bool] = False  # JSON output has it, so its fields are a promise to users
+
     rank: int = 0
+
+    def identity(self) -> Hashable | None:
+        """A later record of the same type and identity takes this one's place in the views.
+
+        A long recording opens with the last record of each identity, and skips those with None.
+        """
+        return None
+
+
+class StepRecord(Record, frozen=True, kw_only=True):
+    """A record that the views show at its `step`, a field that each subclass declares."""
+
+    METRICS: ClassVar[tuple[Metric, ...]] = ()
+
+    if TYPE_CHECKING:
+        step: int
+
+    def points(self) -> Iterator[Sample]:
+        """A list gives a series for each index, and a dict gives one for each key."""
+        rank, step, track = self.rank, self.step, getattr(self, "track", None)
+        for metric in self.METRICS:
+            value = getattr(self, metric.field or metric.key)
+            if isinstance(value, list):
+                for index, item in enumerate(value[:MAX_LIST_SERIES]):
+                    yield (metric.key, rank, track, str(index)), step, item
+            elif isinstance(value, dict):
+                for name, item in value.items():
+                    yield (metric.key, rank, track, name), step, item
+            else:
+                name = getattr(self, metric.named_by) if metric.named_by else ""
+                yield (metric.key, rank, track, name), step, value
+
+
+class Columnar(StepRecord, frozen=True, kw_only=True):
+    """A record with values for each parameter in `params`, a field that each subclass declares."""
+
+    COLUMNS: ClassVar[tuple[str, ...]]  # the lists that a long recording leaves out on most steps
+
+    if TYPE_CHECKING:
+        params: list[int]
+
+    def identity(self) -> Hashable:
+        return self.rank, getattr(self, "track", None)
 
 
 class Place(Part, frozen=True, kw_only=True):

@@ -4,9 +4,17 @@ Per-parameter values are columns that line up with `params`, a list of ids. Ids 
 each is defined by a `Params` record before its first use. A thinned recording has empty columns.
 """
 
+import math
+from collections.abc import Hashable, Iterator
 from typing import Literal
 
-from .base import Part, Place, Record
+from .base import MAX_LIST_SERIES, Columnar, Metric, Part, Place, Record, Sample, StepRecord
+
+LOSS = Metric("loss", "loss")
+GRAD_NORM = Metric("grad_norm", "gradient norm")
+SAVED_BYTES = Metric("saved_bytes", "saved bytes", "bytes")
+DELTA_NORM = Metric("delta_norm", "parameter delta")
+LOSS_SCALE = Metric("loss_scale", "loss scale", log_scale=True)
 
 
 class ParamInfo(Part, frozen=True, kw_only=True):
@@ -25,7 +33,12 @@ class ParamInfo(Part, frozen=True, kw_only=True):
 class Params(Record, frozen=True, kw_only=True, tag="params"):
     """Defines parameters, or redefines those whose name, device or role has changed."""
 
+    PUBLIC = True
+
     params: list[ParamInfo]
+
+    def identity(self) -> Hashable:
+        return self.rank, hash(tuple(info.id for info in self.params))
 
 
 class GroupInfo(Part, frozen=True, kw_only=True):
@@ -36,14 +49,23 @@ class GroupInfo(Part, frozen=True, kw_only=True):
 class Track(Record, frozen=True, kw_only=True, tag="track"):
     """Defines a track, or redefines one whose groups or name have changed."""
 
+    PUBLIC = True
+
     track: int
     name: str
     optimizer: str  # the class's name
     groups: list[GroupInfo]
     place: Place | None = None  # where the optimizer was built
 
+    def identity(self) -> Hashable:
+        return self.rank, self.track
 
-class Backward(Record, frozen=True, kw_only=True, tag="backward"):
+
+class Backward(Columnar, frozen=True, kw_only=True, tag="backward"):
+    PUBLIC = True
+    METRICS = (LOSS, GRAD_NORM, SAVED_BYTES)
+    COLUMNS = ("params", "grad_norms")
+
     step: int
     microbatch: int  # counts from 0 in each step
     loss: float | None
@@ -56,9 +78,39 @@ class Backward(Record, frozen=True, kw_only=True, tag="backward"):
     params: list[int] = []
     grad_norms: list[float | None] = []
 
+    def identity(self) -> Hashable:
+        return self.rank, tuple(self.tracks)
 
-class Step(Record, frozen=True, kw_only=True, tag="step"):
+    def points(self) -> Iterator[Sample]:
+        """Where there is an optimizer, its `Step` gives the loss and the gradient norm."""
+        if not self.tracks:
+            yield from super().points()
+            return
+        rank, step, track = self.rank, self.step, self.tracks[0]
+        other_tracks = ",".join(map(str, self.tracks[1:MAX_LIST_SERIES]))
+        yield (SAVED_BYTES.key, rank, track, other_tracks), step, self.saved_bytes
+        # A run that pauses or dies before the update has no `Step` to carry the mark.
+        if self.loss is not None and not math.isfinite(self.loss):
+            yield (LOSS.key, rank, track, ""), step, self.loss
+        norm = self.grad_norm
+        if norm is not None and not math.isfinite(norm) and self.loss_scale is None:
+            yield (GRAD_NORM.key, rank, track, ""), step, norm
+
+
+class Step(Columnar, frozen=True, kw_only=True, tag="step"):
     """One optimizer step. The columns cover the parameters that had a gradient."""
+
+    PUBLIC = True
+    METRICS = (
+        LOSS,
+        GRAD_NORM,
+        DELTA_NORM,
+        Metric("weight_norm", "weight norm"),
+        Metric("step_s", "seconds a step"),
+        LOSS_SCALE,
+        Metric("lr", "learning rate", field="lrs"),
+    )
+    COLUMNS = ("params", "grad_norms", "delta_norms", "weight_norms", "estimated")
 
     step: int
     track: int
@@ -80,8 +132,12 @@ class Step(Record, frozen=True, kw_only=True, tag="step"):
     estimated: list[int] = []  # ids whose delta, and maybe weight norm, come from a sample
 
 
-class ManualUpdate(Record, frozen=True, kw_only=True, tag="manual_update"):
+class ManualUpdate(Columnar, frozen=True, kw_only=True, tag="manual_update"):
     """How far parameters that no optimizer holds have moved since the backward of `step`."""
+
+    PUBLIC = True
+    METRICS = (DELTA_NORM,)
+    COLUMNS = ("params", "delta_norms", "weight_norms", "estimated", "evaluating")
 
     step: int
     delta_norm: float
@@ -94,8 +150,11 @@ class ManualUpdate(Record, frozen=True, kw_only=True, tag="manual_update"):
     place: Place | None = None  # of that backward
 
 
-class SkippedStep(Record, frozen=True, kw_only=True, tag="skipped_step"):
+class SkippedStep(StepRecord, frozen=True, kw_only=True, tag="skipped_step"):
     """GradScaler found an overflow and left the weights alone. It is no optimizer step."""
+
+    PUBLIC = True
+    METRICS = (Metric("skipped", "", field="loss_scale"), LOSS_SCALE)
 
     step: int
     track: int
@@ -103,14 +162,29 @@ class SkippedStep(Record, frozen=True, kw_only=True, tag="skipped_step"):
     place: Place | None = None
 
 
-class Logged(Record, frozen=True, kw_only=True, tag="log"):
+class Logged(StepRecord, frozen=True, kw_only=True, tag="log"):
     """Numbers from `engine.log`."""
+
+    PUBLIC = True
+    METRICS = (Metric("log", "{name}", field="values"),)
 
     step: int
     values: dict[str, float]
 
 
-class DeviceMemory(Record, frozen=True, kw_only=True, tag="device_memory"):
+class DeviceMemory(StepRecord, frozen=True, kw_only=True, tag="device_memory"):
+    PUBLIC = True
+    METRICS = (
+        Metric(
+            "allocated_bytes",
+            "device memory",
+            "bytes",
+            named_by="device",
+            legend="{name} allocated",
+        ),
+        Metric("peak_bytes", "device memory", "bytes", named_by="device", legend="{name} peak"),
+    )
+
     step: int
     device: str
     allocated_bytes: int
@@ -121,5 +195,6 @@ class TestStarted(Record, frozen=True, kw_only=True, tag="test"):
     """The records that follow come from this pytest test."""
 
     __test__ = False
+    PUBLIC = True
 
     name: str | None

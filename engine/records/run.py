@@ -1,8 +1,9 @@
 """The life of a run: its start and end, its processes, its output and its findings."""
 
+from collections.abc import Hashable
 from typing import Literal
 
-from .base import Place, Record
+from .base import Place, Record, StepRecord
 
 Severity = Literal["error", "warning"]
 Status = Literal["completed", "stopped", "failed"]
@@ -12,6 +13,8 @@ Certainty = Literal["exact", "inferred", "unknown"]
 
 class RunStarted(Record, frozen=True, kw_only=True, tag="run"):
     """The first record, made by the runner."""
+
+    PUBLIC = True
 
     argv: list[str]  # as the script sees it; ["-m", module, ...] for a module
     cwd: str
@@ -23,9 +26,14 @@ class RunStarted(Record, frozen=True, kw_only=True, tag="run"):
     nproc: int = 1
     ignores: list[str] = []  # as RULE:GLOB, for the rules that judge merged recordings
 
+    def identity(self) -> Hashable:
+        return self.rank
+
 
 class RunEnded(Record, frozen=True, kw_only=True, tag="end"):
     """The last record, made by the runner."""
+
+    PUBLIC = True
 
     status: Status
     exit_code: int  # the script's own; 128+N for signal N
@@ -35,6 +43,9 @@ class RunEnded(Record, frozen=True, kw_only=True, tag="end"):
     optimizer_steps: int = 0
     duration_s: float = 0.0
 
+    def identity(self) -> Hashable:
+        return self.rank
+
 
 class Hello(Record, frozen=True, kw_only=True, tag="process"):
     """A process has begun to train. The runner answers with `Welcome`.
@@ -43,14 +54,21 @@ class Hello(Record, frozen=True, kw_only=True, tag="process"):
     otherwise the runner gives out the lowest rank not yet used.
     """
 
+    PUBLIC = True
+
     pid: int
     distributed: bool = False
     world_size: int = 1
     torch_version: str = ""
 
+    def identity(self) -> Hashable:
+        return self.rank
 
-class Output(Record, frozen=True, kw_only=True, tag="output"):
+
+class Output(StepRecord, frozen=True, kw_only=True, tag="output"):
     """Text from the script, not yet cleaned, in chunks that need not end at a line's end."""
+
+    PUBLIC = True
 
     text: str
     stream: Literal["stdout", "stderr"] = "stdout"
@@ -62,6 +80,9 @@ class Source(Record, frozen=True, kw_only=True, tag="source"):
 
     file: str
     text: str
+
+    def identity(self) -> Hashable:
+        return self.file
 
 
 class Paused(Record, frozen=True, kw_only=True, tag="paused"):
@@ -98,12 +119,19 @@ class Leaving(Record, frozen=True, kw_only=True, tag="leaving"):
 class Unchecked(Record, frozen=True, kw_only=True, tag="unchecked"):
     """Something that could not be checked. A later record with the same key replaces it."""
 
+    PUBLIC = True
+
     key: str
     text: str
+
+    def identity(self) -> Hashable:
+        return self.rank, self.key
 
 
 class Finding(Record, frozen=True, kw_only=True, tag="finding"):
     """What a rule reports. A later record with the same `id` replaces it."""
+
+    PUBLIC = True
 
     rule: str
     severity: Severity
@@ -123,3 +151,6 @@ class Finding(Record, frozen=True, kw_only=True, tag="finding"):
     phase: Phase | None = None
     op: str | None = None
     certainty: Certainty | None = None
+
+    def identity(self) -> Hashable:
+        return self.id

@@ -1,8 +1,9 @@
 """Updates checked against their rule, and twins against each other."""
 
+from collections.abc import Hashable, Iterator
 from typing import Literal
 
-from .base import Part, Place, Record
+from .base import Metric, Part, Place, Record, Sample, StepRecord
 
 
 class GroupCheck(Part, frozen=True, kw_only=True):
@@ -14,12 +15,21 @@ class GroupCheck(Part, frozen=True, kw_only=True):
     reason: str = ""  # why it is unchecked
 
 
-class UpdateChecked(Record, frozen=True, kw_only=True, tag="update_check"):
+class UpdateChecked(StepRecord, frozen=True, kw_only=True, tag="update_check"):
+    METRICS = (Metric("update_error", "update error / tolerance", field="worst_error_ratio"),)
+
     step: int
     track: int
     groups: list[GroupCheck]
     checked_updates: int = 0  # updates of one parameter in one step, so far on this track
     updates: int = 0  # of how many
+
+    @property
+    def worst_error_ratio(self) -> float | None:
+        return max((g.error_ratio for g in self.groups if g.error_ratio is not None), default=None)
+
+    def identity(self) -> Hashable:
+        return self.rank, self.track
 
 
 class UpdateMismatch(Record, frozen=True, kw_only=True, tag="update_mismatch"):
@@ -78,7 +88,14 @@ class TensorDistance(Part, frozen=True, kw_only=True):
     note: str = ""  # why it could not be measured: one side lacks it, or the shapes differ
 
 
-class Twin(Record, frozen=True, kw_only=True, tag="twin"):
+class Twin(StepRecord, frozen=True, kw_only=True, tag="twin"):
+    PUBLIC = True
+    METRICS = (
+        Metric("twin", "{name}", legend="distance", log_scale=True),
+        Metric("twin_tolerance", "{name}"),
+        Metric("paired_twin", "", legend="distance"),
+    )
+
     name: str
     step: int
     max_abs_diff: float
@@ -92,3 +109,15 @@ class Twin(Record, frozen=True, kw_only=True, tag="twin"):
     tensors: int = 0  # how many were compared
     tensors_off: int = 0
     place: Place | None = None
+
+    def identity(self) -> Hashable:
+        return self.rank, self.name
+
+    def points(self) -> Iterator[Sample]:
+        distance, tolerance, paired = ((m.key, self.rank, None, self.name) for m in self.METRICS)
+        if self.declared:
+            yield distance, self.step, self.max_abs_diff
+            yield tolerance, self.step, self.tolerance
+        else:
+            x = self.step if self.track_step is None else self.track_step
+            yield paired, x, self.max_abs_diff

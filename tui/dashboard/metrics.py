@@ -1,17 +1,25 @@
 """Which charts a run has, and the traces of each."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
 from engine.history import Bucket, History, SeriesKey
+from engine.records import RECORD_TYPES
+from engine.records.base import Metric, StepRecord
+from engine.records.loop import DELTA_NORM, GRAD_NORM, LOSS, LOSS_SCALE, SAVED_BYTES
 
 from ..text import byte_size, number
 from .charting.chart import Point, Trace
 from .view import View
 
 MAX_TRACES = 8  # one for each symbol
+# The charts that follow the main four. Those of any other metric come last.
+ORDER = ("loss_scale", "log", "lr", "twin", "allocated_bytes", "step_s", "weight_norm")
+SHOW_SKIPS = (LOSS, GRAD_NORM, DELTA_NORM, LOSS_SCALE)
+_DECLARED = [kind.METRICS for kind in RECORD_TYPES if issubclass(kind, StepRecord)]
+_LEGENDS = {metric.key: metric.legend for metrics in _DECLARED for metric in metrics}
 
 
 def _bytes(value: float, digits: int = 3) -> str:
@@ -35,20 +43,30 @@ class Subject:
         return "paired_twin" in self.metrics
 
 
-MAIN = (
-    Subject("loss", ("loss",), shows_skips=True),
-    Subject("gradient norm", ("grad_norm",), shows_skips=True),
-    Subject("saved bytes", ("saved_bytes",), text=_bytes),
-    Subject("parameter delta", ("delta_norm",), shows_skips=True),
-)
-LOSS_SCALE = Subject("loss scale", ("loss_scale",), log=True, shows_skips=True)
-LEARNING_RATE = Subject("learning rate", ("lr",))
-LAST = (
-    Subject("device memory", ("allocated_bytes", "peak_bytes"), text=_bytes),
-    Subject("seconds a step", ("step_s",)),
-    Subject("weight norm", ("weight_norm",)),
-    Subject("update error / tolerance", ("update_error",)),
-)
+def _subject(metrics: Sequence[Metric], name: str = "") -> Subject:
+    first = metrics[0]
+    return Subject(
+        title=first.title.format(name=name),
+        metrics=tuple(metric.key for metric in metrics),
+        name=name if "{name}" in first.title else None,
+        text=_bytes if first.unit == "bytes" else number,
+        log=first.log_scale,
+        shows_skips=first in SHOW_SKIPS,
+    )
+
+
+def _charts() -> dict[str, list[Metric]]:
+    """The metrics of each chart, by the key of the first, in the order in which they are shown."""
+    charts: dict[str, list[Metric]] = {key: [] for key in ORDER}
+    for metrics in _DECLARED:
+        for title in dict.fromkeys(metric.title for metric in metrics if metric.title):
+            sharing = [metric for metric in metrics if metric.title == title]
+            charts[sharing[0].key] = sharing
+    return charts
+
+
+MAIN = tuple(_subject([metric]) for metric in (LOSS, GRAD_NORM, SAVED_BYTES, DELTA_NORM))
+_CHARTS = _charts()
 
 
 def twin_subject(name: str, declared: bool) -> Subject:
@@ -58,12 +76,13 @@ def twin_subject(name: str, declared: bool) -> Subject:
 
 def subjects(view: View) -> list[Subject]:
     """The main four, then whatever else the run has measured."""
-    keys = [key for history, _ in _runs(view) for key in history.series()]
-    present = {key.metric for key in keys}
-    logged = [Subject(key.name, ("log",), key.name) for key in keys if key.metric == "log"]
-    twins = [twin_subject(key.name, True) for key in keys if key.metric == "twin"]
-    more = (LOSS_SCALE, *logged, LEARNING_RATE, *twins, *LAST)
-    return [*MAIN, *dict.fromkeys(subject for subject in more if subject.metrics[0] in present)]
+    names: dict[str, dict[str, None]] = {metric: {} for metric in _CHARTS}
+    for history, _ in _runs(view):
+        for key in history.series():
+            if key.metric in names:
+                names[key.metric][key.name] = None
+    more = (_subject(_CHARTS[metric], name) for metric in names for name in names[metric])
+    return list(dict.fromkeys((*MAIN, *more)))
 
 
 @dataclass(frozen=True)
@@ -96,7 +115,7 @@ def _keys(view: View, history: History, metric: str, name: str | None) -> list[S
         on_track = view.track is None or key.track in (None, view.track)
         return (on_track or str(view.track) in others) and name in (None, key.name)
 
-    return list(filter(wanted, history.series(metric, view.rank)))  # type: ignore[arg-type]
+    return list(filter(wanted, history.series(metric, view.rank)))
 
 
 def series_of(view: View, subject: Subject) -> tuple[list[Series], int]:
@@ -134,14 +153,12 @@ def _order(key: SeriesKey) -> tuple[int, int]:
 
 
 def _label(history: History, key: SeriesKey, subject: Subject) -> str:
-    if key.metric in ("allocated_bytes", "peak_bytes"):
-        return f"{key.name} {key.metric.removesuffix('_bytes')}"
-    if key.metric in ("twin", "paired_twin"):
-        return "distance"
+    if legend := _LEGENDS[key.metric]:
+        return legend.format(name=key.name)
     label = history.label(key)
     if key.metric == "lr" and label.endswith(f" {key.name}"):  # a group with no name of its own
         return f"{label.removesuffix(key.name)}group {key.name}"
-    return label or "no optimizer"
+    return label or ("no optimizer" if subject in MAIN else subject.title)
 
 
 def skipped_steps(view: View, columns: int, first: int, last: int) -> list[float]:

@@ -14,11 +14,6 @@ from engine.records.loop import Params, Track
 from engine.records.names import Names
 from engine.records.run import Finding, Output, RunEnded
 
-# The other records are evidence for rules, or pass between the processes, and may change.
-PUBLIC_TYPES = frozenset(
-    {"run", "process", "params", "track", "backward", "step", "manual_update", "skipped_step"}
-    | {"log", "device_memory", "twin", "test", "finding", "unchecked", "output", "end"}
-)
 MAX_LINE_CHARACTERS = 65536  # a longer line of output comes in several records
 _encode = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
 
@@ -55,15 +50,14 @@ class JsonLines:
         self._recounted: dict[int, Finding] = {}
 
     def __call__(self, record: Record) -> None:
-        kind = record.__struct_config__.tag
         if isinstance(record, Output):
             self._output(record)
         elif isinstance(record, Finding):
             self._finding(record)
-        elif kind in PUBLIC_TYPES:
+        elif record.PUBLIC:
             if isinstance(record, RunEnded):
                 self.finish()
-            self._line({"type": kind, **self._fields(record)})
+            self._line({"type": record.__struct_config__.tag, **self._fields(record)})
 
     def finish(self) -> None:
         """Write what is held back. `RunEnded` does so; a recording that was cut has none."""

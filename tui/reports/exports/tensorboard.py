@@ -6,7 +6,8 @@ from typing import BinaryIO
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from engine.history.points import Key, samples
+from engine.history.points import samples
+from engine.records.base import Key
 from engine.records.names import Names
 from engine.records.run import RunStarted
 

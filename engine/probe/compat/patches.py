@@ -5,7 +5,7 @@ import operator
 import os
 import sys
 from collections.abc import Callable
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple, Protocol
 
 from torch.compiler import is_compiling
@@ -94,6 +94,10 @@ def uncounted(function: Function) -> Function:
     """Keeps a wrapper's frame out of the count of a warning's `stacklevel`."""
     function.__code__ = _renamed(function.__code__)
     return function
+
+
+def is_wrapper(function: Any) -> bool:
+    return isinstance(function, FunctionType) and function.__code__.co_filename.endswith(_UNCOUNTED)
 
 
 @functools.cache

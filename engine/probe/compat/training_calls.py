@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from .compiler import never_compiled
 from .features import Feature, has, private
-from .patches import Observer, Patches, reduced_to
+from .patches import Observer, Patches, is_wrapper, reduced_to
 
 _run_backward = private("autograd._engine_run_backward", Feature.BACKWARD)
 _hook_step = private("optim.Optimizer.profile_hook_step", Feature.STEPS)
@@ -46,6 +46,8 @@ def observe_optimizers(patches: Patches, built: Observer, step: Observer) -> Non
         return
 
     def profile_hook_step(method: Callable[..., Any]) -> Callable[..., Any]:
+        if is_wrapper(method):  # it only steps another optimizer, and is seen already
+            return _hook_step(method)
         return _hook_step(functools.update_wrapper(_Step(patches.wrap(method, step)), method))
 
     patches.set(Optimizer, "profile_hook_step", staticmethod(profile_hook_step))

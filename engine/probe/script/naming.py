@@ -65,8 +65,8 @@ def own_parameters(module: nn.Module) -> Iterator[tuple[str, Tensor, nn.Module]]
         yield name, shard, holder
 
 
-def models_among(found: Iterable[nn.Module]) -> list[nn.Module]:
-    """Those that are part of no other, the largest first. A bare ModuleList is no model."""
+def models_among(found: Iterable[nn.Module]) -> list[tuple[nn.Module, int]]:
+    """Those that are part of no other, with their sizes. A bare ModuleList is no model."""
     candidates = {id(m): m for m in found if type(m) not in _CONTAINERS}
     sizes = {}
     parts: set[int] = set()
@@ -76,7 +76,7 @@ def models_among(found: Iterable[nn.Module]) -> list[nn.Module]:
             sizes[key] = len(inside)
             parts.update(inside[1:])
             parts.discard(key)  # a child may point back at its parent
-    return [candidates[key] for key in sorted(sizes.keys() - parts, key=lambda k: -sizes[k])]
+    return [(candidates[key], size) for key, size in sizes.items() if key not in parts]
 
 
 def class_name(model: nn.Module) -> str:

@@ -132,7 +132,7 @@ class Catalog:
         candidates = self._modules_near(unknown)
         fresh = {key: Param(-1, "") for key in unknown}
         waiting = dict(fresh)
-        for root in (*watched, *naming.models_among(candidates)):
+        for root in (*watched, *_models_holding(unknown, candidates)):
             if waiting and any(id(tensor) in waiting for tensor in _held(root)):
                 self._name_parts(root, self._model_for(root), waiting)
         names = variable_names(unknown[key] for key in waiting) if waiting else {}
@@ -192,6 +192,16 @@ class Catalog:
                 k: known for k, known in self._modules.items() if known[0]() is not None
             }
             self._sweep_size = max(MIN_SWEEP_SIZE, 2 * (len(self._params) + len(self._modules)))
+
+
+def _models_holding(tensors: dict[int, Tensor], candidates: list[nn.Module]) -> list[nn.Module]:
+    """The largest first, and then in the order of the tensors, so that ids always repeat."""
+    positions = {key: position for position, key in enumerate(tensors)}
+    ranked = []
+    for model, size in naming.models_among(candidates):
+        if held := [positions[id(tensor)] for tensor in _held(model) if id(tensor) in positions]:
+            ranked.append((-size, min(held), model))
+    return [entry[2] for entry in sorted(ranked, key=lambda entry: entry[:2])]
 
 
 def _held(root: nn.Module) -> Iterable[Tensor]:

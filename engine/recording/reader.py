@@ -27,7 +27,7 @@ PROMPT_BYTES = 256 * 2**20
 Item = tuple[int, Record]  # an `EntryKind`, and the record
 
 
-class _Source:
+class _LauncherFile:
     """One launcher's file, and how far it has been read."""
 
     def __init__(self, path: Path) -> None:
@@ -77,7 +77,7 @@ class Recording:
         self._open(paths)
 
     def _open(self, paths: list[Path]) -> None:
-        self._sources = [_Source(one) for one in paths]
+        self._launchers = [_LauncherFile(one) for one in paths]
         self._archive = FileArchive()
         self._merger: Merger | None = None
         self._merge(judged=True)
@@ -85,11 +85,11 @@ class Recording:
 
     @property
     def paths(self) -> list[Path]:
-        return [source.file.path for source in self._sources]
+        return [launcher.file.path for launcher in self._launchers]
 
     @property
     def created_at(self) -> float:
-        return self._sources[0].file.origin.created_at
+        return self._launchers[0].file.origin.created_at
 
     def again(self) -> "Recording":
         """The same run, to be read from its start."""
@@ -98,7 +98,7 @@ class Recording:
         return fresh
 
     def _merge(self, judged: bool) -> None:
-        origin = self._sources[0].file.origin
+        origin = self._launchers[0].file.origin
         if self._folder and origin.job:
             self._merger = Merger(origin.world_size, judged)
 
@@ -107,31 +107,33 @@ class Recording:
             known = {path.resolve() for path in self.paths}
             for run in runs_in(self._folder):
                 if known & {path.resolve() for path in run}:
-                    self._sources += [_Source(path) for path in run if path.resolve() not in known]
-        self._archive.files = [source.file for source in self._sources if not self._sharded]
+                    self._launchers += [
+                        _LauncherFile(path) for path in run if path.resolve() not in known
+                    ]
+        self._archive.files = [launcher.file for launcher in self._launchers if not self._sharded]
 
     def _missing_ranks(self) -> int:
-        world_size = self._sources[0].file.origin.world_size
-        return max(0, world_size - len(self._sources)) if self._merger else 0
+        world_size = self._launchers[0].file.origin.world_size
+        return max(0, world_size - len(self._launchers)) if self._merger else 0
 
     def verify(self) -> None:
-        for source in self._sources:
-            source.file.verify()
+        for launcher in self._launchers:
+            launcher.file.verify()
 
     def notices(self) -> list[str]:
         """What is amiss, once it has been read."""
         notices = []
-        for source in self._sources:
-            name = source.file.path.name
-            if source.ended:
+        for launcher in self._launchers:
+            name = launcher.file.path.name
+            if launcher.ended:
                 pass
-            elif source.file.being_written():
+            elif launcher.file.being_written():
                 notices.append(
                     f"{name} is still being written: `tui open --follow` keeps up with it."
                 )
             else:
                 notices.append(f"{name} is cut short: it is read up to its last whole record.")
-            if count := source.file.unreadable_records:
+            if count := launcher.file.unreadable_records:
                 notices.append(f"{name}: records that this release cannot read: {count:,}.")
         if missing := self._missing_ranks():
             notices.append(
@@ -144,18 +146,18 @@ class Recording:
         return (record for _, record in self._items(follow, restore=True))
 
     def _items(self, follow: bool, restore: bool = False) -> Iterator[Item]:
-        while follow and any(source.may_grow() for source in self._sources):
+        while follow and any(launcher.may_grow() for launcher in self._launchers):
             yield from self._round(final=False, restore=restore)
             if self.stop.wait(POLL_S):
                 return
             self._discover()
         yield from self._round(final=True, restore=restore)
-        for record in self._merger.finish(len(self._sources)) if self._merger else ():
+        for record in self._merger.finish(len(self._launchers)) if self._merger else ():
             yield EntryKind.RECORD, record
 
     def _round(self, final: bool, restore: bool = False) -> Iterator[Item]:
         """What the files hold by now, with the ranks kept in step."""
-        reads = [source.read(final, restore) for source in self._sources]
+        reads = [launcher.read(final, restore) for launcher in self._launchers]
         for _, rank, (kind, record) in heapq.merge(*reads, key=lambda read: read[0]):
             if self._merger and kind == EntryKind.RECORD:
                 yield from ((kind, merged) for merged in self._merger.feed(rank, record))
@@ -172,10 +174,10 @@ class Recording:
         """Ready to draw. What takes longer goes on in the background, until `stop` is set."""
         history = History()
         history.archive, self._archive.on_damage = self._archive, history.add_notice
-        share = len(self._sources)
+        share = len(self._launchers)
         verified = all(
-            source.file.verify(PROMPT_FRAMES // share, PROMPT_BYTES // share)
-            for source in self._sources
+            launcher.file.verify(PROMPT_FRAMES // share, PROMPT_BYTES // share)
+            for launcher in self._launchers
         )
         skipped = self._load_summaries(history)
         if follow:
@@ -191,33 +193,35 @@ class Recording:
 
     def _load_summaries(self, history: History) -> bool:
         """Whether they stood in for any records."""
-        indexes = [Index(source.file) for source in self._sources]
+        indexes = [Index(launcher.file) for launcher in self._launchers]
         plans = [index.without_tail(-(-TAIL_SEGMENTS // len(indexes))) for index in indexes]
         if not any(spans for spans, _ in plans):
             return False
         if self._merger and _holds_shards(indexes[0]):
             return False
         self._merge(judged=False)
-        for source, index, (spans, tail) in zip(self._sources, indexes, plans, strict=True):
-            source.cursor.offset = tail
+        for launcher, index, (spans, tail) in zip(self._launchers, indexes, plans, strict=True):
+            launcher.cursor.offset = tail
             printing: list[int] = []
             for summary in map(index.checked_summary, spans):
                 for one in summary.series:
                     history.add_buckets((one.metric, one.rank, one.track, one.name), one.rows)
-                self._load_entries(history, source, index.landmarks(summary.landmarks))
+                self._load_entries(history, launcher, index.landmarks(summary.landmarks))
                 printing += summary.printing
             limit = -(-MAX_PRINTING // len(indexes))
-            self._load_entries(history, source, index.last_output(printing, limit))
+            self._load_entries(history, launcher, index.last_output(printing, limit))
         return True
 
-    def _load_entries(self, history: History, source: _Source, entries: Iterable[Entry]) -> None:
-        merger, rank = self._merger, source.file.origin.rank
+    def _load_entries(
+        self, history: History, launcher: _LauncherFile, entries: Iterable[Entry]
+    ) -> None:
+        merger, rank = self._merger, launcher.file.origin.rank
         for entry in entries:
-            record = source.file.decode(entry)
+            record = launcher.file.decode(entry)
             if record and entry.kind == EntryKind.DETAIL:
                 history.add_detail(record)
             elif record:
-                source.ended |= isinstance(record, RunEnded)
+                launcher.ended |= isinstance(record, RunEnded)
                 for merged in merger.feed(rank, record) if merger else [record]:
                     history.feed(merged, charted=False)
 

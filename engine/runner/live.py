@@ -61,7 +61,7 @@ class LiveRun:
         self._wake_write.setblocking(False)
         self._pipeline = Pipeline(plan.ignores)
         self._probes = Probes(self._selector, self._pipeline, plan.first_go, self._joined)
-        self._stepper = self._probes.stepper
+        self._pauses = self._probes.pauses
         self._started_at = time.time()
         streams.start_keeper(self._probes.listener.folder)
         self._process = subprocess.Popen(
@@ -99,26 +99,26 @@ class LiveRun:
         return self._finished.wait(timeout_s)
 
     def pause(self) -> None:
-        self._post(self._stepper.pause)
+        self._post(self._pauses.pause)
 
     def resume(self) -> None:
-        self._post(partial(self._stepper.run, Go()))
+        self._post(partial(self._pauses.run, Go()))
 
     def next_microbatch(self) -> None:
-        self._post(self._stepper.next_microbatch)
+        self._post(self._pauses.next_microbatch)
 
     def next_step(self, track: int | None = None) -> None:
-        self._post(partial(self._stepper.next_step, track))
+        self._post(partial(self._pauses.next_step, track))
 
     def run_to(self, step: int) -> None:
-        self._post(partial(self._stepper.run, Go(step=min(step, 2**62))))
+        self._post(partial(self._pauses.run, Go(step=min(step, 2**62))))
 
     def run_to_finding(self) -> None:
-        self._post(partial(self._stepper.run, Go(), to_finding=True))
+        self._post(partial(self._pauses.run, Go(), to_finding=True))
 
     def run_until(self, condition: str) -> None:
         parse_condition(condition)
-        self._post(partial(self._stepper.run, Go(condition=condition)))
+        self._post(partial(self._pauses.run, Go(condition=condition)))
 
     def evaluate(self, source: str, rank: int = 0) -> int:
         command = Evaluate(request=next(self._requests), source=source)
@@ -136,7 +136,7 @@ class LiveRun:
     def stop(self, reason: str = BY_THE_USER) -> None:
         if not self.exited:
             self._ending.stop_reason = self.stop_reason or reason
-        self._stepper.stopping = True
+        self._pauses.stopping = True
         ask = partial(self._post, partial(self._probes.stop, Stop(self.stop_reason)))
         self._shutdown.begin(ask if self._probes.ranks.connected else None)
 
@@ -173,9 +173,9 @@ class LiveRun:
     def _detach(self, reason: str) -> None:
         self._detached = True
         self._streams.channels[0].outlet = self._console.out
-        if self._stepper.paused and not self.stop_reason:
+        if self._pauses.paused and not self.stop_reason:
             self.stop(reason)
-        self._stepper.detach()
+        self._pauses.detach()
 
     def _post(self, call: Callable[[], None]) -> None:
         self._calls.put(call)
@@ -242,7 +242,7 @@ class LiveRun:
                 channel.outlet = None  # `| head` should not end in our own KeyboardInterrupt
             if text := channel.read():
                 self._pipeline.emit(
-                    Output(text=text, stream=channel.stream, step=self._stepper.step)
+                    Output(text=text, stream=channel.stream, step=self._pauses.step)
                 )
             if channel.closed:
                 self._selector.unregister(channel.fd)
@@ -278,13 +278,13 @@ class LiveRun:
     def _react(self, record: Record) -> None:
         if isinstance(record, Finding):
             fatal = record.severity in self.plan.stop_on and not record.withdrawn
-            if fatal and not self._stepper.stopping:
+            if fatal and not self._pauses.stopping:
                 self.stop(f"--fail-fast, at {record.rule}")
         elif isinstance(record, Stopping):
             self._ending.probe_stop_reason = record.reason
             if self._probes.all_stopping(record.rank):
                 self._shutdown.answered = True
-        self._stepper.observe(record)
+        self._pauses.observe(record)
 
     def _run_started(self) -> RunStarted:
         plan = self.plan

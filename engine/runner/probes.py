@@ -14,8 +14,8 @@ from ..records.run import Hello, Unchecked
 from ..records.tail import tail_path
 from .pipeline import Pipeline
 from .ranks import Ranks
-from .stepping import Stepper
-from .transport import Link, Listener
+from .stepping import PauseCoordinator
+from .transport import ProbeConnection, Listener
 
 
 class Probes:
@@ -30,12 +30,12 @@ class Probes:
     ) -> None:
         self.listener = Listener()
         self.ranks = Ranks()
-        self.stepper = Stepper(self._send, first_go)
+        self.pauses = PauseCoordinator(self._send, first_go)
         self._selector = selector
         self._pipeline = pipeline
         self._on_join = on_join
-        self._open: set[Link] = set()
-        self._by_rank: dict[int, Link] = {}
+        self._open: set[ProbeConnection] = set()
+        self._by_rank: dict[int, ProbeConnection] = {}
         self._stop: Stop | None = None
         self._stopping: set[int] = set()
         self._unreadable = False
@@ -43,8 +43,8 @@ class Probes:
 
     def stop(self, command: Stop) -> None:
         self._stop = command
-        for link in self._by_rank.values():
-            link.send(command)
+        for connection in self._by_rank.values():
+            connection.send(command)
 
     def all_stopping(self, rank: int) -> bool:
         """Note that this rank is stopping."""
@@ -65,69 +65,71 @@ class Probes:
 
     def catch_up(self) -> None:
         """Take in the records that probes are holding back for their next batch."""
-        for link in list(self._open):
-            self._read(link)
+        for connection in list(self._open):
+            self._read(connection)
 
     def tick(self) -> None:
         self.catch_up()
-        for link in self._open:
-            link.flush()
+        for connection in self._open:
+            connection.flush()
         self._pipeline.tick()
-        self.stepper.tick()
+        self.pauses.tick()
 
     def close(self) -> None:
-        for link in self._open:
-            link.socket.close()
+        for connection in self._open:
+            connection.socket.close()
         self._by_rank.clear()
         self.listener.close()
 
     def _send(self, rank: int, command: Command) -> None:
-        if link := self._by_rank.get(rank):
-            link.send(command)
+        if connection := self._by_rank.get(rank):
+            connection.send(command)
 
     def _accept(self) -> None:
-        link = self.listener.accept()
-        self._open.add(link)
-        self._selector.register(link.socket, selectors.EVENT_READ, partial(self._read, link))
+        connection = self.listener.accept()
+        self._open.add(connection)
+        self._selector.register(
+            connection.socket, selectors.EVENT_READ, partial(self._read, connection)
+        )
 
-    def _read(self, link: Link) -> None:
-        stepper = self.stepper
-        for record in self._records(link):
-            if link.rank is not None:
-                rank = self.ranks.count(link.rank, record)
-                stepper.step = max(stepper.step, rank.step)
-                stepper.backward_calls = max(stepper.backward_calls, rank.backward_calls)
+    def _read(self, connection: ProbeConnection) -> None:
+        pauses = self.pauses
+        for record in self._records(connection):
+            if connection.rank is not None:
+                rank = self.ranks.count(connection.rank, record)
+                pauses.step = max(pauses.step, rank.step)
+                pauses.backward_calls = max(pauses.backward_calls, rank.backward_calls)
                 self._pipeline.feed(record)
             elif isinstance(record, Hello):
-                self._welcome(link, record)
-        if link.closed:
-            self._selector.unregister(link.socket)
-            self._open.remove(link)
-            link.close()
-            if link.rank is not None:
-                del self._by_rank[link.rank]
-                self.ranks.leave(link.rank)
-                stepper.left(link.rank)
+                self._welcome(connection, record)
+        if connection.closed:
+            self._selector.unregister(connection.socket)
+            self._open.remove(connection)
+            connection.close()
+            if connection.rank is not None:
+                del self._by_rank[connection.rank]
+                self.ranks.leave(connection.rank)
+                pauses.left(connection.rank)
 
-    def _records(self, link: Link) -> Iterator[Record]:
-        records = link.receive()
+    def _records(self, connection: ProbeConnection) -> Iterator[Record]:
+        records = connection.receive()
         while True:
             try:
                 yield from records
                 return
             except (MsgspecError, UnicodeDecodeError) as error:
-                records = link.buffered()
+                records = connection.buffered()
                 if not self._unreadable:
                     self._unreadable = True
                     text = f"records that could not be read were skipped ({error})"
                     self._pipeline.emit(Unchecked(key="unreadable record", text=text))
 
-    def _welcome(self, link: Link, hello: Hello) -> None:
-        link.rank = self.ranks.join(hello).number
-        self._by_rank[link.rank] = link
-        link.tail_path = tail_path(self.listener.path, hello.pid)
+    def _welcome(self, connection: ProbeConnection, hello: Hello) -> None:
+        connection.rank = self.ranks.join(hello).number
+        self._by_rank[connection.rank] = connection
+        connection.tail_path = tail_path(self.listener.path, hello.pid)
         self._on_join(hello.pid)
-        self.stepper.joined(link.rank, hello.distributed)
+        self.pauses.joined(connection.rank, hello.distributed)
         if self._stop:
-            link.send(self._stop)
-        self._pipeline.feed(replace(hello, rank=link.rank))
+            connection.send(self._stop)
+        self._pipeline.feed(replace(hello, rank=connection.rank))

@@ -15,7 +15,7 @@ STRAGGLER_S = 1.0
 MAX_QUEUED_KEYS = 20
 
 
-class Stepper:
+class PauseCoordinator:
     """Ranks get absolute targets, so that they stop at the same place whenever they are told."""
 
     def __init__(

@@ -16,12 +16,12 @@ RECEIVE_BYTES = 2**18
 MAX_FOLDER_BYTES = 70  # a socket's whole path must fit in about 104
 
 
-class Link:
+class ProbeConnection:
     """The connection to one process."""
 
-    def __init__(self, connection: socket.socket) -> None:
-        connection.setblocking(False)
-        self.socket = connection
+    def __init__(self, accepted: socket.socket) -> None:
+        accepted.setblocking(False)
+        self.socket = accepted
         self.rank: int | None = None  # until its `Hello`
         self.closed = False
         self._reader = FrameReader(RECORD_DECODER)
@@ -87,8 +87,8 @@ class Listener:
         self.socket.bind(self.path)
         self.socket.listen()
 
-    def accept(self) -> Link:
-        return Link(self.socket.accept()[0])
+    def accept(self) -> ProbeConnection:
+        return ProbeConnection(self.socket.accept()[0])
 
     def close(self) -> None:
         self.socket.close()

@@ -12,7 +12,7 @@ from engine.recording.comparison import Comparison, Difference, Parting
 from ..text import clean, counted, number
 from .errors import Refusal
 from .preflight import on_terminal
-from .reading import refusing, tell_notices
+from .recording_errors import refusing, tell_notices
 
 LABELS = ("A", "B")
 DIGITS = (4, 7, 10, 17)  # the fewest that tell the two values apart

@@ -13,7 +13,7 @@ from engine.records.base import Record
 
 from ..reports import exports
 from .errors import Refusal
-from .reading import refusing, tell_notices
+from .recording_errors import refusing, tell_notices
 
 
 @click.command()

@@ -14,7 +14,7 @@ from engine.records.run import Output, RunEnded
 from ..reports.text import TextLog
 from ..text import clean
 from .preflight import on_terminal
-from .reading import refusing, tell_notices
+from .recording_errors import refusing, tell_notices
 
 PATIENCE_S = 5.0  # for a job that was started just before `--follow`
 POLL_S = 0.1

@@ -21,7 +21,7 @@ from .panes.output import Output
 from .panes.pane import Pane
 from .panes.parameters import Parameters
 from .panes.python import Python
-from .panes.source import Source
+from .panes.source import SourcePane
 from .panes.twins import Twins
 from .session import Session
 from .spans import Line, tail, width_of
@@ -44,7 +44,7 @@ class Workspace(Vertical):
         self.findings: Findings = Findings(view)
         self.parameters = Parameters(view, self.inspect)
         self.twins = Twins(view, self.charts.looks)
-        self.source = Source(view)
+        self.source = SourcePane(view)
         self.output = Output(view)
         self.python = Python(session)
         self.inspector = Inspector(session)

@@ -1,4 +1,4 @@
-"""The stepper against simulated ranks, whose messages are delayed and whose backwards are joint."""
+"""The pauses against simulated ranks, whose messages are delayed and whose backwards are joint."""
 
 import random
 from collections import deque
@@ -7,7 +7,7 @@ import pytest
 
 from engine.records.commands import Go, Hold, Verdict, Welcome
 from engine.records.run import AwaitingVerdict, Finding, Paused, Resumed
-from engine.runner.stepping import STRAGGLER_S, Stepper
+from engine.runner.stepping import STRAGGLER_S, PauseCoordinator
 
 MICROBATCHES = 2
 POINTS = MICROBATCHES + 1  # in a step
@@ -56,9 +56,9 @@ class World:
     def __init__(self, size, seed):
         self.random, self.time_s = random.Random(seed), 0.0
         self.ranks = [Rank(number) for number in range(size)]
-        self.stepper = Stepper(self.send, Go(step=0), lambda: self.time_s)
+        self.pauses = PauseCoordinator(self.send, Go(step=0), lambda: self.time_s)
         for number in range(size):
-            self.stepper.joined(number, distributed=size > 1)
+            self.pauses.joined(number, distributed=size > 1)
 
     def send(self, rank, command):
         self.ranks[rank].inbox.append(command)
@@ -69,9 +69,9 @@ class World:
             if self.random.random() < 0.7:
                 rank.advance(self.ranks)
             elif rank.outbox:
-                self.stepper.observe(rank.outbox.popleft())
+                self.pauses.observe(rank.outbox.popleft())
             self.time_s += STRAGGLER_S / 200
-            self.stepper.tick()
+            self.pauses.tick()
 
     def settle(self):
         self.run(1500)
@@ -86,15 +86,15 @@ class World:
 def test_keys_move_all_ranks_by_exactly_what_was_asked(size):
     world = World(size, seed=size)
     assert world.settle() == (0, "step", 2)
-    world.stepper.next_microbatch()
+    world.pauses.next_microbatch()
     assert world.settle() == (1, "backward", 1)
-    world.stepper.next_step()
+    world.pauses.next_step()
     assert world.settle() == (1, "step", 2)
     for track in (0, None, 0):  # faster than the ranks can answer
-        world.stepper.next_step(track)
-    world.stepper.next_microbatch()
+        world.pauses.next_step(track)
+    world.pauses.next_microbatch()
     assert world.settle() == (5, "backward", 1)
-    world.stepper.run(Go(step=9))
+    world.pauses.run(Go(step=9))
     assert world.settle() == (9, "step", 2)
 
 
@@ -102,11 +102,11 @@ def test_keys_move_all_ranks_by_exactly_what_was_asked(size):
 def test_a_pause_at_any_moment_brings_all_ranks_to_one_place(size):
     for seed in range(100):
         world = World(size, seed)
-        world.stepper.run(Go())
+        world.pauses.run(Go())
         world.run(world.random.randrange(200))
-        world.stepper.pause()
+        world.pauses.pause()
         step, point, _ = world.settle()
-        world.stepper.next_step()
+        world.pauses.next_step()
         assert world.settle() == (step + (point == "step"), "step", 2)
 
 
@@ -116,16 +116,16 @@ def finding(id=0, severity="error", **fields):
 
 def answers(first_go, *events):
     sent = []
-    stepper = Stepper(lambda rank, command: sent.append(command), first_go)
-    stepper.joined(0, distributed=False)
+    pauses = PauseCoordinator(lambda rank, command: sent.append(command), first_go)
+    pauses.joined(0, distributed=False)
     for event in events:
-        event(stepper) if callable(event) else stepper.observe(event)
+        event(pauses) if callable(event) else pauses.observe(event)
     return [command for command in sent[1:] if not isinstance(command, Go)]
 
 
 def test_only_a_new_error_pauses():
-    def resume(stepper):
-        stepper.run(Go())
+    def resume(pauses):
+        pauses.run(Go())
 
     waits = AwaitingVerdict()
     assert answers(Go(), finding()) == [Hold()]
@@ -136,27 +136,31 @@ def test_only_a_new_error_pauses():
 
 def test_running_to_a_finding_pauses_at_a_warning_too():
     warning = finding(severity="warning")
-    assert answers(Go(), lambda stepper: stepper.run(Go(), to_finding=True), warning) == [Hold()]
+    assert answers(Go(), lambda pauses: pauses.run(Go(), to_finding=True), warning) == [Hold()]
 
 
 def test_without_a_dashboard_nothing_pauses():
     assert answers(None, finding(), AwaitingVerdict()) == [Verdict("continue")]
-    assert answers(Go(), Stepper.detach, finding(), AwaitingVerdict()) == [Verdict("continue")]
+    assert answers(Go(), PauseCoordinator.detach, finding(), AwaitingVerdict()) == [
+        Verdict("continue")
+    ]
 
 
 def test_a_rank_that_shows_an_error_is_never_moved_on_to_join_the_others():
     sent, time_s = [], 0.0
-    stepper = Stepper(lambda rank, command: sent.append((rank, command)), Go(), lambda: time_s)
-    stepper.joined(0, distributed=True)
-    stepper.joined(1, distributed=True)
+    pauses = PauseCoordinator(
+        lambda rank, command: sent.append((rank, command)), Go(), lambda: time_s
+    )
+    pauses.joined(0, distributed=True)
+    pauses.joined(1, distributed=True)
     place = {"step": 3, "microbatch": 1, "backward_calls": 4}
     for record in (
         finding(rank=1),
         AwaitingVerdict(rank=1),
         Paused(rank=1, point="before-update", **place),
     ):
-        stepper.observe(record)
+        pauses.observe(record)
     time_s += 10 * STRAGGLER_S
-    stepper.tick()
-    stepper.observe(Paused(rank=0, point="step", **place))
+    pauses.tick()
+    pauses.observe(Paused(rank=0, point="step", **place))
     assert (0, Hold()) in sent and not any(isinstance(command, Go) for _, command in sent)

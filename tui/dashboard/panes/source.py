@@ -40,7 +40,7 @@ def highlighted(source: str) -> list[Line]:
     return lines[:-1] if not texts[-1] else lines
 
 
-class Source(Pane):
+class SourcePane(Pane):
     TITLE = "Source"
 
     def __init__(self, view: View) -> None:

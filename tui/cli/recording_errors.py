@@ -1,4 +1,4 @@
-"""What the commands that read recordings share."""
+"""How `open`, `diff` and `export` tell the user what is wrong with a recording."""
 
 import contextlib
 import os

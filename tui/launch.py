@@ -6,6 +6,9 @@ from pathlib import Path
 
 
 def main() -> None:
+    if sys.platform == "win32":
+        print("tui: Windows is not supported. Run it under WSL, or on Linux.", file=sys.stderr)
+        sys.exit(2)
     _load_our_engine()
     from .cli import cli
 

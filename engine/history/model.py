@@ -10,7 +10,7 @@ from ..records.base import Record
 from ..records.inspection import Evaluation, Inspection
 from ..records.loop import Backward, Step, Track
 from ..records.names import Names
-from ..records.run import Finding
+from ..records.run import UNWATCHED, Finding
 from ..records.updates import Twin, UpdateChecked
 from .output import OutputLine
 from .parameters import ParamPoint, ParamRow, table, trail
@@ -188,6 +188,10 @@ class History:
     def unchecked(self) -> list[str]:
         with self._lock:
             return list(dict.fromkeys(filter(None, self._store.notes.unchecked.values())))
+
+    def is_watched(self) -> bool:
+        with self._lock:
+            return all(key != UNWATCHED for _, key in self._store.notes.unchecked)
 
     def source(self, file: str) -> str | None:
         with self._lock:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from ..records.base import Record
 from ..records.loop import Backward, Params, SkippedStep, Step
-from ..records.run import Paused, Resumed, RunEnded, RunStarted
+from ..records.run import Paused, Resumed, RunEnded, RunStarted, Stopping
 
 State = Literal["starting", "running", "paused", "finished", "failed", "stopped"]
 MAX_MICROBATCHES = 1_024
@@ -30,6 +30,7 @@ class RunState:
     progress: float | None = None  # 0 to 1
     time_left_s: float | None = None
     pause: Paused | None = None
+    stopping: str = ""  # why the probe has told the script to end
     devices: tuple[str, ...] = ()  # where the weights are
     run: RunStarted | None = None
     end: RunEnded | None = None
@@ -42,6 +43,7 @@ class Progress:
         self.step: int | None = None
         self.first_step: int | None = None
         self.pause: Paused | None = None
+        self.stopping = ""
         self.devices: dict[str, None] = {}
         self.backwards: deque[Backward] = deque(maxlen=MAX_MICROBATCHES)  # of this step
         self._microbatch = 0
@@ -64,6 +66,8 @@ class Progress:
             self.pause, self._microbatch = record, record.microbatch
         elif isinstance(record, Resumed):
             self.pause = None
+        elif isinstance(record, Stopping):
+            self.stopping = record.reason
         elif isinstance(record, Params) and len(self.devices) < MAX_DEVICES:
             self.devices.update((info.device, None) for info in record.params)
 
@@ -112,6 +116,7 @@ class Progress:
             progress=progress,
             time_left_s=left_s,
             pause=self.pause if state == "paused" else None,
+            stopping=self.stopping,
             devices=tuple(self.devices),
             run=run,
             end=end,

@@ -6,17 +6,25 @@ from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ..history.parting import ATOL, RTOL, agree
 from ..records.base import Record
 from ..records.loop import Backward, ManualUpdate, SkippedStep, Step
 from ..records.names import Names
 
 Measured = Backward | Step | ManualUpdate | SkippedStep
+RTOL = 1e-5  # a few float32 roundings: other data or other weights differ by far more
+ATOL = 1e-8
 MAX_WAITING = 20_000  # records of one run that the other has not matched yet
 MAX_MICROBATCHES = 1_024
 NAMING_STEPS = 10_000  # how far to read on, where columns were thinned, to name a parameter
 _TOTALS = ("loss", "grad_norm", "delta_norm", "weight_norm")
 _COLUMNS = {"grad_norms": "grad_norm", "delta_norms": "delta_norm", "weight_norms": "weight_norm"}
+
+
+def _agree(a: float | None, b: float | None, rtol: float, atol: float) -> bool:
+    """Missing agrees with missing, and NaN with NaN."""
+    if a is None or b is None:
+        return a is b
+    return math.isclose(a, b, rel_tol=rtol, abs_tol=atol) or (math.isnan(a) and math.isnan(b))
 
 
 class Difference(NamedTuple):
@@ -110,10 +118,14 @@ class Comparison:
         self._losses_only = losses_only
         self._runs = _Run(a, losses_only), _Run(b, losses_only)
         self._named: Parting | None = None  # the first parting that names a parameter
+
+    def read(self) -> "Comparison":
+        """Another thread may look at `parting` and `last_shared_step` meanwhile."""
         self._read()
         if self.parting and self._named and not self.parting.parameter:
             for name in ("parameter", "parameter_difference", "parameter_step", "parameters"):
                 setattr(self.parting, name, getattr(self._named, name))
+        return self
 
     def last_step(self, side: int) -> int | None:
         """The last that was read of that run."""
@@ -164,7 +176,6 @@ class Comparison:
 
     def _compare(self, a: _Sample, b: _Sample) -> None:
         x, y = a.record, b.record
-        self.last_shared_step = max(x.step, self.last_shared_step or 0)
         totals = [
             Difference(name, getattr(x, name), getattr(y, name))
             for name in (_TOTALS[:1] if self._losses_only else _TOTALS)
@@ -177,6 +188,7 @@ class Comparison:
             self._compare_columns(a, b, parting)
         if parting.totals or parting.parameter:
             self._note(parting)
+        self.last_shared_step = max(x.step, self.last_shared_step or 0)
 
     def _compare_columns(self, a: _Sample, b: _Sample, parting: Parting) -> None:
         """The first quantity that differs decides, since it is the cause of those after it."""
@@ -201,7 +213,7 @@ class Comparison:
     def _differs(self, difference: Difference) -> bool:
         rtol, atol = self._tolerance
         # A learning rate is a setting, and may well be below any sensible `atol`.
-        return not agree(
+        return not _agree(
             difference.a, difference.b, rtol, 0 if difference.quantity == "lr" else atol
         )
 

@@ -5,9 +5,11 @@ import math
 import os
 import socket
 import stat
+import time
 import weakref
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -34,6 +36,8 @@ from .format import (
 )
 
 T = TypeVar("T")
+HEARTBEAT_S = 10.0  # where there are no locks, a writer touches its file this often
+SILENCE_S = 12 * HEARTBEAT_S  # which leaves room for a file server's clock and cache
 UNDECODABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 _KNOWN_TAGS = {kind.__struct_config__.tag for kind in RECORD_TYPES}
 _ENTRY_KINDS = frozenset(EntryKind)
@@ -57,6 +61,12 @@ class _Tagged(msgspec.Struct):
 
 def this_host() -> int:
     return zlib.crc32(os.fsencode(socket.gethostname()))
+
+
+def is_recording(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(len(SIGNATURE)) == SIGNATURE
+    return False
 
 
 class RecordingFile:
@@ -105,8 +115,10 @@ class RecordingFile:
         """A writer holds a lock, which ends with its process."""
         try:
             fcntl.flock(self._fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except OSError:  # also where there are no locks, and so no way to know
+        except BlockingIOError:
             return True
+        except OSError:  # this file system has no locks
+            return time.time() - self.modified_at < SILENCE_S
         fcntl.flock(self._fd, fcntl.LOCK_UN)
         return False
 

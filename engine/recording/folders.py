@@ -16,7 +16,8 @@ _OUR_NAME = re.compile(r"\d{8}-\d{6}-.*-[0-9a-f]{6}" + re.escape(SUFFIX))
 # For each launcher: its variables for the rank, the number of ranks, and the job.
 _LAUNCHERS = (
     ("RANK", "WORLD_SIZE", ("TORCHELASTIC_RUN_ID", "MASTER_PORT", "SLURM_JOB_ID")),
-    ("SLURM_PROCID", "SLURM_NTASKS", ("SLURM_JOB_ID", "SLURM_STEP_ID")),
+    # A batch script has SLURM_PROCID and SLURM_NTASKS too, but only srun's tasks have this count.
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", ("SLURM_JOB_ID", "SLURM_STEP_ID")),
 )
 
 

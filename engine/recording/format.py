@@ -1,4 +1,4 @@
-"""Format 1 of a recording, which every later release must open. docs/recordings.md describes it.
+"""Format 1 of a recording, which every later release must open. See docs/recording-format.md.
 
 A signature and a version are followed by frames. The frames of a segment continue one deflate
 stream of entries, and each entry is one record in msgpack. Summaries stand between segments; they

@@ -116,6 +116,10 @@ class Recording:
         world_size = self._launchers[0].file.origin.world_size
         return max(0, world_size - len(self._launchers)) if self._merger else 0
 
+    def is_whole(self) -> bool:
+        """Once it has been read: whether it has every rank, and the end of each."""
+        return not self._missing_ranks() and all(launcher.ended for launcher in self._launchers)
+
     def verify(self) -> None:
         for launcher in self._launchers:
             launcher.file.verify()

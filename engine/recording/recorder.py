@@ -2,15 +2,17 @@
 
 import contextlib
 import fcntl
+import itertools
 import os
 import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
 
 from ..records.base import Record
 from ..records.run import Finding, Paused, RunEnded, RunStarted
 from .archive import FileArchive
-from .file import RecordingFile
+from .file import HEARTBEAT_S, RecordingFile
 from .folders import new_name, origin_here, prune, state_folder
 from .format import RecordingError
 from .writer import Writer
@@ -25,6 +27,7 @@ class Recorder:
         self.path: Path | None = None
         self.run_path: Path | None = None  # the folder, if other launchers write there too
         self.archive = FileArchive()
+        self.failed = False
         self._warn = warn
         self._force = force
         self._named = record is not None
@@ -34,6 +37,7 @@ class Recorder:
             self._check(record)
         self._fd: int | None = None
         self._writer: Writer | None = None
+        self._touch_at = float("inf")
         self._lock = threading.Lock()
         self._closed = threading.Event()
 
@@ -72,6 +76,14 @@ class Recorder:
         if self.path and not self._named:
             prune(self._target)
 
+    def make_way(self) -> None:
+        """Before a restart: renames a closed recording that the next one would replace."""
+        if self.path and not self._in_folder and self.path.is_file():
+            old = self.path.resolve()
+            names = (old.with_stem(f"{old.stem}.try{number}") for number in itertools.count(1))
+            self.path = old.rename(next(name for name in names if not os.path.lexists(name)))
+            self._warn(f"the earlier try's recording is now {self.path}")
+
     def _begin(self, run: RunStarted) -> None:
         origin = origin_here(prunable=not self._named)
         name = new_name(run.argv, origin)
@@ -82,9 +94,11 @@ class Recorder:
             path.resolve().unlink()  # not truncated: someone may have it open
         exclusive = 0 if self._force else os.O_EXCL
         self._fd = os.open(path, os.O_WRONLY | os.O_CREAT | exclusive, 0o666)
-        with contextlib.suppress(OSError):  # some network file systems have no locks
+        try:
             if path.is_file():
                 fcntl.flock(self._fd, fcntl.LOCK_EX)
+        except OSError:  # some network file systems have no locks
+            self._touch_at = 0.0
         self._writer = Writer(self._write, origin)
         self.path = path
         self.run_path = path.parent if origin.job and self._in_folder else path
@@ -104,6 +118,10 @@ class Recorder:
     def _flush_often(self) -> None:
         while not self._closed.wait(FLUSH_INTERVAL_S):
             self._flush()
+            if self.path and time.monotonic() > self._touch_at:
+                self._touch_at = time.monotonic() + HEARTBEAT_S
+                with contextlib.suppress(OSError):
+                    os.utime(self.path)
 
     def _flush(self) -> None:
         with self._lock:
@@ -115,6 +133,7 @@ class Recorder:
 
     def _give_up(self, error: OSError) -> None:
         self._release()
+        self.failed = True
         if self.path:
             what = f"the recording {self.path} ends here"
         else:

@@ -1,6 +1,7 @@
 """Whether a rerun, such as one with --trace-step, was the same run as the one it repeats."""
 
 import contextlib
+import threading
 from pathlib import Path
 
 from ..records.run import RunStarted
@@ -11,6 +12,24 @@ from .format import RecordingError
 from .reader import Recording
 
 
+class RestartComparison:
+    """Compares a restarted run's losses with those of the try before it, as they are recorded."""
+
+    def __init__(self, earlier: Path, restarted: Path) -> None:
+        self._restarted = Recording(restarted)
+        self.found = Comparison(
+            Recording(earlier).records(), self._restarted.records(follow=True), losses_only=True
+        )
+        threading.Thread(target=self._read, name="comparison", daemon=True).start()
+
+    def close(self) -> None:
+        self._restarted.stop.set()
+
+    def _read(self) -> None:
+        with contextlib.suppress(RecordingError):
+            self.found.read()
+
+
 def repeat_verdict(path: Path) -> str | None:
     """A sentence for the user. None if no earlier recording has the same arguments and seed."""
     try:
@@ -19,7 +38,7 @@ def repeat_verdict(path: Path) -> str | None:
             return None
         found = Comparison(
             Recording(earlier).records(), Recording(path).records(), losses_only=True
-        )
+        ).read()
     except RecordingError:
         return None
     if found.parting:

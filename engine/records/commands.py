@@ -18,6 +18,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     trace_step: int | None = None
     gradcheck: bool = False
     await_verdicts: bool = False  # with a dashboard or --fail-fast
+    writes_log: str | None = None  # with a dashboard: where to note the paths that are written
 
 
 class Command(Struct, frozen=True, kw_only=True, tag=True):

@@ -1,11 +1,15 @@
 """Looks up the parameters and tracks that records refer to by number."""
 
+from collections import Counter, OrderedDict
+
 from .base import Record
-from .loop import ParamInfo, Params, Track
+from .loop import Backward, ParamInfo, Params, Step, Track
 
 # A sweep can define without end; the oldest definitions are forgotten first.
 MAX_PARAMS = 50_000
 MAX_TRACKS = 5_000
+# Beyond this many tracks, one that has been idle for as many steps belongs to a finished model.
+IDLE_TRACKS = IDLE_STEPS = 1_000
 
 
 class Names:
@@ -15,6 +19,10 @@ class Names:
         self.params: dict[int, ParamInfo] = {}
         self.tracks: dict[int, Track] = {}
         self._models_by_name: dict[str, set[str]] = {}
+        self._used_at: OrderedDict[int, int] = OrderedDict()  # a step by track, the stalest first
+        self._holders: Counter[int] = Counter()  # how many tracks hold each parameter
+        self._reached: list[int] = []  # by the latest backward
+        self._step = 0
 
     def observe(self, record: Record) -> None:
         if isinstance(record, Params):
@@ -25,9 +33,36 @@ class Names:
             while len(self.params) > MAX_PARAMS:
                 self._forget(next(iter(self.params)))
         elif isinstance(record, Track):
-            self.tracks[record.track] = record
-            if len(self.tracks) > MAX_TRACKS:
-                del self.tracks[next(iter(self.tracks))]
+            self._define(record)
+        elif isinstance(record, Backward):
+            self._step, self._reached = record.step, record.params or self._reached
+        elif isinstance(record, Step) and record.track in self._used_at:
+            self._step = self._used_at[record.track] = record.step
+            self._used_at.move_to_end(record.track)
+
+    def _define(self, track: Track) -> None:
+        self._holders.update(_params_of(track))
+        if old := self.tracks.get(track.track):
+            self._release(old)
+        self.tracks[track.track] = track
+        self._used_at.setdefault(track.track, self._step)
+        while len(self.tracks) > IDLE_TRACKS:
+            stalest, used_at = next(iter(self._used_at.items()))
+            is_idle = self._step - used_at > IDLE_STEPS
+            if not is_idle and len(self.tracks) <= MAX_TRACKS:
+                break
+            del self._used_at[stalest]
+            unheld = self._release(self.tracks.pop(stalest))
+            for param in unheld.difference(self._reached) if is_idle else ():
+                self._forget(param)
+
+    def _release(self, track: Track) -> set[int]:
+        """Returns those of its parameters that no other track holds."""
+        self._holders.subtract(params := _params_of(track))
+        unheld = {param for param in params if not self._holders[param]}
+        for param in unheld:
+            del self._holders[param]
+        return unheld
 
     def _forget(self, param: int) -> None:
         if old := self.params.pop(param, None):
@@ -51,3 +86,7 @@ class Names:
     def optimizer(self, track: int) -> str:
         known = self.tracks.get(track)
         return known.optimizer if known else "the optimizer"
+
+
+def _params_of(track: Track) -> set[int]:
+    return {param for group in track.groups for param in group.params}

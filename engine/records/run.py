@@ -8,12 +8,13 @@ Severity = Literal["error", "warning"]
 Status = Literal["completed", "stopped", "failed"]
 Phase = Literal["input", "forward", "backward", "optimizer"]
 Certainty = Literal["exact", "inferred", "unknown"]
+UNWATCHED = "unwatched"  # the key of an `Unchecked` which says that training may have gone unseen
 
 
 class RunStarted(Record, frozen=True, kw_only=True, tag="run"):
     """The first record, made by the runner."""
 
-    argv: list[str]  # as the script sees it; ["-m", module, ...] for a module
+    argv: list[str]  # as the script sees it, less any secrets; ["-m", module, ...] for a module
     cwd: str
     started_at: float  # Unix time
     seed: int  # the one given, or the one drawn so that the run can be repeated
@@ -58,7 +59,10 @@ class Output(Record, frozen=True, kw_only=True, tag="output"):
 
 
 class Source(Record, frozen=True, kw_only=True, tag="source"):
-    """A file that a finding or pause points at, so that a recording can show it anywhere."""
+    """A file that a finding or pause points at, so that a recording can show it anywhere.
+
+    The runner blanks the lines that are far from those places. A later record replaces this one.
+    """
 
     file: str
     text: str

@@ -10,12 +10,13 @@ LINE_PATIENCE_S = 0.5  # how long a line of ours waits for the script to end its
 
 
 class Outlet:
-    """Never raises: what cannot be written, to a full disk or a closed terminal, is dropped."""
+    """Never raises: what cannot be written is dropped, and `error` says why."""
 
     def __init__(self, fd: int) -> None:
         self.fd = fd
         self.is_terminal = os.isatty(fd)
         self.reader_gone = False  # as after `| head`
+        self.error: OSError | None = None  # a reader or a terminal that has gone is no error
         self._changed = threading.Condition()
         self._buffer = bytearray()
         self._writing = self._abandoned = False
@@ -95,8 +96,11 @@ class Outlet:
                 data = data[os.write(self.fd, data) :]
             except BlockingIOError:
                 select.select([], [self.fd], [])
+            except ConnectionError:
+                self.reader_gone = True
+                return
             except OSError as error:
-                self.reader_gone |= isinstance(error, BrokenPipeError)
+                self.error = None if self.is_terminal else error
                 return
 
 

@@ -22,7 +22,7 @@ class Controls(Protocol):
         """Raises `ConditionError` for a bad condition."""
 
     def stop(self) -> None:
-        """End the script, gently at first. A second call escalates at once."""
+        """Ask the script to end. A second call sends SIGTERM, and a third SIGKILL."""
 
     def evaluate(self, source: str, rank: int = 0) -> int:
         """The request number that the `Evaluation` will carry."""

@@ -15,17 +15,12 @@ class Ending:
     stop_reason: str = ""  # why we stopped the script
     probe_stop_reason: str = ""  # why its probe did, as for --max-steps
     interrupted: bool = False  # by the user's own Ctrl-C
-    dead_rank: str = ""  # whose death made us shut the others down
 
     def record(self, return_code: int, ranks: Ranks, duration_s: float) -> RunEnded:
         killer = signal_name(-return_code) if return_code < 0 else None
         code = SIGNAL_BASE - return_code if killer else return_code
         status: Status
-        if self.dead_rank:
-            status, message = "failed", self.dead_rank
-            if code == 0 or killer:
-                code, killer = 1, None
-        elif self.stop_reason:
+        if self.stop_reason:
             status, message = "stopped", self.stop_reason
             # Our own KeyboardInterrupt, or a collective that our stop broke, is not its failure.
             ours = code == SIGNAL_BASE + signal.SIGINT or (code == 1 and ranks.distributed)

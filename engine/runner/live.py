@@ -1,11 +1,13 @@
 """A script running in a child process, and the thread that serves it."""
 
+import fcntl
 import itertools
 import os
 import selectors
 import signal
 import socket
 import subprocess
+import termios
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -15,16 +17,20 @@ from queue import SimpleQueue
 
 from ..conditions import parse_condition
 from ..records.base import Record
-from ..records.commands import Evaluate, Go, Inspect, Stop
-from ..records.run import Finding, Output, RunStarted, Stopping, Unchecked
+from ..records.commands import SETTINGS_VARIABLE, Evaluate, Go, Inspect, Stop
+from ..records.run import UNWATCHED, Finding, Output, RunStarted, Stopping, Unchecked
+from .companion import END_OF_INPUT
+from .companions import Companions
 from .console import Console
 from .ending import Ending
-from .keeper import END_OF_INPUT
+from .excerpts import read_source
 from .pipeline import Pipeline, Sink
 from .plan import RunPlan
 from .probes import Probes
-from .processes import ProcessTree, signal_group
-from .shutdown import Shutdown
+from .processes import Job
+from .redaction import Redactor
+from .relay import ENDING, SignalRelay
+from .shutdown import Shutdown, ShutdownThread
 from .streams import Channel, Streams
 
 TICK_S = 0.25
@@ -33,24 +39,37 @@ GATHER_S = 0.004
 # After the script's exit, enough reads to empty its buffers, but not to follow a child for ever.
 LAST_ROUNDS = 64
 LAST_WAIT_S = 0.1
-ABANDONED_S = 5.0  # for the launcher, or a broken collective, to end the ranks after one has died
+ABANDONED_S = 5.0  # most jobs have ended this long after one of their ranks has died
 BY_THE_USER = "stopped by the user"
 
 
 class LiveRun:
     """Implements `Controls`. Its methods may be called from any thread, or a signal handler.
 
-    The script leads a session of its own, so that it outlives the terminal and this process.
+    A headless script shares our process group, as it would share its shell's job. Under the
+    dashboard it has a group of its own, so that it outlives the terminal, and so has torchrun.
     Sinks are called on the run's thread: first with `RunStarted`, last with `RunEnded`.
     """
 
-    def __init__(self, plan: RunPlan, streams: Streams, console: Console) -> None:
-        """Starts the script, so that it can import torch while the caller prepares its sinks."""
+    def __init__(
+        self,
+        plan: RunPlan,
+        streams: Streams,
+        console: Console,
+        warn: Callable[[str], None],
+        on_waiting: Callable[[str], None],
+        writes_log: str | None = None,
+    ) -> None:
+        """Starts the script, so that it can import torch while the caller prepares its sinks.
+
+        `warn` and `on_waiting` get sentences for the user, the latter while the script is ending.
+        """
         self.plan = plan
         self.hung_up = False
         self._streams = streams
         self._console = console
-        self._detached = self._swept = False
+        self._warn = warn
+        self._detached = self._swept = self._signalled_to_end = False
         self._ending = Ending()
         self._abandoned_at: float | None = None
         self._requests = itertools.count(1)
@@ -59,26 +78,37 @@ class LiveRun:
         self._selector = selectors.DefaultSelector()
         self._wake_read, self._wake_write = socket.socketpair()
         self._wake_write.setblocking(False)
-        self._pipeline = Pipeline(plan.ignores)
-        self._probes = Probes(self._selector, self._pipeline, plan.first_go, self._joined)
+        self._redactor = Redactor.for_run(plan.argv, os.environ)
+        self._redactor.text(read_source(plan.argv[0]) or "")  # it may print a key that it holds
+        self._pipeline = Pipeline(plan.ignores, self._redactor)
+        self._probes = Probes(self._selector, self._pipeline, plan.first_go, self._guard_groups)
         self._pauses = self._probes.pauses
         self._started_at = time.time()
-        streams.start_keeper(self._probes.listener.folder)
+        self._companions = Companions(streams, self._probes.listener.folder, plan.argv)
+        environment = plan.environment(self._probes.listener.path, writes_log)
         self._process = subprocess.Popen(
             plan.command_line(),
-            env=plan.environment(self._probes.listener.path),
+            env=environment,
             stdin=streams.stdin_fd,
             stdout=streams.stdout_fd,
             stderr=streams.stderr_fd,
             close_fds=False,  # ours are not inheritable; those we were given, as by `<(...)`, are
-            start_new_session=True,
+            preexec_fn=_leave_the_terminal if plan.interactive or plan.nproc else None,
         )
         streams.close_script_ends()
-        self._tree = ProcessTree(self._process.pid)
-        self._shutdown = Shutdown(self._process.pid, self._tree)
+        self._guard_groups()
+        self._job = Job(self._process.pid, environment[SETTINGS_VARIABLE])
+        ranks = self._probes.ranks
+        self._relay = SignalRelay(self._job, self._companions, ranks.pids if plan.nproc else None)
+        self._shutdown = Shutdown(
+            self._job, partial(ranks.are_winding_down, self._process.pid), on_waiting
+        )
+        self._shutdown_thread = ShutdownThread(self._shutdown)
 
-    def start(self, sinks: Sequence[Sink]) -> None:
-        self._pipeline.sinks = [*sinks, self._react]
+    def start(self, sinks: Sequence[Sink], screen: Sink | None = None) -> None:
+        """`screen` is a sink that writes nothing, and so may have source files whole."""
+        self._pipeline.sinks = [*sinks, *([screen] if screen else []), self._react]
+        self._pipeline.screen = screen
         threading.Thread(target=self._await_exit, name="reaper", daemon=True).start()
         threading.Thread(target=self._serve, name="runner", daemon=True).start()
 
@@ -93,6 +123,10 @@ class LiveRun:
     @property
     def exited(self) -> bool:
         return self._process.returncode is not None
+
+    @property
+    def sink_failed(self) -> bool:
+        return self._pipeline.sink_failed
 
     def wait(self, timeout_s: float | None = None) -> bool:
         """Until every sink has had `RunEnded`."""
@@ -137,45 +171,50 @@ class LiveRun:
         if not self.exited:
             self._ending.stop_reason = self.stop_reason or reason
         self._pauses.stopping = True
-        ask = partial(self._post, partial(self._probes.stop, Stop(self.stop_reason)))
-        self._shutdown.begin(ask if self._probes.ranks.connected else None)
+        self._post(partial(self._probes.stop, Stop(self.stop_reason)))
+        can_answer = bool(self._probes.ranks.connected)
+        self._shutdown_thread.post(partial(self._shutdown.stop, reason == BY_THE_USER, can_answer))
 
-    def interrupt(self) -> None:
-        """Ctrl-C, as the script would get it under python. A repeat escalates."""
-        if not self.exited:
-            self._ending.interrupted = True
-            self._ending.stop_reason = self.stop_reason or "interrupted"
-        self._shutdown.begin(None)
-
-    def forward(self, number: int) -> None:
-        if self.exited:
-            return
-        # torchrun would die of a SIGUSR1 that is meant for the script.
-        to_ranks = self.plan.nproc and number in (signal.SIGUSR1, signal.SIGUSR2)
-        ranks = list(self._probes.ranks.connected.values())
-        for pid in [rank.pid for rank in ranks] if to_ranks else [self._process.pid]:
-            with suppress(ProcessLookupError):
-                os.kill(pid, number)
+    def pass_on(self, number: int) -> None:
+        """Sees to it that the script gets, once, this signal that we have got."""
+        self._signalled_to_end |= number in ENDING
+        self._relay.pass_on(number)
+        if number == signal.SIGINT:
+            if not self.exited:
+                self._ending.interrupted = True
+                self._ending.stop_reason = self.stop_reason or "interrupted"
+            self._shutdown_thread.post(partial(self._shutdown.note_interrupt, time.monotonic()))
 
     def signal_all(self, number: int) -> None:
         if not self.exited:
-            self._tree.send(number)
+            self._job.signal_all(number)
 
     def resize(self) -> None:
-        self._post(self._streams.resize)
+        self._post(self._resize)
+
+    def _resize(self) -> None:
+        self._streams.resize()
         if not self.exited:
-            signal_group(self._process.pid, signal.SIGWINCH)
+            self._job.signal_group(signal.SIGWINCH)
 
     def detach(self, reason: str) -> None:
-        """The dashboard has gone: a running script goes on headless, and a paused one stops."""
-        self._post(partial(self._detach, reason))
+        """The dashboard has gone, and a running script goes on headless.
+
+        A paused one is stopped, unless it has had a signal to end: then it runs on to act on that.
+        """
+        self._relay.then(partial(self._post, partial(self._detach, reason)))
 
     def _detach(self, reason: str) -> None:
         self._detached = True
         self._streams.channels[0].outlet = self._console.out
-        if self._pauses.paused and not self.stop_reason:
-            self.stop(reason)
+        if self._pauses.paused:
+            self._stop_unasked(reason)
         self._pauses.detach()
+
+    def _stop_unasked(self, reason: str) -> None:
+        """A script that has been told to end is left to do so in its own way."""
+        if not (self.stop_reason or self._signalled_to_end or self.exited):
+            self.stop(reason)
 
     def _post(self, call: Callable[[], None]) -> None:
         self._calls.put(call)
@@ -185,9 +224,11 @@ class LiveRun:
     def _await_exit(self) -> None:
         try:
             code, ranks = self._process.wait(), self._probes.ranks
+            self._relay.close()
+            self._post(self._guard_groups)
             # After a normal end, its background children stay, as they would under python.
             cut_short = self.stop_reason or code < 0 or (code and ranks.distributed)
-            self._shutdown.script_exited(sweep=bool(cut_short))
+            self._shutdown_thread.finish(self._companions, bool(cut_short))
         finally:
             self._swept = True
             self._post(lambda: None)
@@ -205,15 +246,15 @@ class LiveRun:
                     next_tick = time.monotonic() + TICK_S
                     self._tick()
             for _ in range(LAST_ROUNDS):
-                all_closed = all(channel.closed for channel in self._streams.channels)
-                if not self._round(0 if all_closed else LAST_WAIT_S):
+                if not self._round(0 if self._streams.all_closed else LAST_WAIT_S):
                     break
         except Exception as error:  # the probes switch off, and the keeper takes over
             text = f"the rest of the run: watching ended after an internal error ({error!r})"
-            self._pipeline.emit(Unchecked(key="runner", text=text))
+            self._pipeline.emit(Unchecked(key=UNWATCHED, text=text))
         finally:
             self._probes.close()
             self._streams.close()
+            self._companions.dismiss(wait=self._streams.all_closed)
             self._process.wait()
             self._finish()
 
@@ -238,10 +279,10 @@ class LiveRun:
         if channels:
             self._probes.catch_up()
         for channel in channels:
-            if self._console.reader_gone and self._shutdown.last_signal:
+            if self._console.reader_gone and self._shutdown.has_signalled:
                 channel.outlet = None  # `| head` should not end in our own KeyboardInterrupt
             if text := channel.read():
-                self._pipeline.emit(
+                self._pipeline.add_output(
                     Output(text=text, stream=channel.stream, step=self._pauses.step)
                 )
             if channel.closed:
@@ -257,45 +298,54 @@ class LiveRun:
 
     def _tick(self) -> None:
         self._probes.tick()
-        self._tree.forget_dead()
         if self._detached:
             self._streams.type(END_OF_INPUT)  # nobody is left to answer an `input()`
-        if self.stop_reason or self.exited:
-            return
         if self._console.reader_gone and not self.hung_up:
-            self.stop("its output was closed")
-        elif not self._probes.ranks.abandoned():
+            self._stop_unasked("its output was closed")
+        self._tell_of_a_dead_rank()
+
+    def _tell_of_a_dead_rank(self) -> None:
+        """What becomes of the other ranks is for their launcher to decide."""
+        if self.stop_reason or not self._probes.ranks.abandoned():
             self._abandoned_at = None
         elif self._abandoned_at is None:
             self._abandoned_at = time.monotonic()
         elif time.monotonic() - self._abandoned_at > ABANDONED_S:
-            self._ending.dead_rank = self._probes.ranks.first_failure()
-            self.stop("another rank died")
+            self._abandoned_at = float("inf")
+            fate = self._redactor.text(self._probes.ranks.first_failure())
+            self._warn(f"{fate}; waiting for the launcher to end or restart the other ranks")
 
-    def _joined(self, pid: int) -> None:
-        self._tree.adopt(pid)
+    def _guard_groups(self) -> None:
+        script = [] if self.exited else [self._process.pid]
+        self._companions.guard([*script, *self._probes.ranks.pids()])
 
     def _react(self, record: Record) -> None:
         if isinstance(record, Finding):
-            fatal = record.severity in self.plan.stop_on and not record.withdrawn
-            if fatal and not self._pauses.stopping:
-                self.stop(f"--fail-fast, at {record.rule}")
+            if record.severity in self.plan.stop_on and not record.withdrawn:
+                self._stop_unasked(f"--fail-fast, at {record.rule}")
         elif isinstance(record, Stopping):
+            if not (self._ending.probe_stop_reason or self.stop_reason):
+                self._shutdown_thread.post(self._shutdown.expect_end)
             self._ending.probe_stop_reason = record.reason
-            if self._probes.all_stopping(record.rank):
-                self._shutdown.answered = True
         self._pauses.observe(record)
 
     def _run_started(self) -> RunStarted:
         plan = self.plan
         return RunStarted(
             ignores=[f"{ignore.rule}:{ignore.glob}" for ignore in plan.ignores],
-            argv=plan.argv,
+            argv=self._redactor.arguments(plan.argv),
             cwd=os.getcwd(),
             started_at=self._started_at,
             seed=plan.seed,
-            command=plan.command,
+            command=self._redactor.arguments(plan.command),
             device=plan.device,
             max_steps=plan.max_steps,
             nproc=plan.nproc or 1,
         )
+
+
+def _leave_the_terminal() -> None:
+    """Runs in the new process. A new session would do as much, but then `os.setpgrp()` raises."""
+    os.setpgid(0, 0)
+    with suppress(OSError):  # there may be no terminal
+        fcntl.ioctl(os.open("/dev/tty", os.O_RDONLY), termios.TIOCNOTTY)

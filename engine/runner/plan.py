@@ -43,7 +43,7 @@ class RunPlan:
             return [sys.executable, *torchrun, "--module", "--", *self.argv[1:]]
         return [sys.executable, *torchrun, "--", *self.argv]
 
-    def environment(self, socket: str) -> dict[str, str]:
+    def environment(self, socket: str, writes_log: str | None) -> dict[str, str]:
         settings = Settings(
             socket=socket,
             runner_pid=os.getpid(),
@@ -53,11 +53,14 @@ class RunPlan:
             trace_step=self.trace_step,
             gradcheck=self.gradcheck,
             await_verdicts=self.interactive or bool(self.stop_on),
+            writes_log=writes_log,
         )
         paths = [str(BOOT_FOLDER), os.environ.get("PYTHONPATH")]
+        # `startup/seeds.py` takes both out again before the script can see them.
+        hash_seed = {"PYTHONHASHSEED": str(self.seed), "_TORCH_TUI_HASH_SEED": "1"}
         return {
-            "PYTHONHASHSEED": str(self.seed),
             **os.environ,
+            **({} if "PYTHONHASHSEED" in os.environ else hash_seed),
             "PYTHONPATH": os.pathsep.join(filter(None, paths)),
             SETTINGS_VARIABLE: msgspec.json.encode(settings).decode(),
         }

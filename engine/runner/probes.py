@@ -15,7 +15,7 @@ from ..records.tail import tail_path
 from .pipeline import Pipeline
 from .ranks import Ranks
 from .stepping import PauseCoordinator
-from .transport import ProbeConnection, Listener
+from .transport import Listener, ProbeConnection
 
 
 class Probes:
@@ -26,18 +26,18 @@ class Probes:
         selector: selectors.BaseSelector,
         pipeline: Pipeline,
         first_go: Go | None,
-        on_join: Callable[[int], None],
+        on_change: Callable[[], None],
     ) -> None:
+        """`on_change` is called whenever a process has joined or left."""
         self.listener = Listener()
         self.ranks = Ranks()
         self.pauses = PauseCoordinator(self._send, first_go)
         self._selector = selector
         self._pipeline = pipeline
-        self._on_join = on_join
+        self._on_change = on_change
         self._open: set[ProbeConnection] = set()
         self._by_rank: dict[int, ProbeConnection] = {}
         self._stop: Stop | None = None
-        self._stopping: set[int] = set()
         self._unreadable = False
         selector.register(self.listener.socket, selectors.EVENT_READ, self._accept)
 
@@ -45,11 +45,6 @@ class Probes:
         self._stop = command
         for connection in self._by_rank.values():
             connection.send(command)
-
-    def all_stopping(self, rank: int) -> bool:
-        """Note that this rank is stopping."""
-        self._stopping.add(rank)
-        return self._stopping >= self._by_rank.keys()
 
     def ask(self, rank: int, command: Evaluate | Inspect) -> None:
         """A question always gets an answer, if only that nobody is there."""
@@ -102,6 +97,8 @@ class Probes:
                 self._pipeline.feed(record)
             elif isinstance(record, Hello):
                 self._welcome(connection, record)
+            elif isinstance(record, Unchecked):  # from a process whose probe could not start
+                self._pipeline.emit(record)
         if connection.closed:
             self._selector.unregister(connection.socket)
             self._open.remove(connection)
@@ -110,6 +107,7 @@ class Probes:
                 del self._by_rank[connection.rank]
                 self.ranks.leave(connection.rank)
                 pauses.left(connection.rank)
+                self._on_change()
 
     def _records(self, connection: ProbeConnection) -> Iterator[Record]:
         records = connection.receive()
@@ -128,7 +126,7 @@ class Probes:
         connection.rank = self.ranks.join(hello).number
         self._by_rank[connection.rank] = connection
         connection.tail_path = tail_path(self.listener.path, hello.pid)
-        self._on_join(hello.pid)
+        self._on_change()
         self.pauses.joined(connection.rank, hello.distributed)
         if self._stop:
             connection.send(self._stop)

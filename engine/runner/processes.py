@@ -1,78 +1,98 @@
-"""Finds and signals a script's processes, those that have left its process group included."""
+"""Finds and signals a script's processes, orphans and those in other process groups included."""
 
 import os
 import signal
-import subprocess
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
-PROC = Path("/proc")
+import psutil
+
+from ..records.commands import SETTINGS_VARIABLE
+
 _EXIT_CODE_FIELD = 49  # of /proc/PID/stat, counted from the state
 
 
-class Process(NamedTuple):
-    pid: int
-    parent: int
-    group: int
+class Job:
+    """The script, each process that has inherited this run's settings, and their descendants.
 
+    The process group cannot tell, since a headless script shares ours with the rest of a pipeline.
+    """
 
-class ProcessTree:
-    """Tracked by process group, since a group outlives the parent that links it to the script."""
+    def __init__(self, script_pid: int, settings: str) -> None:
+        self.script_pid = script_pid
+        self._settings = settings
+        script = psutil.Process(script_pid)
+        self._started_at = script.create_time()
+        self._known = [script]
 
-    def __init__(self, root: int) -> None:
-        self._groups = {root}  # the script leads its own session
+    def members(self) -> list[psutil.Process]:
+        """Those that are alive. A process stays a member after its parent has gone."""
+        found = living(self._known)
+        children: dict[int, list[psutil.Process]] = {}
+        for pid in set(psutil.pids()) - {process.pid for process in found}:
+            with suppress(psutil.Error):
+                process = psutil.Process(pid)
+                if process.create_time() >= self._started_at:
+                    siblings = children.setdefault(process.ppid(), [])
+                    (found if self._has_settings(process) else siblings).append(process)
+        for process in found:  # the list grows as it is walked
+            found += children.pop(process.pid, [])
+        self._known = living(found)
+        return self._known
 
-    def adopt(self, pid: int) -> None:
-        """Remember a rank, which torchrun starts in a session of its own."""
-        with suppress(OSError):
-            if (group := os.getpgid(pid)) != os.getpgrp():
-                self._groups.add(group)
+    def _has_settings(self, process: psutil.Process) -> bool:
+        with suppress(psutil.Error):
+            return process.environ().get(SETTINGS_VARIABLE) == self._settings
+        return False
 
-    def refresh(self) -> list[int]:
-        """The living members."""
-        table = _living_processes()
-        members: set[int] = set()
-        while found := [
-            process
-            for process in table
-            if process.pid not in members
-            and (process.group in self._groups or process.parent in members)
-        ]:
-            members.update(process.pid for process in found)
-            self._groups.update(process.group for process in found)
-        self._groups &= {process.group for process in table}  # a dead group's id may be used again
-        return list(members)
+    def signal_all(self, number: int) -> None:
+        send(number, (process.pid for process in self.members()))
 
-    def forget_dead(self) -> None:
-        for group in list(self._groups):
-            try:
-                os.killpg(group, 0)
-            except OSError:
-                self._groups.discard(group)
-
-    def send(self, number: int) -> None:
-        self.refresh()
-        for group in list(self._groups):
-            signal_group(group, number)
+    def signal_group(self, number: int) -> None:
+        """Signals the members in the script's process group, as a terminal would."""
+        group = group_of(self.script_pid)
+        send(number, (process.pid for process in self.members() if group_of(process.pid) == group))
 
     def written_bytes(self) -> int:
-        """How much its members have written to storage; 0 where the system does not say."""
+        """How much the members have written to storage; 0 where the system does not say."""
         total = 0
-        for pid in self.refresh():
-            with suppress(OSError, IndexError):
-                total += int((PROC / f"{pid}/io").read_text().split("write_bytes:")[1].split()[0])
+        for process in self.members():
+            with suppress(psutil.Error, AttributeError):
+                total += process.io_counters().write_bytes
         return total
 
 
-def signal_group(group: int, number: int) -> None:
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(group, number)
+def living(processes: Iterable[psutil.Process]) -> list[psutil.Process]:
+    alive = []
+    for process in processes:
+        with suppress(psutil.Error):
+            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                alive.append(process)
+    return alive
+
+
+def send(number: int, pids: Iterable[int]) -> None:
+    for pid in pids:
+        with suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, number)
+
+
+def group_of(pid: int) -> int | None:
+    with suppress(OSError):
+        return os.getpgid(pid)
+    return None
 
 
 def unreaped_return_code(pid: int) -> int | None:
-    """As `Popen.returncode`, for a failed process that its parent has not yet waited for."""
-    fields = _stat(str(pid))
+    """As `Popen.returncode`, for a failed process that its parent has not yet waited for.
+
+    psutil does not give this field.
+    """
+    try:
+        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    except OSError:
+        return None
     if len(fields) <= _EXIT_CODE_FIELD or not (status := int(fields[_EXIT_CODE_FIELD])):
         return None
     return os.waitstatus_to_exitcode(status) if fields[0] != b"T" else None
@@ -83,20 +103,3 @@ def signal_name(number: int) -> str:
         return signal.Signals(number).name
     except ValueError:
         return f"signal {number}"
-
-
-def _stat(pid: str) -> list[bytes]:
-    try:
-        return (PROC / pid / "stat").read_bytes().rpartition(b")")[2].split()
-    except OSError:
-        return []
-
-
-def _living_processes() -> list[Process]:
-    if (PROC / "self/stat").exists():
-        rows = [[pid.encode(), *_stat(pid)[:3]] for pid in os.listdir(PROC) if pid.isdigit()]
-    else:
-        listing = subprocess.run(["ps", "-Ao", "pid=,stat=,ppid=,pgid="], capture_output=True)
-        rows = [line.split() for line in listing.stdout.splitlines()]
-    living = (row for row in rows if len(row) == 4 and not row[1].startswith(b"Z"))
-    return [Process(int(pid), int(parent), int(group)) for pid, _, parent, group in living]

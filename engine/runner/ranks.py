@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ..records.base import Record
 from ..records.loop import Backward, Step
-from ..records.run import Hello, Leaving
+from ..records.run import Hello, Leaving, Stopping
 from .processes import signal_name, unreaped_return_code
 
 MAX_DEPARTURES = 1_000
@@ -20,6 +20,7 @@ class Rank:
     step: int = 0
     backward_calls: int = 0
     optimizer_steps: int = 0
+    stopping: bool = False  # its probe has raised SystemExit
     leaving: Leaving | None = None
     return_code: int | None = None  # known only while its launcher has not waited for it
 
@@ -44,6 +45,7 @@ class Ranks:
         self.connected: dict[int, Rank] = {}
         self.first: Rank | None = None  # the lowest: its counts are the run's
         self.distributed = False
+        self._any_stopped = False
         self._used: set[int] = set()
         self._departed: list[Rank] = []
         given = os.environ.get("RANK", "")  # by a torchrun that started us
@@ -77,6 +79,8 @@ class Ranks:
             rank.optimizer_steps += 1
         elif isinstance(record, Leaving):
             rank.leaving = record
+        elif isinstance(record, Stopping):
+            rank.stopping = self._any_stopped = True
         return rank
 
     def leave(self, number: int) -> None:
@@ -84,6 +88,17 @@ class Ranks:
         if rank.distributed and len(self._departed) < MAX_DEPARTURES:
             rank.return_code = unreaped_return_code(rank.pid)
             self._departed.append(rank)
+
+    def pids(self) -> list[int]:
+        """Any thread may ask."""
+        return [rank.pid for rank in list(self.connected.values())]
+
+    def are_winding_down(self, script_pid: int) -> bool:
+        """Whether a signal would break into a shutdown that is under way. Any thread may ask."""
+        if self.first and self.first.pid == script_pid and self.first.leaving:
+            return True
+        ranks = list(self.connected.values())
+        return any(rank.stopping for rank in ranks) if ranks else self._any_stopped
 
     def abandoned(self) -> bool:
         """Whether ranks are still there after one of their partners has certainly failed."""

@@ -3,18 +3,15 @@
 import codecs
 import os
 import shutil
-import subprocess
-import sys
 import termios
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Literal
 
-from . import keeper
 from .console import Console, Outlet
 
 READ_BYTES = 65536
 PANE_MARGIN_COLUMNS = 4  # the dashboard's borders and scroll bar
-KEEPER_EXIT_S = 1.0
 Stream = Literal["stdout", "stderr"]
 
 
@@ -24,6 +21,7 @@ class Channel:
     def __init__(self, stream: Stream, outlet: Outlet | None, terminal: bool) -> None:
         self.stream = stream
         self.outlet = outlet  # where its bytes are passed on
+        self.rewrite: Callable[[bytes], bytes] = bytes  # on their way there; b"" marks the end
         self.terminal = terminal
         self.closed = False
         self.fd, self.script_fd = os.openpty() if terminal else os.pipe()
@@ -38,8 +36,8 @@ class Channel:
         except OSError:  # how a pseudo-terminal says that its last writer has gone
             data = b""
         self.closed = not data
-        if data and self.outlet:
-            self.outlet.write(data)
+        if self.outlet and (passed_on := self.rewrite(data)):
+            self.outlet.write(passed_on)
         return self._decoder.decode(data, final=self.closed)
 
 
@@ -48,7 +46,6 @@ class Streams:
         self.channels = [stdout] if stdout is stderr else [stdout, stderr]
         self.stdin_fd = stdout.script_fd if own_stdin else None  # None: ours
         self.stdout_fd, self.stderr_fd = stdout.script_fd, stderr.script_fd
-        self._keeper: subprocess.Popen[bytes] | None = None
 
     @classmethod
     def passed_through(cls, console: Console) -> "Streams":
@@ -83,33 +80,17 @@ class Streams:
             with suppress(OSError):  # the script reads nothing, and its buffer is full
                 os.write(self.channels[0].fd, data)
 
-    def start_keeper(self, folder: str) -> None:
-        # Its own stdout or stderr is ours only where a channel is passed on; the rest is dropped.
-        outlets = {channel.stream: channel.outlet for channel in self.channels}
-        out, err = (outlets.get("stdout"), outlets.get("stderr"))
-        pairs = [f"{c.fd}:{1 if c.stream == 'stdout' else 2}" for c in self.channels]
-        self._keeper = subprocess.Popen(
-            [sys.executable, "-I", "-S", keeper.__file__, folder, *pairs],
-            stdin=subprocess.PIPE,
-            stdout=out.fd if out else subprocess.DEVNULL,
-            stderr=err.fd if err else subprocess.DEVNULL,
-            pass_fds=[channel.fd for channel in self.channels],
-            start_new_session=True,
-        )
-
     def close_script_ends(self) -> None:
         for channel in self.channels:
             os.close(channel.script_fd)
 
+    @property
+    def all_closed(self) -> bool:
+        return all(channel.closed for channel in self.channels)
+
     def close(self) -> None:
-        """The keeper stays for as long as a background child of the script can still print."""
         for channel in self.channels:
             os.close(channel.fd)
-        if self._keeper and self._keeper.stdin:
-            self._keeper.stdin.close()
-            if all(channel.closed for channel in self.channels):
-                with suppress(subprocess.TimeoutExpired):
-                    self._keeper.wait(KEEPER_EXIT_S)
 
 
 def _mirror(stream: Stream, outlet: Outlet) -> Channel:

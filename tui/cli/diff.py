@@ -5,10 +5,10 @@ from pathlib import Path
 
 import click
 
-from engine.history.parting import ATOL, RTOL
 from engine.recording import Recording
-from engine.recording.comparison import Comparison, Difference, Parting
+from engine.recording.comparison import ATOL, RTOL, Comparison, Difference, Parting
 
+from ..reports.outcome import INCOMPLETE
 from ..text import clean, counted, number
 from .errors import Refusal
 from .preflight import on_terminal
@@ -33,7 +33,8 @@ _KINDS = {
 def command(a: Path, b: Path, rtol: float, atol: float, headless: bool) -> None:
     """Name the first step and parameter at which two runs part, and overlay them.
 
-    Exits with 0 if they are the same within the tolerance, and with 1 if they differ.
+    Exits with 0 if they are the same within the tolerance, with 1 if they differ, and with 3 if
+    they are the same but one has no end or lacks a rank.
     """
     if not (rtol >= 0 and atol >= 0):
         raise Refusal("--rtol and --atol must be zero or more")
@@ -41,7 +42,7 @@ def command(a: Path, b: Path, rtol: float, atol: float, headless: bool) -> None:
         recordings = Recording(a), Recording(b)
         for recording in recordings:
             recording.verify()
-        found = Comparison(recordings[0].records(), recordings[1].records(), rtol, atol)
+        found = Comparison(recordings[0].records(), recordings[1].records(), rtol, atol).read()
         if found.parting is None and found.last_shared_step is None:
             raise Refusal("neither recording holds a backward or a step to compare")
         lines = [clean(line) for line in _verdict(found, f"rtol {rtol:g}, atol {atol:g}")]
@@ -57,7 +58,8 @@ def command(a: Path, b: Path, rtol: float, atol: float, headless: bool) -> None:
 
         step = found.parting.step if found.parting else None
         show(histories[0], overlay=histories[1], labels=LABELS, at_step=step, notice=lines[0])
-    sys.exit(found.parting is not None)
+    whole = all(recording.is_whole() for recording in recordings)
+    sys.exit(1 if found.parting else 0 if whole else INCOMPLETE)
 
 
 def _verdict(found: Comparison, tolerance: str) -> list[str]:

@@ -7,8 +7,7 @@ from pathlib import Path
 
 import click
 
-from engine.recording import Recording
-from engine.recording.format import SIGNATURE
+from engine.recording import Recording, is_recording
 from engine.records.base import Record
 
 from ..reports import exports
@@ -53,9 +52,8 @@ def _exporter(name: str) -> exports.Export:
 
 def _destination(output: Path, name_in_folder: str | None, recording: Recording) -> Path:
     if output.is_file():
-        with output.open("rb") as file:
-            if file.read(len(SIGNATURE)) == SIGNATURE:
-                raise Refusal(f"-o {output} would overwrite a recording")
+        if is_recording(output):
+            raise Refusal(f"-o {output} would overwrite a recording")
         if name_in_folder:
             raise Refusal(f"-o {output} is a file, and this format needs a folder")
     if name_in_folder:

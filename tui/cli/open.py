@@ -92,7 +92,7 @@ def _replay(recording: Recording, follow: bool) -> int:
     if log.outcome.end is None:
         log.summary()
     tell_notices(recording)
-    return log.outcome.exit_status("error")
+    return log.outcome.exit_status("error", complete=recording.is_whole())
 
 
 def _print(text: str, stream: str) -> None:

@@ -14,7 +14,8 @@ from engine.runner.plan import SEED_LIMIT, RunPlan
 from ..config import load_config, parse_ignore
 from ..reports.outcome import FAILING
 from . import preflight
-from .arguments import SCRIPT_ARGUMENTS, ScriptCommand
+from .arguments import COMMAND_LINE, ScriptCommand
+from .declared_options import declared_options
 from .errors import Refusal
 from .supervisor import Outputs, Supervisor
 
@@ -69,6 +70,10 @@ def command(ctx: click.Context, script: str | None, module: str | None, **option
         typed, target = [script], [preflight.find_script(script)]
     else:
         raise Refusal("give a script, a scenario or -m MODULE. To try one: tui run accum")
+    line, declared = ctx.meta[COMMAND_LINE], set()
+    if not line.script_arguments:
+        declared = declared_options(target)
+        line.refuse_if_ambiguous(declared)
     path = None if module is not None else target[0]
     own_folder = [Path(script).resolve().parent] if script and typed == target else []
     config = load_config(folder, *own_folder)
@@ -81,7 +86,7 @@ def command(ctx: click.Context, script: str | None, module: str | None, **option
     if options["seed"] is None:  # as random as before, and repeatable
         options["seed"] = secrets.randbelow(SEED_LIMIT // 2)
 
-    arguments = ctx.meta[SCRIPT_ARGUMENTS]
+    arguments = line.script_arguments or []
     headless = (
         options["headless"]
         or options["format"] in ("jsonl", "github")
@@ -90,7 +95,7 @@ def command(ctx: click.Context, script: str | None, module: str | None, **option
     plan = RunPlan(
         argv=[*target, *arguments],
         seed=options["seed"],
-        command=_repeat_command(typed, options, arguments),
+        command=_repeat_command(typed, options, arguments, declared),
         device=options["device"],
         max_steps=options["max_steps"],
         trace_step=options["trace_step"],
@@ -120,7 +125,9 @@ def _first_go(options: dict[str, Any]) -> Go:
     return Go(step=step, condition=condition, script_pauses=True)
 
 
-def _repeat_command(typed: list[str], options: dict[str, Any], arguments: list[str]) -> list[str]:
+def _repeat_command(
+    typed: list[str], options: dict[str, Any], arguments: list[str], declared: set[str]
+) -> list[str]:
     words = ["tui", "run", *typed]
     words += [f"--{flag}" for flag in ("headless", "gradcheck") if options[flag]]
     for name in REPEATED_OPTIONS:
@@ -128,4 +135,5 @@ def _repeat_command(typed: list[str], options: dict[str, Any], arguments: list[s
             words += [f"--{name.replace('_', '-')}", str(options[name])]
     for text in options["ignore"]:
         words += ["--ignore", text]
-    return [*words, "--", *arguments] if arguments else words
+    is_ambiguous = not declared.isdisjoint(words)
+    return [*words, "--", *arguments] if arguments or is_ambiguous else words

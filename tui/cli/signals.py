@@ -1,13 +1,12 @@
-"""Signals sent to `tui run`. The script has a session of its own, so they reach it through us."""
+"""Signals sent to `tui run`. None of them ends us: we stay to see the script end, and report."""
 
 import os
 import signal
-from collections.abc import Callable
 from types import FrameType
 
+from engine.runner.companions import RELAYED
 from engine.runner.live import LiveRun
-
-FORWARDED = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGQUIT)
+from engine.runner.relay import ENDING
 
 
 class Signals:
@@ -17,10 +16,7 @@ class Signals:
         self._run: LiveRun | None = None
         self._early: list[int] = []
         self._terminals = [fd for fd in (0, 1, 2) if os.isatty(fd)]
-        self._take(*FORWARDED, signal.SIGINT)
-        if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # nohup, which the script inherits
-            return
-        self._take(signal.SIGHUP)
+        self._take(*RELAYED)
 
     def direct_to(self, run: LiveRun) -> None:
         self._run = run
@@ -42,25 +38,23 @@ class Signals:
 
     def _take(self, *numbers: int) -> None:
         for number in numbers:
-            signal.signal(number, self._handle)
+            if signal.getsignal(number) != signal.SIG_IGN:  # as by nohup: the script inherits that
+                signal.signal(number, self._handle)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         run = self._run
         if run is None:
             self._early.append(number)
-            return
-        self.asked_to_end |= number in (signal.SIGINT, signal.SIGTERM, signal.SIGQUIT)
-        actions: dict[int, Callable[[], None]] = {
-            signal.SIGINT: run.interrupt,
-            signal.SIGWINCH: run.resize,
-            signal.SIGHUP: lambda: self._hang_up(run),
-            signal.SIGTSTP: lambda: _suspend(run),
-        }
-        actions.get(number, lambda: run.forward(number))()
-
-    def _hang_up(self, run: LiveRun) -> None:
-        self.hung_up = run.hung_up = True
-        self.drop_lost_terminal()
+        elif number == signal.SIGWINCH:
+            run.resize()
+        elif number == signal.SIGTSTP:
+            _suspend(run)
+        elif number == signal.SIGHUP and run.plan.interactive:  # its terminal is ours, and stays
+            self.hung_up = run.hung_up = True
+            self.drop_lost_terminal()
+        else:
+            self.asked_to_end |= number in ENDING
+            run.pass_on(number)
 
 
 def _suspend(run: LiveRun) -> None:

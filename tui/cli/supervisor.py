@@ -6,17 +6,22 @@ import os
 import shlex
 import threading
 import time
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from engine import recording
+from engine.recording.comparison import Comparison
+from engine.recording.folders import state_folder
+from engine.records.base import Record
 from engine.records.commands import Go
 from engine.runner.console import Console
 from engine.runner.live import LiveRun
 from engine.runner.pipeline import Sink
 from engine.runner.plan import RunPlan
 from engine.runner.streams import Streams
+from engine.runner.written_files import WrittenFiles
 
 from ..reports.jsonl import JsonLines
 from ..reports.report import Report
@@ -28,6 +33,7 @@ if TYPE_CHECKING:
     from engine.history import History
 
 POLL_S = 0.2
+RECORDER_POLL_S = 0.01
 STALLED_READER_S = 5.0  # once we are told to end and the script has, before its output is dropped
 
 
@@ -42,13 +48,23 @@ class Outputs:
     force: bool
 
 
+class _Document(Protocol):
+    failed: bool
+
+    def __call__(self, record: Record) -> None: ...
+
+
 class Supervisor:
-    """A restart replaces the run, its log and its recorder: the newest decide the exit status."""
+    """Implements the dashboard's `Restarter`.
+
+    A restart replaces the run, its log and its recorder: the newest decide the exit status.
+    """
 
     _run: LiveRun
     _log: TextLog
     _recorder: recording.Recorder
     _history: History
+    _documents: list[_Document]
 
     def __init__(self, plan: RunPlan, outputs: Outputs, notes: list[str]) -> None:
         self._plan = plan
@@ -58,6 +74,8 @@ class Supervisor:
         self._signals = Signals()
         self._restarting = threading.Lock()
         self._dashboard_open = plan.interactive
+        self._written: WrittenFiles | None = None
+        self._comparison: recording.RestartComparison | None = None
 
     def run(self) -> int:
         """The exit status."""
@@ -69,18 +87,34 @@ class Supervisor:
         self._recorder.close()
         self._close_log()
         self._wait()
-        return self._log.outcome.exit_status(self._outputs.fail_on)
+        if self._written:
+            self._written.close()
+        return self._log.outcome.exit_status(self._outputs.fail_on, self._all_was_written())
+
+    def _all_was_written(self) -> bool:
+        console = self._console
+        if error := console.out.error or console.err.error:
+            self._log.say(f"output was lost: {error.strerror}", "error")
+            console.flush(STALLED_READER_S)
+        failed = any(document.failed for document in self._documents)
+        unrecorded = self._outputs.record is not None and self._recorder.failed
+        return not (error or failed or unrecorded or self._run.sink_failed)
 
     def _launch(self, plan: RunPlan, force: bool) -> None:
         try:
             recorder = recording.Recorder(self._outputs.record, force, self._warn)
-            run = LiveRun(plan, self._streams(), self._console)
+            if plan.interactive and not self._written:
+                self._written = WrittenFiles(plan.argv[1:])
+            streams, writes_log = self._streams(), self._written.log if self._written else None
+            run = LiveRun(
+                plan, streams, self._console, self._warn, self._tell_of_waiting, writes_log
+            )
         except recording.RecordingError as error:
             raise Refusal(str(error)) from None
         except OSError as error:
             raise Refusal(f"cannot start the script: {error}") from None
         self._run, self._recorder = run, recorder
-        run.start(self._sinks())
+        run.start(self._sinks(streams), self._screen())
         self._signals.direct_to(run)
 
     def _streams(self) -> Streams:
@@ -90,7 +124,7 @@ class Supervisor:
             return Streams.captured(self._console)
         return Streams.passed_through(self._console)
 
-    def _sinks(self) -> list[Sink]:
+    def _sinks(self, streams: Streams) -> list[Sink]:
         outputs, out, err = self._outputs, self._console.out, self._console.err
         jsonl = outputs.format == "jsonl"
         colour = err.is_terminal and not os.environ.get("NO_COLOR") and not _dumb_terminal()
@@ -98,27 +132,40 @@ class Supervisor:
         self._log.quiet = self._plan.interactive
         self._log.notes = self._notes
         sinks: list[Sink] = [self._log, self._recorder.feed]
+        documents: list[_Document] = []
         if jsonl:
             sinks.append(JsonLines(lambda text: out.write(text.encode())))
         if outputs.format == "github":
             from ..reports.github import GitHub
 
-            sinks.append(GitHub(lambda text: out.write_line(text.removesuffix("\n")), self._warn))
+            github = GitHub(lambda text: out.write_line(text.removesuffix("\n")), self._warn)
+            for channel in streams.channels:
+                channel.rewrite = github.mask_gate()
+            documents.append(github)
         if outputs.junit:
             from ..reports.junit import JUnit
 
-            sinks.append(JUnit(Path(outputs.junit), outputs.fail_on, self._warn))
+            documents.append(JUnit(Path(outputs.junit), outputs.fail_on, self._warn))
         if outputs.report:
-            sinks.append(Report(Path(outputs.report), self._warn))
-        if self._plan.interactive:
-            from engine.history import History
+            documents.append(Report(Path(outputs.report), self._warn))
+        self._documents = documents
+        return [*sinks, *documents]
 
-            self._history = History()
-            self._history.archive = self._recorder.archive
-            for note in self._notes:
-                self._history.add_notice(note)
-            sinks.append(self._history.feed)
-        return sinks
+    def _screen(self) -> Sink | None:
+        if not self._plan.interactive:
+            return None
+        from engine.history import History
+
+        self._history = History()
+        self._history.archive = self._recorder.archive
+        for note in self._notes:
+            self._history.add_notice(note)
+        return self._history.feed
+
+    def _tell_of_waiting(self, text: str) -> None:
+        """The dashboard says in its own words that the script is ending."""
+        if not self._dashboard_open:
+            self._log.say(text)
 
     def _warn(self, text: str) -> None:
         if self._dashboard_open:
@@ -135,7 +182,7 @@ class Supervisor:
             show(
                 self._history,
                 self._run,
-                restart=self._restart,
+                restarter=self,
                 closing=lambda: signals.hung_up or signals.asked_to_end,
             )
         except Exception as error:  # our failure must not end the run
@@ -153,16 +200,33 @@ class Supervisor:
         elif not self._run.stop_reason:
             self._run.stop()
 
-    def _restart(self, step: int | None) -> tuple[History, LiveRun]:
-        if not self._run.stop_reason:
-            self._run.stop("stopped for a restart")
+    def files_at_risk(self) -> list[str]:
+        outputs = self._outputs
+        ours = [outputs.report, outputs.junit, str(state_folder())]
+        found = self._written.find(filter(None, ours)) if self._written else []
+        return [path for path in found if not recording.is_recording(Path(path))]
+
+    def restart(self, step: int | None) -> tuple[History, LiveRun, Comparison | None]:
         self._run.wait()
         with self._restarting:
             if self._dashboard_open:
-                self._recorder.close()
+                earlier = self._recorder
+                earlier.close()
+                earlier.make_way()
                 go = self._plan.first_go if step is None else Go(step=step, script_pauses=True)
                 self._launch(replace(self._plan, first_go=go), force=True)
-            return self._history, self._run
+                self._compare_with(earlier.path)
+            return self._history, self._run, self._comparison.found if self._comparison else None
+
+    def _compare_with(self, earlier: Path | None) -> None:
+        if self._comparison:
+            self._comparison.close()
+            self._comparison = None
+        while self._history.state().run is None and not self._run.wait(RECORDER_POLL_S):
+            pass  # the recorder has made its file once the history has the first record
+        if earlier and self._recorder.path:
+            with suppress(recording.RecordingError):
+                self._comparison = recording.RestartComparison(earlier, self._recorder.path)
 
     def _wait(self) -> None:
         """Until the run has ended and all is written, which a stalled reader can prevent."""

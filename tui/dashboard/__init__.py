@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from engine.history import History
     from engine.runner.controls import Controls
 
-    from .session import Restart
+    from .session import Restarter
 
 # How long the runner's thread may keep a key waiting, each time that we give up the GIL.
 SWITCH_INTERVAL_S = 0.0005
@@ -21,7 +21,7 @@ def show(
     history: History,
     controls: Controls | None = None,
     *,
-    restart: Restart | None = None,
+    restarter: Restarter | None = None,
     overlay: History | None = None,
     labels: tuple[str, str] = ("A", "B"),
     at_step: int | None = None,
@@ -44,7 +44,7 @@ def show(
 
     view = View(history, overlay, labels, notice)
     view.cursor = at_step
-    app = Dashboard(Session(view, controls, restart), closing)
+    app = Dashboard(Session(view, controls, restarter), closing)
     interval_s = sys.getswitchinterval()
     sys.setswitchinterval(SWITCH_INTERVAL_S)
     try:

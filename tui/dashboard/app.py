@@ -12,6 +12,7 @@ from textual.app import App, ComposeResult
 from textual.binding import Binding
 
 from . import keys, theme
+from .actions import Actions
 from .pacing import Pacer
 from .session import Session
 from .terminal import forgiving_driver
@@ -128,15 +129,15 @@ class Dashboard(App[None]):
     def action_command(self, index: int) -> None:
         command = keys.COMMANDS[index]
         if self.prompt.question is None:
-            self.perform(command)
+            self.perform(command.run)
         elif command.keys == "escape":
             self.prompt.cancel()
 
-    def perform(self, command: keys.Command) -> None:
+    def perform(self, action: Callable[[Actions], object]) -> None:
         self.view.message = None
         self.view.on_change = lambda: None  # one paint, however much the command changes
         try:
-            command.run(self)
+            action(self)
         finally:
             self.view.on_change = self.repaint
         self._expect_news()

@@ -1,20 +1,15 @@
 """Every command, once. The bindings, the footer, the help and the palette are made from this."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
 
 from . import questions
+from .actions import Actions
+from .metrics import Subject
 from .panes.parameters import SORTS, Parameters
 from .spans import Line, safe, width_of
 from .widgets.bar import Item
-
-if TYPE_CHECKING:
-    from .app import Dashboard
-    from .metrics import Subject
 
 MAX_PALETTE_CHOICES = 300  # of one kind
 
@@ -24,7 +19,7 @@ class Command:
     keys: str  # as Textual names them, with commas between
     shown: str  # in the help; empty if the command before covers it
     text: str
-    run: Callable[[Dashboard], object]
+    run: Callable[[Actions], object]
     live: bool = False  # it needs a script
 
 
@@ -33,41 +28,46 @@ def _tab(number: int) -> Command:
     return Command(str(number), shown, "show a pane", lambda d: d.panes.show_tab_number(number))
 
 
-def _table(action: Callable[[Parameters], None]) -> Callable[[Dashboard], None]:
+def _table(action: Callable[[Parameters], None]) -> Callable[[Actions], None]:
     return lambda d: d.panes.with_parameters(action)
 
 
-def _filter(d: Dashboard) -> None:
+def _filter(d: Actions) -> None:
     d.panes.show_tab(d.panes.parameters)
     d.ask(questions.filter_parameters(d.panes.parameters))
 
 
-def _until(d: Dashboard) -> None:
+def _until(d: Actions) -> None:
     if d.session.live():
         d.ask(questions.run_until(d.session))
 
 
-def _restart(d: Dashboard) -> None:
+def _restart(d: Actions) -> None:
+    async def attempt(step: int | None, agreed: list[str]) -> None:
+        if files := await d.session.restart(step, agreed):
+            d.ask(questions.risk_files(d.session, files, lambda: d.start(attempt(step, files))))
+            d.repaint()
+
     if d.session.restarter:
-        d.ask(questions.restart(d.session, lambda step: d.start(d.session.restart(step))))
+        d.ask(questions.restart(d.session, lambda step: d.start(attempt(step, []))))
     else:
         d.view.say("There is no script to restart.")
 
 
-def _python(d: Dashboard) -> None:
+def _python(d: Actions) -> None:
     if d.session.live():
         d.panes.show_tab(d.panes.python)
         d.ask(questions.python(d.session))
 
 
-def _input(d: Dashboard) -> None:
+def _input(d: Actions) -> None:
     if d.session.live():
         d.panes.show_tab(d.panes.output)
         d.view.go_to(None)
         d.ask(questions.script_input(d.session))
 
 
-def _bring_up(d: Dashboard, subject: Subject) -> None:
+def _bring_up(d: Actions, subject: Subject) -> None:
     d.panes.alone = None
     d.panes.toggle_alone(d.panes.charts.bring_up(subject))
 
@@ -138,7 +138,7 @@ def help_sections(live: bool) -> dict[str, list[tuple[str, str]]]:
     return sections
 
 
-def palette(d: Dashboard) -> Iterator[tuple[str, str, Callable[[], object]]]:
+def palette(d: Actions) -> Iterator[tuple[str, str, Callable[[], object]]]:
     """Each entry's title, its key, and what it does. Titles may hold text from the script."""
     for command in COMMANDS:
         usable = d.session.controls or not command.live
@@ -162,7 +162,7 @@ def palette(d: Dashboard) -> Iterator[tuple[str, str, Callable[[], object]]]:
             yield f"Rank: {rank}", "", partial(d.view.choose_rank, rank)
 
 
-def _hints(d: Dashboard) -> list[tuple[str, str]]:
+def _hints(d: Actions) -> list[tuple[str, str]]:
     """The most useful first."""
     session, view, panes = d.session, d.view, d.panes
     charts = [("l", "log"), ("m", "smooth"), ("+", "zoom"), ("[", "pan"), ("z", "full screen")]
@@ -187,11 +187,11 @@ def _hints(d: Dashboard) -> list[tuple[str, str]]:
     return list(dict.fromkeys([*first, *run, *several, *own[:2], *extra, *own, *charts]))
 
 
-def footer(d: Dashboard, width: int) -> tuple[list[Item], list[Item]]:
+def footer(d: Actions, width: int) -> tuple[list[Item], list[Item]]:
     def item(key: str, text: str) -> Item:
         line: Line = [(f" {key}", "key"), (f" {text} ", "muted")]
         command = _BY_SHOWN.get(key)
-        return line, partial(d.perform, command) if command else None
+        return line, partial(d.perform, command.run) if command else None
 
     left, right = [], [item("?", "help"), item("q", "quit")]
     room = width - sum(width_of(line) for line, _ in right)

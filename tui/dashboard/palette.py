@@ -2,20 +2,18 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 from textual.command import DiscoveryHit, Hit, Hits, Provider
 from textual.content import Content
 
 from . import keys
-
-if TYPE_CHECKING:
-    from .app import Dashboard
+from .actions import Actions
 
 
 class Commands(Provider):
     def _entries(self) -> list[tuple[str, Content, Callable[[], None]]]:
-        app = cast("Dashboard", self.app)
+        app = cast(Actions, self.app)
 
         def run(action: Callable[[], object]) -> None:
             action()

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from engine.conditions import NAMES
 
+from ..text import counted
 from .panes.parameters import Parameters
 from .session import Session
 from .spans import tail
@@ -33,6 +34,25 @@ def restart(session: Session, start: Callable[[int | None], object]) -> Question
         "Enter alone starts over, Esc cancels",
         "" if cursor is None else str(cursor),
     )
+
+
+def risk_files(session: Session, files: list[str], go_on: Callable[[], object]) -> Question:
+    """The header names the files for as long as this is asked."""
+    session.files_at_risk = files
+
+    def decline() -> None:
+        session.files_at_risk = []
+        session.view.say("Not restarted. The files are as they were.", "muted")
+
+    def answer(text: str) -> None:
+        if text.strip().lower() in ("y", "yes"):
+            session.files_at_risk = []
+            go_on()
+        else:
+            decline()
+
+    label = f"restart and risk {counted(len(files), 'file')}? [y/N]"
+    return Question(label, answer, "Enter alone means no", cancel=decline)
 
 
 def filter_parameters(table: Parameters) -> Question:

@@ -2,29 +2,40 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from typing import Protocol
 
 from engine.conditions import ConditionError
 from engine.history import History
+from engine.recording.comparison import Comparison
 from engine.records.inspection import Evaluation
 from engine.runner.controls import Controls
 
 from .spans import Span
 from .view import View
 
-Restart = Callable[[int | None], tuple[History, Controls]]
-
 SILENCE_S = 0.7  # after an unfinished line, before we suggest that the script waits for input
 QUIET_S = 10.0
 QUIET_STEPS = 3
 MAX_EXCHANGES = 200
+STOP_POLL_S = 0.05
+
+
+class Restarter(Protocol):
+    """Both calls may block."""
+
+    def files_at_risk(self) -> list[str]:
+        """What the script has written so far, the largest file first."""
+
+    def restart(self, step: int | None) -> tuple[History, Controls, Comparison | None]:
+        """For a script that has ended. The comparison with its losses goes on as it runs."""
 
 
 class Session:
-    def __init__(self, view: View, controls: Controls | None, restart: Restart | None) -> None:
+    def __init__(self, view: View, controls: Controls | None, restarter: Restarter | None) -> None:
         self.view = view
         self.controls = controls
-        self.restarter = restart
+        self.restarter = restarter
         self.quitting = False
         self.stopping = False
         self.restarting = False
@@ -32,8 +43,8 @@ class Session:
         self.is_quiet = False  # for so long that it may be in an input() with no prompt
         self.repeat_note: Span | None = None
         self.exchanges: list[tuple[str, int | Evaluation]] = []  # with the request, till answered
-        self._earlier: History | None = None
-        self._compared_to: int | None = None
+        self.files_at_risk: list[str] = []  # while the user is asked about them
+        self._comparison: Comparison | None = None
         self._heard = (view.history.version, time.monotonic())
 
     @property
@@ -45,7 +56,7 @@ class Session:
         """The controls; or else None, and the user is told why."""
         if self.controls is None:
             self.view.say("This is a recording: ← and → move through its steps.")
-        elif self.restarting:
+        elif self.restarting and self.view.ended:
             self.view.say("The script is restarting.")
         elif self.view.ended:
             self.view.say("The script has ended" + (": r restarts it." if self.restarter else "."))
@@ -102,33 +113,49 @@ class Session:
     def quit(self) -> bool:
         """Whether to close now. Otherwise close once `is_over`."""
         insisting, self.quitting = self.quitting, True
-        if not self.is_over and not self.restarting:
+        if self.controls and not self.view.ended and (insisting or not self.stopping):
             self.stop()
         return self.is_over or insisting
 
     def restart_target(self, text: str) -> int | None:
         return _step_in(text) if text.strip() else None
 
-    async def restart(self, step: int | None) -> None:
+    async def restart(self, step: int | None, agreed: Collection[str]) -> list[str]:
+        """Restarts, unless that puts other files at risk than those `agreed`: then returns them."""
         if self.restarter is None or self.restarting:
-            return
+            return []
         self.restarting = True
         self.view.on_change()
         try:
-            history, self.controls = await asyncio.to_thread(self.restarter, step)
+            return await self._restart(self.restarter, step, set(agreed))
         except Exception as error:  # the old run is still there to look at
             self.view.message = (f"Could not restart: {error}", "error")
-        else:
-            self._collect_answers()
-            self.exchanges = [pair for pair in self.exchanges if not isinstance(pair[1], int)]
-            self._earlier, self._compared_to = self.view.history, None
-            self.repeat_note, self.stopping = None, False
-            self.view.watch(history)
-            self.advance()
-        self.restarting = False
-        if self.quitting and not self.is_over:
+            return []
+        finally:
+            self.restarting = False
+            self.view.on_change()
+
+    async def _restart(self, restarter: Restarter, step: int | None, agreed: set[str]) -> list[str]:
+        files = await asyncio.to_thread(restarter.files_at_risk)
+        if agreed.issuperset(files) and not self.view.ended:
+            if not self.stopping:
+                self.stop()
+            while not self.view.ended:
+                await asyncio.sleep(STOP_POLL_S)
+            files = await asyncio.to_thread(restarter.files_at_risk)  # it may save as it stops
+        if self.quitting:
+            return []
+        if not agreed.issuperset(files):
+            return files
+        history, self.controls, self._comparison = await asyncio.to_thread(restarter.restart, step)
+        self._collect_answers()
+        self.exchanges = [pair for pair in self.exchanges if not isinstance(pair[1], int)]
+        self.repeat_note, self.stopping = None, False
+        self.view.watch(history)
+        self.advance()
+        if self.quitting:
             self.stop()
-        self.view.on_change()
+        return []
 
     def evaluate(self, source: str) -> None:
         if not source.strip() or not (controls := self.live()):
@@ -143,22 +170,22 @@ class Session:
             controls.send_input(text + "\n")
 
     def poll(self) -> bool:
-        """Notices a script that has fallen silent. True if that is news."""
+        """Notices a silent script, and how a restart compares. True if there is news."""
         history, now = self.view.history, time.monotonic()
         if history.version != self._heard[0]:
             self._heard = (history.version, now)
-        state, before = self.view.state, (self.question, self.is_quiet)
+        state, before = self.view.state, (self.question, self.is_quiet, self.repeat_note)
+        if self._comparison and (state.pause or self.view.ended):
+            self.repeat_note = _repeat_note(self._comparison)
         silence_s = 0.0 if self.is_over or state.pause else now - self._heard[1]
         self.question = history.open_line() if silence_s >= SILENCE_S else None
         step_s = 1 / state.steps_per_s if state.steps_per_s else 0.0
         self.is_quiet = silence_s >= max(QUIET_S, QUIET_STEPS * step_s)
-        return (self.question, self.is_quiet) != before
+        return (self.question, self.is_quiet, self.repeat_note) != before
 
     def advance(self) -> None:
         self.view.advance()
         self._collect_answers()
-        if self._earlier and (self.view.state.pause or self.view.ended):
-            self._compare_with(self._earlier)
 
     def _collect_answers(self) -> None:
         for index, (source, request) in enumerate(self.exchanges):
@@ -166,20 +193,15 @@ class Session:
             if isinstance(answer, Evaluation):
                 self.exchanges[index] = (source, answer)
 
-    def _compare_with(self, earlier: History) -> None:
-        from engine.history.parting import losses_part
 
-        step, before = self.view.state.step, earlier.state().step
-        if step is None or before is None or self._compared_to == min(step, before):
-            return
-        self._compared_to = min(step, before)
-        parted = losses_part(earlier, self.view.history)
-        if parted is None:
-            text = f"Restarted: the losses repeat the earlier run up to step {self._compared_to}."
-            self.repeat_note = (text, "good")
-        else:
-            text = f"Restarted, but the losses did not repeat: they differ from step {parted} on."
-            self.repeat_note, self._earlier = (text, "warning"), None
+def _repeat_note(found: Comparison) -> Span | None:
+    shared, parting = found.last_shared_step, found.parting
+    if parting:
+        text = f"Restarted, but the losses did not repeat: they differ from step {parting.step} on."
+        return text, "warning"
+    if shared is None:
+        return None
+    return f"Restarted: the losses repeat the earlier run up to step {shared}.", "good"
 
 
 def _step_in(text: str) -> int:

@@ -83,6 +83,15 @@ class View:
         return self.state.state in ENDED
 
     @property
+    def without_findings(self) -> str:
+        """What may be said of a run that has none."""
+        if not self.history.is_watched():
+            return "Not watched in full."
+        if not self.ended:
+            return "No findings so far."
+        return "No training seen." if self.state.step is None else "No findings."
+
+    @property
     def stamp(self) -> Hashable:
         """Changes whenever a question put to the history could have another answer."""
         return self.frame, self.cursor, self.track, self.rank
@@ -164,7 +173,7 @@ class View:
     def select_next_finding(self) -> None:
         """In the order of their steps, and round again."""
         if not self.findings:
-            return self.say("This run has no findings.", "muted")
+            return self.say(self.without_findings, "muted")
         ordered = sorted(self.findings, key=lambda finding: (finding.step, finding.id))
         here = (-1 if self.cursor is None else self.cursor, -1)
         if self.finding and self.finding.step == self.cursor:

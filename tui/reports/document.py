@@ -15,6 +15,7 @@ class Document:
     """A sink that writes one file."""
 
     def __init__(self, path: Path, warn: Callable[[str], None]) -> None:
+        self.failed = False
         self._path = path
         self._warn = warn
         self._outcome = Outcome()
@@ -30,6 +31,7 @@ class Document:
             try:
                 self._path.write_text(self._text(record), encoding="utf-8")
             except OSError as error:
+                self.failed = True
                 self._warn(f"cannot write the report {self._path}: {error.strerror}")
 
     def _text(self, end: RunEnded) -> str:

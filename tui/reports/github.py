@@ -11,10 +11,12 @@ from engine.records.run import Finding, RunEnded, RunStarted
 
 from ..text import clean, counted, duration, location
 from .document import finding_lines
+from .github_masks import MaskGate
 from .outcome import Outcome
 from .text import ending
 
-MAX_FINDINGS = 50  # GitHub shows no more annotations for a job, and limits a summary to 1 MiB
+MAX_ANNOTATIONS = 10  # GitHub keeps this many errors for a step, and as many warnings
+MAX_FINDINGS = 50  # in the summary, which GitHub limits to 1 MiB
 MAX_BLOCK_CHARACTERS = 4_000
 _IN_MESSAGE = {ord(character): f"%{ord(character):02X}" for character in "%\r\n"}
 _IN_PROPERTY = {ord(character): f"%{ord(character):02X}" for character in "%\r\n:,"}
@@ -24,14 +26,19 @@ class GitHub:
     """A sink. `write` gets whole lines for stdout.
 
     Workflow commands are off while the script runs, so nothing that it prints can pass for one.
+    The exception is a mask, if the script's output goes through a `mask_gate`.
     """
 
     def __init__(self, write: Callable[[str], object], warn: Callable[[str], None]) -> None:
+        self.failed = False
         self._write = write
         self._warn = warn
         self._outcome = Outcome()
         self._token = secrets.token_hex(16)
         self._cwd: str | None = None
+
+    def mask_gate(self) -> MaskGate:
+        return MaskGate(self._token)
 
     def __call__(self, record: Record) -> None:
         self._outcome(record)
@@ -41,14 +48,19 @@ class GitHub:
         elif isinstance(record, RunEnded):
             findings = sorted(self._outcome.findings, key=lambda f: f.severity != "error")
             self._write(f"::{self._token}::\n")
-            for finding in findings[:MAX_FINDINGS]:
-                self._annotate(finding)
-            if record.status == "failed":
-                self._command(
-                    "error", {"title": "torch-tui"}, f"The script {clean(ending(record))}"
-                )
+            self._annotate_all(findings, record)
             if path := os.environ.get("GITHUB_STEP_SUMMARY"):
                 self._append(path, self._summary(findings, record))
+
+    def _annotate_all(self, findings: list[Finding], end: RunEnded) -> None:
+        trouble = ending(end) if end.status == "failed" else ""
+        trouble = trouble or "could not be watched" * self._outcome.unwatched
+        for severity, taken in (("error", bool(trouble)), ("warning", False)):
+            alike = [finding for finding in findings if finding.severity == severity]
+            for finding in alike[: MAX_ANNOTATIONS - taken]:
+                self._annotate(finding)
+        if trouble:
+            self._command("error", {"title": "torch-tui"}, f"The script {clean(trouble)}")
 
     def _annotate(self, finding: Finding) -> None:
         properties = {}
@@ -69,8 +81,9 @@ class GitHub:
     def _summary(self, findings: list[Finding], end: RunEnded) -> str:
         start = self._outcome.start
         work = f"{counted(end.optimizer_steps, 'optimizer step')} in {duration(end.duration_s)}"
+        verdict = counted(len(findings), "finding") if findings else self._outcome.without_findings
         parts = [
-            f"## torch-tui: {counted(len(findings), 'finding') if findings else 'no findings'}",
+            f"## torch-tui: {verdict}",
             _block([shlex.join(start.argv) if start else "", f"{ending(end)}: {work}"]),
         ]
         for finding in findings[:MAX_FINDINGS]:
@@ -87,6 +100,7 @@ class GitHub:
             with open(path, "a", encoding="utf-8") as file:
                 file.write(text)
         except OSError as error:
+            self.failed = True
             self._warn(f"cannot write the job summary {path}: {error.strerror}")
 
 

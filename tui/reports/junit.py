@@ -47,6 +47,8 @@ class JUnit(Document):
         script = _case(suite, "script", time=f"{end.duration_s:.3f}")
         if end.status == "failed":
             SubElement(script, "error", message=clean(ending(end)))
+        elif self._outcome.unwatched and self._failing:
+            SubElement(script, "error", message="the script could not be watched")
         for finding in findings:
             self._add_finding(suite, finding, start.cwd if start else None)
         found = {finding.rule for finding in findings}
@@ -56,6 +58,8 @@ class JUnit(Document):
                 SubElement(case, "skipped", message="ignored")
             elif rule in self._idle:
                 SubElement(case, "skipped", message=self._idle[rule])
+            elif self._outcome.unwatched:
+                SubElement(case, "skipped", message="the script could not be watched")
             elif not (end.backward_calls or end.optimizer_steps):
                 SubElement(case, "skipped", message="no training seen")
         for text in map(clean, self._outcome.unchecked):

@@ -1,13 +1,15 @@
 """What a run came to."""
 
 from engine.records.base import Record
-from engine.records.run import Finding, RunEnded, RunStarted, Severity, Unchecked
+from engine.records.loop import Backward, Step
+from engine.records.run import UNWATCHED, Finding, RunEnded, RunStarted, Severity, Unchecked
 
 FAILING: dict[str, tuple[Severity, ...]] = {
     "error": ("error",),
     "warning": ("error", "warning"),
     "never": (),
 }
+INCOMPLETE = 3  # the exit status where 0 would claim more than we know
 MAX_UNCHECKED = 1_000  # a sweep can make optimizers without end
 
 
@@ -17,16 +19,22 @@ class Outcome:
     def __init__(self) -> None:
         self.start: RunStarted | None = None
         self.end: RunEnded | None = None
+        self.unwatched = False  # in some process, or from some step on
+        self._trained = False
         self._findings: dict[int, Finding] = {}
         self._unchecked: dict[tuple[int, str], str] = {}
         self._overflowed = False
 
     def __call__(self, record: Record) -> None:
-        if isinstance(record, Finding):
+        if isinstance(record, Backward | Step):
+            self._trained = True
+        elif isinstance(record, Finding):
             self._findings[record.id] = record
         elif isinstance(record, Unchecked):
             key = (record.rank, record.key)
-            if key in self._unchecked or len(self._unchecked) < MAX_UNCHECKED:
+            self.unwatched |= record.key == UNWATCHED
+            has_room = len(self._unchecked) < MAX_UNCHECKED or record.key == UNWATCHED
+            if key in self._unchecked or has_room:
                 self._unchecked[key] = record.text
             else:
                 self._overflowed = True
@@ -34,6 +42,7 @@ class Outcome:
             self.start = record
         elif isinstance(record, RunEnded):
             self.end = record
+            self._trained |= bool(record.backward_calls or record.optimizer_steps)
 
     @property
     def findings(self) -> list[Finding]:
@@ -45,7 +54,18 @@ class Outcome:
         texts = list(dict.fromkeys(filter(None, self._unchecked.values())))
         return texts + [f"more than these {len(texts):,} things"] * self._overflowed
 
-    def exit_status(self, fail_on: str) -> int:
+    @property
+    def without_findings(self) -> str:
+        """What a summary may say of a run that has none."""
+        if self.unwatched:
+            return "not watched in full" if self._trained else "not watched"
+        return "no findings" if self._trained else "no training seen"
+
+    def exit_status(self, fail_on: str, complete: bool = True) -> int:
+        """Not `complete` if something that was asked for could not be written or read."""
         if self.end and self.end.exit_code:
             return self.end.exit_code
-        return int(any(finding.severity in FAILING[fail_on] for finding in self.findings))
+        if any(finding.severity in FAILING[fail_on] for finding in self.findings):
+            return 1
+        unseen = self.unwatched and fail_on != "never"
+        return INCOMPLETE if unseen or not (complete and self.end) else 0

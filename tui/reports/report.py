@@ -31,6 +31,7 @@ class Report(Document):
             "duration_s": round(end.duration_s, 3),
             "backward_calls": end.backward_calls,
             "optimizer_steps": end.optimizer_steps,
+            "watched": not self._outcome.unwatched,
             "findings": findings,
             "unchecked": self._outcome.unchecked,
         }

@@ -8,7 +8,7 @@ import click
 from engine.records.base import Record
 from engine.records.loop import Backward, ManualUpdate, Params, Step, Track
 from engine.records.names import Names
-from engine.records.run import Finding, Output, RunEnded, RunStarted
+from engine.records.run import UNWATCHED, Finding, Output, RunEnded, RunStarted, Unchecked
 
 from ..text import byte_size, clean, counted, duration, location, number
 from .outcome import Outcome
@@ -49,6 +49,7 @@ class TextLog:
         self._told: dict[int, tuple[str, bool]] = {}
 
     def __call__(self, record: Record) -> None:
+        was_unwatched = self.outcome.unwatched
         self.outcome(record)
         if isinstance(record, Backward | Step | ManualUpdate | Params | Track):
             if self._rank is None:
@@ -63,6 +64,8 @@ class TextLog:
             self.wake()
         elif isinstance(record, Finding):
             self._finding(record)
+        elif isinstance(record, Unchecked) and record.key == UNWATCHED and not was_unwatched:
+            self.say(f"the script runs on, but is not watched: {record.text}", "warning")
         elif isinstance(record, RunEnded):
             self._close_step(last=True)
             self.summary()
@@ -96,16 +99,17 @@ class TextLog:
         errors = sum(finding.severity == "error" for finding in findings)
         counts = {"error": errors, "warning": len(findings) - errors}
         tally = ", ".join(counted(count, noun) for noun, count in counts.items() if count)
+        verdict = tally or self.outcome.without_findings
         if end is None:
-            self.say(f"the run's end is not known; {tally or 'no findings'} so far")
+            self.say(f"the run's end is not known; {verdict} so far")
         else:
             work = [counted(end.optimizer_steps, "optimizer step")]
             work.append(counted(end.backward_calls, "backward"))
-            trained = end.optimizer_steps or end.backward_calls
+            parts = [*work, verdict] if end.optimizer_steps or end.backward_calls else [verdict]
+            doubt = findings[0].severity if findings else "warning" * self.outcome.unwatched
             self.say(
-                f"{ending(end)} after {duration(end.duration_s)}: "
-                f"{', '.join(work) if trained else 'no training seen'}, {tally or 'no findings'}",
-                findings[0].severity if findings and end.status != "failed" else end.status,
+                f"{ending(end)} after {duration(end.duration_s)}: {', '.join(parts)}",
+                doubt if doubt and end.status != "failed" else end.status,
             )
         self._list([self._recap(finding) for finding in findings], "finding")
         if findings and findings[0].id not in self._told and findings[0].remedy:
@@ -148,11 +152,10 @@ class TextLog:
             self.say(f"  {line}")
 
     def _progress(self, record: Backward | Step | ManualUpdate | Params | Track) -> None:
-        if isinstance(record, Params | Track):
-            self._names.observe(record)
-        elif isinstance(record, ManualUpdate):
+        self._names.observe(record)
+        if isinstance(record, ManualUpdate):
             self._manual = record
-        else:
+        elif isinstance(record, Backward | Step):
             if record.step != self._step:
                 self._close_step(last=False)
                 self._step = record.step

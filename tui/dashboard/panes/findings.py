@@ -47,7 +47,7 @@ class Findings(Scroller):
     def draw(self, width: int, height: int) -> list[Line]:
         view, unchecked = self._view, self._view.history.unchecked()
         source = view.finding and view.finding.file and view.history.source(view.finding.file)
-        wanted = (view.spotlights, width, tuple(unchecked), view.ended, bool(source))
+        wanted = (view.spotlights, width, tuple(unchecked), view.without_findings, bool(source))
         moved = self._spotlights != view.spotlights or not self._laid_out_from
         if wanted != self._laid_out_from or view.findings != self._findings:
             self._laid_out_from, self._findings = wanted, view.findings
@@ -88,7 +88,7 @@ class Findings(Scroller):
             elif index < MAX_DESCRIBED:
                 add(self._in_brief(finding, width), finding)
         if not view.findings:
-            add([[("No findings." if view.ended else "No findings so far.", "muted")], []])
+            add([[(view.without_findings, "muted")], []])
         if unchecked:
             add([[("Not checked", "bold")]])
             for text in unchecked:

@@ -1,5 +1,6 @@
 """The top of the screen: where the run stands, and what the user should know about it."""
 
+import os
 from collections.abc import Hashable
 
 from engine.history import RunState
@@ -22,6 +23,11 @@ BADGES: dict[str, Span] = {
 SCRIPT_CELLS = 24
 METER_CELLS = 12
 MAX_NOTE_ROWS = 4
+MAX_FILE_ROWS = 6
+RISK_TEXT = (
+    "These files were written during this run. A restart runs the script from its top, so it may"
+    " replace, delete, append to or resume from them:"
+)
 LEGEND_SHARE = 0.45  # of the width: a longer legend gets a row of its own
 
 
@@ -38,6 +44,7 @@ class Header(Panel):
             session.quitting,
             session.stopping,
             session.restarting,
+            len(session.files_at_risk),
             session.question,
             session.is_quiet,
         )
@@ -45,10 +52,11 @@ class Header(Panel):
 
     def draw(self, width: int, height: int) -> list[Line]:
         notes = [line for text, role in self._notes() for line in wrap(text, width - 1, role, " ")]
+        notes = self._files_at_risk(width) or notes[:MAX_NOTE_ROWS]
         lines = [
             styled(self._summary(width), "bar"),
             self._situation(width),
-            *notes[:MAX_NOTE_ROWS],
+            *notes,
         ]
         if width_of(self.legend) > width * LEGEND_SHARE:
             lines.append([(" ", ""), *self.legend])
@@ -126,11 +134,11 @@ class Header(Panel):
         session = self._session
         if self._view.message:
             return [self._view.message]
-        if session.restarting:
-            return [("Restarting the script…", "warning")]
         if session.stopping and not self._view.ended:
             again = "q" if session.quitting else "x"
-            return [(f"Stopping the script… {again} again kills it.", "warning")]
+            return [(f"Waiting for the script to end… {again} again terminates it.", "warning")]
+        if session.restarting:
+            return [("Restarting the script…", "warning")]
         if session.question is not None:
             return [("The script may be waiting for input: press i to type to it.", "warning")]
         return []
@@ -141,6 +149,8 @@ class Header(Panel):
             return self._pause(state.pause)
         if state.end:
             return [(_ending(state.end), "error" if state.state == "failed" else "muted")]
+        if state.stopping:
+            return [(f"Waiting for the script to end: {state.stopping}.", "muted")]
         if self._session.is_quiet:
             return [("No news from the script for a while. If it wants input, press i.", "muted")]
         if state.state == "starting":
@@ -167,6 +177,19 @@ class Header(Panel):
         if pause.place:
             parts.append([(view.where(pause.place.file, pause.place.line), "muted")])
         return joined(parts, " · ")
+
+    def _files_at_risk(self, width: int) -> list[Line]:
+        files = self._session.files_at_risk
+        if not files:
+            return []
+        names = [self._view.where(file, None) for file in files]
+        shown = names if len(names) <= MAX_FILE_ROWS else names[: MAX_FILE_ROWS - 1]
+        lines = wrap(RISK_TEXT, width - 1, "warning", " ")
+        lines += [[("   " + tail(name, width - 4), "bold")] for name in shown]
+        if rest := names[len(shown) :]:
+            folders = dict.fromkeys(f"{os.path.dirname(name) or '.'}/" for name in rest)
+            lines += wrap(f"and {len(rest):,} more, in {', '.join(folders)}", width - 1, "", "   ")
+        return lines[: MAX_FILE_ROWS + MAX_NOTE_ROWS]
 
     def _notes(self) -> list[Span]:
         view, state = self._view, self._view.state

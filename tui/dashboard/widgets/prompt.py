@@ -53,6 +53,8 @@ class Prompt(Horizontal):
         yield self.field
 
     def ask(self, question: Question) -> None:
+        if self.question and self.question.cancel:
+            self.question.cancel()
         self.question, self._back = question, 0
         self._label.update(Content(safe(question.label)))
         self.field.placeholder = question.hint

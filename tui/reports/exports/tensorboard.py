@@ -1,5 +1,6 @@
 """TensorBoard scalars: every series that the dashboard charts."""
 
+import time
 from collections import defaultdict
 from typing import BinaryIO
 
@@ -19,11 +20,10 @@ MAX_STEP = 2**63 - 1
 def export(read: Read, file: BinaryIO) -> None:
     writer = RecordWriter(file)
     names: defaultdict[int, Names] = defaultdict(Names)
-    started_at = time_s = 0.0
-    writer.write(Event(file_version="brain.Event:2").SerializeToString())
+    first, time_s = next(iter(read()), None), 0.0
+    started_at = first.started_at if isinstance(first, RunStarted) else time.time()
+    writer.write(Event(wall_time=started_at, file_version="brain.Event:2").SerializeToString())
     for record in read():
-        if isinstance(record, RunStarted):
-            started_at = record.started_at
         names[record.rank].observe(record)
         time_s = getattr(record, "time_s", time_s)
         event = None

@@ -1,0 +1,64 @@
+"""Notes which paths the script writes, so that a restart from the dashboard can ask about them.
+
+Python's own audit events tell of its files and folders. Code that writes from C++ or Rust raises
+none, so it has to be reported through `note_written`.
+"""
+
+import functools
+import os
+import sys
+from typing import Any
+
+from ..compat.imports import after_import
+
+MAX_PATHS = 100_000
+_PATH_ARGUMENT = {"open": 0, "os.mkdir": 0, "os.rename": 1, "os.link": 1, "sqlite3.connect": 0}
+
+_log = ""
+_noted: set[bytes] = set()
+
+
+def watch_writes(log: str) -> None:
+    """Each path is appended to the file `log`, absolute and ended by a zero byte."""
+    global _log
+    _log = log
+    _noted.add(os.fsencode(log))
+    sys.addaudithook(_audit)
+    after_import("safetensors", _watch_safetensors)
+
+
+def note_written(path: object) -> None:
+    """Does nothing in a run with no dashboard, or for what is no path, such as an open file."""
+    if not _log or not isinstance(path, str | bytes | os.PathLike) or len(_noted) > MAX_PATHS:
+        return
+    try:
+        name = os.fsencode(os.path.abspath(path))
+        if name not in _noted:
+            _noted.add(name)
+            with open(_log, "ab", buffering=0) as log:
+                log.write(name + b"\0")
+    except (OSError, TypeError, ValueError):  # the script's own call reports a bad path
+        pass
+
+
+def _audit(event: str, arguments: tuple[Any, ...]) -> None:
+    if event in _PATH_ARGUMENT:
+        if event != "open" or arguments[2] & (os.O_WRONLY | os.O_RDWR):
+            note_written(arguments[_PATH_ARGUMENT[event]])
+
+
+def _watch_safetensors() -> None:
+    package: Any = sys.modules["safetensors"]
+    if not (serialize := getattr(package, "serialize_file", None)):
+        return
+
+    @functools.wraps(serialize)
+    def serialize_file(*args: Any, **kwargs: Any) -> Any:
+        note_written(args[1] if len(args) > 1 else kwargs.get("filename"))
+        try:
+            return serialize(*args, **kwargs)
+        except BaseException as error:
+            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+            raise
+
+    package.serialize_file = serialize_file

@@ -4,7 +4,7 @@ import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, Literal, get_args, get_origin
 
 from msgspec import Struct
@@ -12,9 +12,7 @@ from msgspec.structs import fields, replace
 
 from ..records.autograd import SavedTensors
 from ..records.base import Record
-from ..records.loop import Params, Track
 from ..records.run import Output
-from ..records.updates import Twin, UpdateChecked
 from .credentials import Span, is_secret_setting, secrets_in
 
 MARK = "<redacted>"
@@ -22,7 +20,7 @@ MIN_REMEMBERED = 6  # a shorter secret would match innocent text all over
 MAX_REMEMBERED = 200
 MAX_LINE = 8_192  # a longer line of output is passed on unfinished
 IDLE_S = 0.2  # and so is one to which nothing has been added for this long, such as a prompt
-_NAMES_ONLY = (Params, Track, SavedTensors, UpdateChecked, Twin)  # frequent, and with no free text
+MAX_CACHED = 4_096  # the same names come in record after record
 
 
 class Redactor:
@@ -30,6 +28,7 @@ class Redactor:
 
     def __init__(self) -> None:
         self._remembered: list[str] = []
+        self._cached_text = lru_cache(MAX_CACHED)(self.text)
 
     @classmethod
     def for_run(cls, argv: Sequence[str], environment: Mapping[str, str]) -> "Redactor":
@@ -68,11 +67,12 @@ class Redactor:
         return "".join([*parts, text[done:]])
 
     def record(self, record: Record) -> Record:
-        return record if isinstance(record, _NAMES_ONLY) else self._value(record)
+        is_only_names = isinstance(record, SavedTensors)  # and there can be thousands a step
+        return record if is_only_names else self._value(record)
 
     def _value(self, value: Any) -> Any:
         if isinstance(value, str):
-            return value and self.text(value)
+            return self._cached_text(value)
         if isinstance(value, list):
             return [self._value(item) for item in value]
         if isinstance(value, Struct) and (names := _text_fields(type(value))):
@@ -96,6 +96,7 @@ class Redactor:
         has_room = len(self._remembered) < MAX_REMEMBERED
         if has_room and len(secret) >= MIN_REMEMBERED and secret not in (MARK, *self._remembered):
             self._remembered.append(secret)
+            self._cached_text.cache_clear()
 
 
 @cache

@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager, contextmanager
 
 from engine.conditions import parse_condition
 from engine.history import History
+from engine.recording.comparison import Comparison
 from engine.records.base import Place
 from engine.records.loop import Backward, GroupInfo, ParamInfo, Params, Step, Track
 from engine.records.run import Finding, Output, Paused, RunEnded, RunStarted, Source
@@ -24,7 +25,7 @@ class FakeRun:
 
     def __init__(self, steps=0, names=NAMES, tracks=("adam",), ranks=1, loss=None, **started):
         self.history = History()
-        self.calls = []
+        self.calls, self.records = [], []
         self.step = -1
         self.loss = loss or (lambda step: 1 / (step + 1))
         self._ranks = range(ranks)
@@ -46,6 +47,7 @@ class FakeRun:
             self.halt()
 
     def feed(self, *records):
+        self.records += records
         for record in records:
             self.history.feed(record)
 
@@ -100,6 +102,22 @@ class FakeRun:
         return call
 
 
+class FakeRestarter:
+    """Starts a `FakeRun` whose losses are `loss`. The script is taken to have written `files`."""
+
+    def __init__(self, files=(), loss=None):
+        self.files, self.runs, self._loss = list(files), [], loss
+
+    def files_at_risk(self):
+        return list(self.files)
+
+    def restart(self, step):
+        run = FakeRun((step or 0) + 1, loss=self._loss)
+        self.runs.append(run)
+        found = Comparison(FakeRun(100).records, run.records, losses_only=True).read()
+        return run.history, run, found
+
+
 class User:
     def __init__(self, app, pilot):
         self.app, self.pilot, self.panes = app, pilot, app.panes
@@ -151,7 +169,7 @@ def really_running(*argv, **planned):
     from engine.runner.streams import Streams
 
     plan = RunPlan(argv=list(argv), seed=0, first_go=Go(step=0, script_pauses=True), **planned)
-    run = LiveRun(plan, Streams.own_terminal(), Console())
+    run = LiveRun(plan, Streams.own_terminal(), Console(), print, print)
     run.history = History()
     run.start([run.history.feed])
     try:
@@ -162,9 +180,9 @@ def really_running(*argv, **planned):
 
 
 @asynccontextmanager
-async def watching(run, size=(120, 36), live=True, restart=None, closing=None, **viewed):
+async def watching(run, size=(120, 36), live=True, restarter=None, closing=None, **viewed):
     view = View(run.history, **viewed)
-    app = Dashboard(Session(view, run if live else None, restart), closing)
+    app = Dashboard(Session(view, run if live else None, restarter), closing)
     async with app.run_test(size=size) as pilot:
         user = User(app, pilot)
         await user.sees("quit", "step")

@@ -3,11 +3,12 @@
 import os
 import select
 import socket
+import sys
 import time
 
 import msgspec
 
-from engine.records import commands, loop, run, updates
+from engine.records import base, commands, loop, run, updates
 from engine.records.wire import COMMAND_DECODER, FrameReader, frame
 
 
@@ -87,11 +88,12 @@ class FakeProbe:
             self.train(1)
             time.sleep(0.01)
 
-    def fail_comparison(self, name="twins"):
-        """Gives a twin-mismatch, which is an error."""
+    def fail_comparison(self, name="twins", line=None):
+        """Gives a twin-mismatch, which is an error, on that line of the script."""
         worst = [updates.TensorDistance(name="w", max_abs_diff=1.0, max_rel_diff=1.0, within=False)]
         fields = {"name": name, "max_abs_diff": 1.0, "within": False, "worst": worst}
-        self.send(updates.Twin, step=self.step, **fields)
+        place = line and base.Place(file=os.path.abspath(sys.argv[0]), line=line)
+        self.send(updates.Twin, step=self.step, place=place, **fields)
         if self.settings.await_verdicts:
             self.send(run.AwaitingVerdict)
             while not isinstance(command := self.receive(block=True), commands.Verdict):

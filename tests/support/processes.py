@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import termios
@@ -22,6 +23,14 @@ sys.path.insert(0, {str(Path(__file__).parent)!r})
 from fake_probe import FakeProbe
 del sys.path[0]
 """
+
+# A test run in the background, or under nohup, would hand these on as ignored.
+for _number, _handler in {
+    signal.SIGINT: signal.default_int_handler,
+    signal.SIGHUP: signal.SIG_DFL,
+}.items():
+    if signal.getsignal(_number) == signal.SIG_IGN:
+        signal.signal(_number, _handler)
 
 
 def wait_until(condition):

@@ -68,4 +68,4 @@ class Outcome:
         if any(finding.severity in FAILING[fail_on] for finding in self.findings):
             return 1
         unseen = self.unwatched and fail_on != "never"
-        return INCOMPLETE if unseen or not (complete and self.end) else 0
+        return INCOMPLETE if unseen or not complete else 0

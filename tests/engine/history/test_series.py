@@ -4,7 +4,6 @@ import random
 import pytest
 
 from engine.history import SeriesKey, charts, series
-from engine.history.parting import losses_part
 from engine.records.loop import Backward, DeviceMemory, Logged, ManualUpdate, SkippedStep
 from engine.records.updates import Twin
 from tests.support.runs import history_of, run, step_records
@@ -101,12 +100,3 @@ def test_a_flood_of_logged_names_keeps_the_first():
     history = history_of([Logged(step=0, values={f"n{i}": 1.0 for i in range(100_000)})])
     assert len(history.series("log")) == charts.MAX_LOGGED
     assert history.series("log")[0].name == "n0" and "log" in history.notices()[0]
-
-
-def test_whether_a_restart_repeats_the_losses(small_series):
-    first = history_of(run(2_000))
-    assert losses_part(first, history_of(run(10))) is None
-    assert losses_part(history_of(run(700)), first) is None
-    assert losses_part(first, history_of(run(10, changes={4: {"loss": 9.0}}))) == 4
-    other = history_of(run(20, changes={6: {"loss": 0.143}, 9: {"loss": math.nan}}))
-    assert losses_part(history_of(run(20)), other) == 6

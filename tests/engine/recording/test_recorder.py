@@ -1,11 +1,20 @@
 import errno
+import fcntl
 import os
 import shutil
 
 import pytest
 from msgspec.structs import replace
 
-from engine.recording import Recorder, Recording, RecordingError, folders, repeat_verdict
+from engine.recording import (
+    Recorder,
+    Recording,
+    RecordingError,
+    RestartComparison,
+    folders,
+    repeat_verdict,
+)
+from tests.support.processes import wait_until
 from tests.support.runs import START, run
 
 
@@ -90,6 +99,46 @@ def test_pruning_takes_the_oldest_and_spares_named_and_live_files(state, tmp_pat
     newest = record()
     assert [path.exists() for path in old] == [False, False, False, True]
     assert all(path.exists() for path in [live.path, *named, copy, newest])
+    live.close()
+
+
+def test_where_there_are_no_locks_old_files_are_pruned_and_a_live_one_is_not(state, monkeypatch):
+    def unsupported(*_):
+        raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
+
+    monkeypatch.setattr(fcntl, "flock", unsupported)
+    monkeypatch.setattr("engine.recording.recorder.HEARTBEAT_S", 0)
+    live = Recorder(None, False, pytest.fail)
+    live.feed(START)
+    old = record()
+    for path in (old, live.path):
+        os.utime(path, (1, 1))
+    wait_until(lambda: live.path.stat().st_mtime > 1)
+    monkeypatch.setattr(folders, "STATE_FILES", 1)
+    record()
+    assert (old.exists(), live.path.exists()) == (False, True)
+    live.close()
+
+
+def test_a_batch_script_is_no_rank_but_a_task_of_srun_is(monkeypatch):
+    for name, value in {"SLURM_PROCID": "0", "SLURM_NTASKS": "4"}.items():
+        monkeypatch.setenv(name, value)
+    assert folders.origin_here(prunable=False).world_size == 1
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "4")
+    assert folders.origin_here(prunable=False).world_size == 4
+
+
+def test_a_restart_is_compared_with_the_earlier_try_as_it_runs():
+    earlier, live = record(records=run(20)), Recorder(None, False, pytest.fail)
+    records = list(run(20, changes={7: {"loss": 3.0}}))
+    for item in records[:13]:
+        live.feed(item)
+    found = RestartComparison(earlier, live.path).found
+    wait_until(lambda: found.last_shared_step == 4)
+    assert found.parting is None
+    for item in records[13:]:
+        live.feed(item)
+    assert wait_until(lambda: found.parting).step == 7
     live.close()
 
 

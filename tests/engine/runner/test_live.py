@@ -1,6 +1,5 @@
 """A live run driven as the dashboard drives it."""
 
-import itertools
 import os
 import signal
 from pathlib import Path
@@ -15,7 +14,6 @@ from engine.runner import live, shutdown
 from engine.runner.console import Console
 from engine.runner.live import LiveRun
 from engine.runner.plan import RunPlan
-from engine.runner.processes import ProcessTree
 from engine.runner.streams import Streams
 from tests.support.processes import PATIENCE_S, Workspace, alive, wait_until
 
@@ -31,17 +29,23 @@ TRAINS = """
 TWO_RANKS = """
     if len(sys.argv) == 1:
         ranks = [subprocess.Popen([sys.executable, __file__, rank]) for rank in "01"]
-        sys.exit(max(rank.wait() for rank in ranks))
-    FakeProbe(int(sys.argv[1]), world_size=2).train_until("never")
+        sys.exit(any([rank.wait() for rank in ranks]))
+    FakeProbe(int(sys.argv[1]), world_size=2).train_until("enough")
 """
 
 
 class Watched:
     def __init__(self, work, source, first_go):
-        self.records = []
+        self.records, self.said = [], []
         plan = RunPlan(argv=[work.write_fake(source)], seed=1, first_go=first_go)
         nowhere = os.open(os.devnull, os.O_WRONLY)
-        self.run = LiveRun(plan, Streams.own_terminal(), Console(nowhere, nowhere))
+        self.run = LiveRun(
+            plan,
+            Streams.own_terminal(),
+            Console(nowhere, nowhere),
+            self.said.append,
+            self.said.append,
+        )
         self.run.start([self.records.append])
         self._pauses = 0
 
@@ -123,11 +127,11 @@ def test_a_script_that_has_not_begun_to_train_is_interrupted(watch):
     assert "cleaned up" in watched.output()
 
 
-def test_a_stop_that_hangs_escalates_by_itself(watch, monkeypatch):
-    monkeypatch.setattr(shutdown, "CLEAN_UP_S", 0.05)
-    monkeypatch.setattr(shutdown, "TERMINATE_S", 0.05)
+def test_a_slow_shutdown_is_waited_for_until_the_user_asks_again(watch, monkeypatch):
+    monkeypatch.setattr(shutdown, "ANSWER_S", 0.5)
     watched = watch("""
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda number, _: print(signal.Signals(number).name))
         print(subprocess.Popen(["sleep", "600"], start_new_session=True).pid)
         try:
             FakeProbe().train(5)
@@ -136,31 +140,25 @@ def test_a_stop_that_hangs_escalates_by_itself(watch, monkeypatch):
     """)
     watched.pause()
     watched.run.stop()
+    assert "waiting for the script to end" in wait_until(lambda: watched.said)[0]
+    assert "SIG" not in watched.output()
+    watched.run.stop()
+    wait_until(lambda: "SIGTERM" in watched.output())
+    watched.run.stop()
     assert (watched.end().status, watched.end().signal) == ("stopped", "SIGKILL")
-    assert not alive(int(watched.output()))
+    assert not alive(int(watched.output().split()[0]))
 
 
-def test_a_script_that_is_still_saving_is_given_more_time(watch, monkeypatch):
-    readings = itertools.count(step=2 * shutdown.SAVING_BYTES)
-
-    def written_bytes(tree):
-        if (total := next(readings)) > 20 * shutdown.SAVING_BYTES:
-            Path("saved").touch()
-            wait_until(lambda: watched.run.exited)
-        return total
-
-    monkeypatch.setattr(ProcessTree, "written_bytes", written_bytes)
-    monkeypatch.setattr(shutdown, "CLEAN_UP_S", 0.0)
+def test_a_paused_script_gets_a_signal_and_then_runs_on_to_act_on_it(watch):
     watched = watch("""
-        try:
-            FakeProbe().train(5)
-        finally:
-            while not os.path.exists("saved"):
-                time.sleep(0.01)
+        signal.signal(signal.SIGTERM, lambda *_: Path("told").touch())
+        FakeProbe().train_until("told")
+        print("saved")
     """)
     watched.pause()
-    watched.run.stop()
-    assert (watched.end().status, watched.end().exit_code) == ("stopped", 0)
+    watched.run.pass_on(signal.SIGTERM)
+    watched.run.detach("a signal closed the dashboard")
+    assert (watched.end().status, watched.output().split()) == ("completed", ["saved"])
 
 
 def test_input_and_breakpoint_are_answered_through_the_terminal(watch):
@@ -203,13 +201,16 @@ def test_a_frame_that_is_no_record_is_skipped_and_said(watch):
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/self"), reason="the cause of death is read there")
-def test_a_dead_rank_is_named_and_the_rest_are_shut_down(watch, monkeypatch):
+def test_a_dead_rank_is_named_and_the_rest_are_left_to_their_launcher(watch, monkeypatch):
     monkeypatch.setattr(live, "ABANDONED_S", 0.0)
     watched = watch(TWO_RANKS, step=2)
     assert watched.pause() == watched.pause() == (2, "step", 1)
     pids = {hello.rank: hello.pid for hello in watched.of(Hello)}
     os.kill(pids[1], signal.SIGKILL)
-    end = watched.end()
-    assert (end.status, end.exit_code) == ("failed", 1)
-    assert end.message == f"at step 2, rank 1 (pid {pids[1]}) was killed by SIGKILL"
-    assert not alive(pids[0])
+    fate = f"at step 2, rank 1 (pid {pids[1]}) was killed by SIGKILL"
+    assert wait_until(lambda: watched.said)[0].startswith(fate)
+    watched.run.run_to(30)
+    assert watched.pause() == (30, "step", 1)
+    Path("enough").touch()
+    watched.run.resume()
+    assert (watched.end().status, watched.end().message) == ("failed", fate)

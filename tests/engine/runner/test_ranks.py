@@ -1,7 +1,7 @@
 import pytest
 
 from engine.records.loop import Backward
-from engine.records.run import Hello, Leaving
+from engine.records.run import Hello, Leaving, Stopping
 from engine.runner.ranks import Ranks
 
 NO_SUCH_PID = 2**30
@@ -59,9 +59,21 @@ def test_the_rank_that_failed_first_is_blamed(ranks, departures, expected):
 @pytest.mark.parametrize(
     ("last", "abandoned"), [(Leaving(error="E"), True), (Leaving(), False), (backward(0), False)]
 )
-def test_ranks_are_shut_down_only_after_a_certain_failure(ranks, last, abandoned):
+def test_ranks_count_as_abandoned_only_after_a_certain_failure(ranks, last, abandoned):
     ranks.join(hello(0))
     ranks.join(hello(1))
     ranks.count(1, last)
     ranks.leave(1)
     assert ranks.abandoned() == abandoned
+
+
+def test_a_job_winds_down_while_a_rank_that_was_stopped_is_still_there(ranks):
+    ranks.join(hello(0))
+    ranks.join(hello(1))
+    states = [ranks.are_winding_down(script_pid=1)]
+    ranks.count(0, Stopping(reason="q"))
+    states.append(ranks.are_winding_down(script_pid=1))
+    for number in (0, 1):
+        ranks.leave(number)
+        states.append(ranks.are_winding_down(script_pid=1))
+    assert states == [False, True, False, True]

@@ -16,7 +16,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from engine.recording import Recording, thinning
 from engine.records.loop import Backward, Logged, ManualUpdate, Params, SkippedStep
-from engine.records.run import Output
+from engine.records.run import Output, Unchecked
 from tests.support.fuzzing import with_odd_values
 from tests.support.processes import Terminal, Workspace, finish
 from tests.support.runs import END, START, definitions, finding, run, step_records, write
@@ -58,7 +58,26 @@ def test_open_says_that_a_recording_was_cut():
     path = write(Path("a.tui"), run(100, noisy=True))
     os.truncate(path, path.stat().st_size // 2)
     result = tui("open", path)
-    assert result.exit_code == 0 and "a.tui is cut short" in result.stderr
+    assert result.exit_code == 3 and "a.tui is cut short" in result.stderr
+    assert tui("diff", path, path).exit_code == 3
+
+
+@pytest.mark.parametrize(("ends", "code"), [([END, END], 0), ([END], 3), ([END, None], 3)])
+def test_a_job_passes_only_with_the_end_of_every_rank(ends, code):
+    for rank, end in enumerate(ends):
+        write(Path(f"job/{rank}.tui"), run(3, rank=rank, end=end), job="j", rank=rank, world_size=2)
+    assert tui("open", "job", "--headless").exit_code == code
+
+
+def test_a_recording_of_a_run_that_was_not_watched_to_its_end_is_no_pass():
+    extra = {1: [Unchecked(key="unwatched", text="the probe failed")]}
+    result = tui("open", write(Path("a.tui"), run(2, extra=extra)))
+    assert result.exit_code == 3 and "2 backwards, not watched in full" in result.stderr
+
+
+def test_a_run_with_no_training_is_not_said_to_have_no_findings():
+    result = tui("open", write(Path("a.tui"), run(0)))
+    assert result.exit_code == 0 and result.stderr.endswith(": no training seen\n")
 
 
 @pytest.mark.parametrize(
@@ -139,7 +158,7 @@ def test_diff_sees_through_microbatches_and_names():
 def test_diff_of_ranks_that_arrive_in_another_order():
     def ranks(order, changes=()):
         steps = {0: run(30, end=None), 1: run(30, rank=1, changes=changes, end=None)}
-        return [record for rank in order for record in steps[rank]]
+        return [*(record for rank in order for record in steps[rank]), END]
 
     assert diff(ranks([0, 1]), ranks([1, 0]))[0] == 0
     assert "step 4 on rank 1" in diff(ranks([0, 1]), ranks([1, 0], {4: {"loss": 1.0}}))[1]
@@ -188,6 +207,7 @@ def test_export_tensorboard_reads_back():
     for _ in range(2):
         assert tui("export", path, "--to", "tensorboard", "-o", "board/a").exit_code == 0
     events = EventAccumulator("board/a").Reload()
+    assert events.FirstEventTimestamp() == START.started_at
     losses = events.Scalars("loss/optimizer")
     assert [(e.step, e.value) for e in losses] == [
         (0, 1),
@@ -220,7 +240,7 @@ def test_export_into_a_closed_pipe_ends_quietly(here):
 @pytest.mark.parametrize("seed", range(int(os.environ.get("FUZZ_CASES", "20"))))
 def test_no_command_crashes_on_records_with_odd_values(seed):
     Path("a.tui").write_bytes(with_odd_values(FIXTURE, random.Random(seed)))
-    assert tui("open", "a.tui").exit_code in (0, 1)
-    assert tui("diff", "a.tui", FIXTURE).exit_code in (0, 1)
+    assert tui("open", "a.tui").exit_code in (0, 1, 3)
+    assert tui("diff", "a.tui", FIXTURE).exit_code in (0, 1, 3)
     for name in exports.FORMATS:
         assert tui("export", "a.tui", "--to", name).exit_code == 0

@@ -1,6 +1,7 @@
 """`tui run` with its dashboard on a real terminal: how it begins, and every way it can end."""
 
 import json
+import os
 import signal
 import sys
 from contextlib import suppress
@@ -11,7 +12,7 @@ from tests.support.processes import TUI, Terminal, alive, wait_until
 
 SCRIPT = """
     with open("starts", "a") as file:
-        file.write(f"{os.getpid()} {os.environ['PYTHONHASHSEED']}\\n")
+        file.write(f"{os.getpid()} {hash('a')}\\n")
     try:
         probe = FakeProbe()
         probe.train(2)
@@ -81,11 +82,16 @@ def test_a_restart_has_the_same_seed_and_is_the_run_that_is_reported(work, start
     terminal.type("r")
     terminal.expect("starts over")
     terminal.type("\r")
+    terminal.expect("1 file")
+    terminal.type("y\r")
+    terminal.expect("2 files")  # its `finally` block has written one more
+    terminal.type("y\r")
     wait_until(lambda: work.read("starts").count("\n") == 2)
-    (first, seed), (second, again) = (line.split() for line in work.read("starts").splitlines())
+    (first, hashed), (second, again) = (line.split() for line in work.read("starts").splitlines())
+    terminal.expect("the losses repeat the earlier run up to step 1")
     terminal.type("q")
     assert terminal.wait() == 0
-    assert seed == again == str(work.report()["seed"])
+    assert hashed == again and (work.folder / "run.try1.rec").exists()
     assert work.report()["message"] == "stopped by the user"
     assert not alive(int(first)) and not alive(int(second))
 
@@ -113,6 +119,27 @@ def test_a_paused_script_is_stopped_after_the_loss_of(loss, work, start):
     assert work.read("finally") == "ran" and not (work.folder / "training").exists()
     if loss == "terminal":
         assert (terminal.wait(), work.report()["message"]) == (0, "the terminal closed")
+
+
+def test_under_the_dashboard_a_script_leads_a_group_and_cannot_reach_our_terminal(work, start):
+    source = """
+        import getpass
+        os.setpgrp()
+        Path("typed").write_text(getpass.getpass("key? "))
+    """
+    terminal = start(source=source)
+    terminal.expect("press i")
+    terminal.type("i")
+    terminal.expect("Esc leaves")
+    terminal.type("abc\r")
+    assert work.read("typed") == "abc"
+
+
+def test_killing_our_group_kills_a_script_under_the_dashboard(work, start):
+    terminal = start("--play")
+    work.read("training")
+    os.killpg(terminal.process.pid, signal.SIGKILL)
+    wait_until(lambda: not alive(script_pid(work)))
 
 
 def test_after_a_dashboard_exception_the_run_goes_on_headless(work, start):

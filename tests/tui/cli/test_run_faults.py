@@ -1,4 +1,4 @@
-"""What goes wrong around a long run: signals, crashes, closed pipes and full disks."""
+"""What goes wrong around a long run: crashes, closed pipes and full disks."""
 
 import json
 import os
@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.processes import TUI, Terminal, alive, finish, wait_until
+from tests.support.processes import TUI, alive, finish, wait_until
 
 REPORT = ("--report", "report.json")
 TRAINS_UNTIL_TOLD = """
@@ -54,81 +54,6 @@ def test_a_killed_script_fails_with_its_signal_and_keeps_every_step(work, name):
     assert not alive(int(work.read("worker")))
 
 
-def test_ctrl_c_is_a_keyboard_interrupt_and_lets_finally_run(work):
-    process, pid = start_training(work)
-    process.send_signal(signal.SIGINT)
-    done = finish(process)
-    assert (done.returncode, work.report()["status"]) == (130, "stopped")
-    assert done.stderr.count(b"Traceback") == 1 and b"KeyboardInterrupt" in done.stderr
-    assert work.read("finally") == "ran" and not alive(pid)
-
-
-def test_more_ctrl_cs_escalate_and_leave_no_process(work):
-    process, pid = start_training(
-        work,
-        source="""
-        for name in ("SIGINT", "SIGTERM"):
-            signal.signal(getattr(signal, name), lambda *_, name=name: Path(name).write_text("!"))
-        stray = subprocess.Popen(["sleep", "600"], start_new_session=True)
-        Path("pid").write_text(str(stray.pid))
-        time.sleep(600)
-        """,
-    )
-    for name in ("SIGINT", "SIGTERM"):
-        process.send_signal(signal.SIGINT)
-        work.read(name)
-    process.send_signal(signal.SIGINT)
-    assert finish(process).returncode == 128 + signal.SIGKILL
-    assert work.report()["status"] == "stopped" and not alive(pid)
-
-
-def test_a_schedulers_signals_reach_the_script_once_each(work):
-    process, _ = start_training(
-        work,
-        source="""
-        def note(number, _):
-            print(signal.Signals(number).name)
-            Path(str(number)).write_text("!")
-        for number in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM):
-            signal.signal(number, note)
-        Path("pid").write_text(str(os.getpid()))
-        FakeProbe().train_until("go")
-        """,
-    )
-    for number in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM):
-        process.send_signal(number)
-        work.read(str(int(number)))
-    work.touch("go")
-    done = finish(process)
-    assert (done.returncode, done.stdout) == (0, b"SIGUSR1\nSIGUSR2\nSIGTERM\n")
-    assert work.report()["status"] == "completed"
-
-
-def test_an_unhandled_sigterm_ends_the_script_and_the_report_is_written(work):
-    process, _ = start_training(work)
-    process.terminate()
-    assert finish(process).returncode == 143
-    assert work.report()["signal"] == "SIGTERM"
-
-
-def test_a_worker_may_finish_saving_after_its_parent_is_killed(work):
-    work.write_fake(
-        """
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit())
-        try:
-            Path("pid").write_text(str(os.getpid()))
-            time.sleep(600)
-        finally:
-            print("x" * 10**6)
-        """,
-        "worker.py",
-    )
-    process, _ = start_training(work, source="subprocess.run([sys.executable, 'worker.py'])")
-    process.terminate()
-    done = finish(process)
-    assert (done.returncode, len(done.stdout)) == (143, 10**6 + 1)
-
-
 def test_the_script_trains_on_and_prints_after_we_are_killed(work):
     work.write("an earlier run's", "report.json")
     process, pid = start_training(work, "--record", "run.rec")
@@ -140,27 +65,6 @@ def test_the_script_trains_on_and_prints_after_we_are_killed(work):
     assert work.read("done") == "trained"
     assert not (work.folder / "report.json").exists()
     wait_until(lambda: not alive(pid))
-
-
-def test_a_headless_run_outlives_its_terminal(work):
-    terminal = Terminal(work, "run", work.write_fake(TRAINS_UNTIL_TOLD), "--headless", *REPORT)
-    work.read("pid")
-    terminal.hang_up()
-    work.touch("go")
-    assert terminal.wait() == 0
-    assert (work.read("done"), work.report()["status"]) == ("trained", "completed")
-
-
-@pytest.mark.skipif(not Path("/proc/self").exists(), reason="reads /proc")
-def test_ctrl_z_suspends_the_script_too(work):
-    process = work.start("run", work.write_fake(TRAINS_UNTIL_TOLD), process_group=0)
-    pid = int(work.read("pid"))
-    process.send_signal(signal.SIGTSTP)
-    for stopped in (pid, process.pid):
-        wait_until(lambda p=stopped: ") T " in Path(f"/proc/{p}/stat").read_text())
-    process.send_signal(signal.SIGCONT)
-    work.touch("go")
-    assert finish(process).returncode == 0
 
 
 @pytest.mark.parametrize("format", ["text", "jsonl"])
@@ -204,13 +108,16 @@ def test_100_mb_of_output_pass_through_in_bounded_memory(work):
     assert late - early < 50_000
 
 
-def test_a_full_disk_gives_one_warning_and_training_goes_on(work):
+@pytest.mark.parametrize(("options", "code"), [([], 0), (["--record", "run.rec"], 3)])
+def test_a_full_disk_gives_one_warning_and_training_goes_on(work, options, code):
     def limit():
         resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
 
     work.env["PYTHONDONTWRITEBYTECODE"] = "1"
-    done = work.tui("run", work.write_fake("FakeProbe().train(3000)"), *REPORT, preexec_fn=limit)
-    assert (done.returncode, work.report()["optimizer_steps"]) == (0, 3000)
+    done = work.tui(
+        "run", work.write_fake("FakeProbe().train(3000)"), *REPORT, *options, preexec_fn=limit
+    )
+    assert (done.returncode, work.report()["optimizer_steps"]) == (code, 3000)
     assert done.stderr.count(b"Training goes on") == 1
 
 
@@ -237,3 +144,33 @@ def test_the_sockets_folder_is_private_and_removed(work):
     """)
     folder, mode = work.tui("run", script).stdout.decode().split()
     assert mode == "0o700" and not os.path.exists(folder)
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="writes to /dev/full")
+@pytest.mark.parametrize("format", ["text", "jsonl"])
+def test_lost_output_is_no_pass(work, format):
+    script = work.write_fake("FakeProbe().train(3); print('result')")
+    with open("/dev/full", "w") as full:
+        done = work.tui("run", script, "--format", format, stdout=full)
+    assert done.returncode == 3 and b"output was lost: No space left" in done.stderr
+
+
+@pytest.mark.parametrize("option", ["--report", "--junit", "--format"])
+def test_a_file_that_could_not_be_written_is_no_pass(work, option):
+    os.mkdir(work.folder / "out")
+    work.env["GITHUB_STEP_SUMMARY"] = "out/file"
+    script = work.write_fake("FakeProbe().train(3); os.rmdir('out')")
+    value = "github" if option == "--format" else "out/file"
+    done = work.tui("run", script, option, value, "--fail-on", "never")
+    assert done.returncode == 3 and b"cannot write" in done.stderr
+
+
+@pytest.mark.parametrize(("fail_on", "code"), [("error", 3), ("never", 0)])
+def test_a_probe_that_cannot_start_in_any_process_is_no_pass(work, fail_on, code):
+    work.write("", "torch.py")  # it has nothing of what the probe needs
+    script = work.write_fake("subprocess.run([sys.executable, '-c', 'import torch; print(1)'])")
+    done = work.tui("run", script, *REPORT, "--junit", "r.xml", "--fail-on", fail_on)
+    assert (done.returncode, done.stdout, work.report()["watched"]) == (code, b"1\n", False)
+    assert "the probe could not start" in work.report()["unchecked"][0]
+    assert b": not watched\n" in done.stderr and b"no findings" not in done.stderr
+    assert ("<error" in work.read("r.xml")) == bool(code)

@@ -161,6 +161,46 @@ def test_the_seed_fixes_string_hashes_unless_the_user_has(work):
     assert work.tui("run", script, "--seed", "6").stdout == seeded
 
 
+@pytest.mark.parametrize("users", [{}, {"PYTHONHASHSEED": "5"}])
+def test_our_hash_seed_does_not_show_to_the_script_or_its_children(work, users):
+    work.env |= users
+    script = work.write("""
+        import multiprocessing, os, subprocess
+        def show():
+            print([item for item in os.environ.items() if "HASH" in item[0]], flush=True)
+        if __name__ == "__main__":
+            show()
+            subprocess.run("echo ${PYTHONHASHSEED-unset}", shell=True)
+            multiprocessing.get_context("spawn").Process(target=show).start()
+    """)
+    same_as_python(work, [script])
+
+
+def test_hashes_repeat_in_ranks_and_spawned_children_and_differ_between_them(work):
+    script = work.write("""
+        import multiprocessing, os, subprocess, sys
+        def show(*_):
+            print(hash("a"), "PYTHONHASHSEED" in os.environ, flush=True)
+        if "RANK" in os.environ:
+            show()
+        elif __name__ == "__main__":
+            for rank in "01":  # as torchrun starts them
+                given = {"RANK": rank, "TORCHELASTIC_RUN_ID": "id"}
+                subprocess.run([sys.executable, __file__], env=os.environ | given)
+            child = multiprocessing.get_context("spawn").Process(target=show)
+            child.start()
+    """)
+    first, second = (work.tui("run", script, "--seed", "5").stdout for _ in range(2))
+    assert first == second and len(set(first.splitlines())) == first.count(b"False") == 3
+
+
+def test_windows_gets_one_sentence(work):
+    launch = "import sys, tui.launch; sys.platform = 'win32'; tui.launch.main()"
+    done = work.python("-c", launch, "run", "accum")
+    assert done.returncode == 2 and done.stderr.startswith(b"tui: Windows is not supported")
+    assert done.stderr.count(b"\n") == 1
+
+
 def test_the_command_imports_no_torch_and_its_help_almost_nothing(work):
     def imported(*args):
         done = work.tui(*args, command=[sys.executable, "-X", "importtime", "-m", "tui"])

@@ -4,6 +4,7 @@ import shlex
 import pytest
 from click.testing import CliRunner
 
+from engine.recording import Recording
 from tests.support.processes import scripts_lines
 from tui.cli import cli
 
@@ -43,6 +44,7 @@ def refusal(work, monkeypatch):
         ("run --lr 3e-4 train.py --play", ": tui run train.py --play -- --lr 3e-4\n"),
         ("run train.py 'a b' --seed=1 -- -v", ": tui run train.py --seed=1 -- 'a b' -v\n"),
         ("run -m pytest tests -m slow", ": tui run -m pytest -- tests -m slow\n"),
+        ("run train.py --hf-token abc", ": tui run train.py -- --hf-token '<redacted>'\n"),
         ("run train.py --headles", "did you mean --headless?"),
         ("run train.py --seed", "'--seed' requires an argument"),
         ("run train.py --seed -1", "'--seed'"),
@@ -64,6 +66,31 @@ def refusal(work, monkeypatch):
 )
 def test_wrong_usage_gets_one_clear_line(refusal, typed, expected):
     assert expected in refusal(*shlex.split(typed))
+
+
+DECLARES_A_SEED = """
+    import argparse
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--seed", default=0)
+    print(parser.parse_args().seed)
+"""
+
+
+def test_an_option_that_the_script_has_too_is_refused_with_both_spellings(work, refusal):
+    work.write(DECLARES_A_SEED)
+    assert refusal("run", "--play", "train.py", "--seed", "3", "--headless").endswith(
+        "For the script: tui run --play train.py --headless -- --seed 3 ; "
+        "for tui: tui run --play --seed 3 train.py --headless\n"
+    )
+
+
+@pytest.mark.parametrize("typed", ["--seed 3 train.py", "train.py --seed 3 --"])
+def test_its_place_or_a_double_dash_settles_whose_an_option_is(work, typed):
+    work.write(DECLARES_A_SEED)
+    done = work.tui("run", "--format", "jsonl", *typed.split())
+    start, output, _ = map(json.loads, done.stdout.splitlines())
+    assert (start["seed"], output["text"]) == (3, "0\n")
+    assert start["command"] == ["tui", "run", "train.py", "--seed", "3", "--"]
 
 
 def test_a_refusal_cannot_be_made_to_write_escape_codes(refusal):
@@ -148,6 +175,27 @@ def test_junit_and_github_are_written(work):
     done = work.tui("run", work.write_fake(FAULTY), "--junit", "junit.xml", "--format", "github")
     assert any(line.startswith(b"::error") for line in done.stdout.splitlines())
     assert b"finally\n" in done.stdout and "<failure" in work.read("junit.xml")
+
+
+def test_no_secret_is_in_what_we_write_and_the_script_has_the_real_ones(work):
+    secrets = ["given-" + "1234", "hard-" + "coded-99", "from-the-" + "env-7", "masked" + "-4321"]
+    work.env |= {"GITHUB_STEP_SUMMARY": "summary.md", "WANDB_API_KEY": secrets[2]}
+    script = work.write_fake(f"""
+        api_key = "{secrets[1]}"
+        print("::add-mask::" + "masked" + "-4321")
+        print(sys.argv[2], api_key, os.environ["WANDB_API_KEY"], "masked" + "-4321")
+        FakeProbe().fail_comparison(name=sys.argv[2], line=7)
+    """)
+    files = ["--junit", "r.xml", "--record", "r.tui", *REPORT]
+    done = work.tui("run", script, "--format", "github", *files, "--", "--hf-token", secrets[0])
+    recorded = repr(list(Recording(work.folder / "r.tui").records()))
+    ours = [work.read(name) for name in ("r.xml", "report.json", "summary.md")]
+    ours += [recorded, done.stderr.decode(), done.stdout.decode().splitlines()[-1]]
+    assert [secret for secret in secrets if secret in "".join(ours)] == []
+    assert all("redacted" in text for text in ours) and 'api_key = "<redacted>"' in recorded
+    stop, on, mask, off, printed, *_ = done.stdout.decode().splitlines()
+    assert (on, off) == (f"::{stop.removeprefix('::stop-commands::')}::", stop)
+    assert (mask, printed) == (f"::add-mask::{secrets[3]}", " ".join(secrets))
 
 
 def test_under_an_outer_torchrun_the_rank_is_the_launchers(work):

@@ -65,3 +65,31 @@ def test_ranks_get_their_arguments_and_signals_and_a_dead_one_is_named(work):
     assert work.report()["status"] == "failed"
     assert f"rank 1 (pid {pids[1]})" in work.report()["message"]
     assert not any(map(alive, pids))
+
+
+def test_the_step_limit_holds_after_we_are_killed(work):
+    script = work.write("""
+        import os, time, torch
+        from pathlib import Path
+
+        weight = torch.ones(1, requires_grad=True)
+        optimizer = torch.optim.SGD([weight], lr=0.1)
+        try:
+            for step in range(100):
+                weight.sum().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                Path("pid").write_text(str(os.getpid()))
+                while not os.path.exists("go"):
+                    time.sleep(0.01)
+                time.sleep(0.03)  # slower than the batches in which the probe looks for the runner
+        finally:
+            Path("reached").write_text(str(step))
+    """)
+    process = work.start("run", script, "--max-steps", "10")
+    work.read("pid")
+    process.kill()
+    process.wait()
+    work.touch("go")
+    finish(process)
+    assert int(work.read("reached")) in (9, 10)

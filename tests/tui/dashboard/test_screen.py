@@ -13,7 +13,7 @@ from engine.records.inspection import Inspection
 from engine.records.loop import Logged
 from engine.records.run import Output, Resumed, Source, Unchecked
 from engine.records.updates import TensorDistance, Twin
-from tests.support.dashboard import FILE, FakeRun, watching
+from tests.support.dashboard import FILE, FakeRestarter, FakeRun, watching
 from tui.dashboard import keys
 from tui.dashboard.spans import chopped, fit, width_of, wrap
 
@@ -149,7 +149,7 @@ async def test_no_order_of_keys_news_and_sizes_breaks_it(seed):
             withdrawn=rng.random() < 0.3,
         ),
     ]
-    async with watching(run, restart=lambda step: (run.history, run)) as user:
+    async with watching(run, restarter=FakeRestarter()) as user:
         for turn in range(TURNS):
             if turn % 4 == 0:
                 rng.choice(news)()

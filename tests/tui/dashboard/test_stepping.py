@@ -7,7 +7,7 @@ import pytest
 from engine.records.base import Place
 from engine.records.inspection import Evaluation
 from engine.records.loop import Backward
-from engine.records.run import Output, Paused, Resumed
+from engine.records.run import Output, Paused, Resumed, Stopping, Unchecked
 from tests.support.dashboard import FILE, FakeRun, watching
 
 
@@ -28,7 +28,7 @@ async def test_the_stepping_keys_reach_the_script_and_the_header_follows():
         run.train(2)
         await user.sees("running", "step 6", panel=header)
         await user.press("space", "x")
-        await user.sees("Stopping the script")
+        await user.sees("x again terminates it")
         assert run.calls == [
             ("next_step", None),
             ("next_microbatch",),
@@ -86,7 +86,7 @@ async def test_quitting_waits_for_the_script_to_stop(key):
     run = FakeRun(2)
     async with watching(run) as user:
         await user.press(key)
-        await user.sees("q again kills it")
+        await user.sees("q again terminates it")
         assert run.calls == [("stop",)] and not user.app._exit
         run.end("stopped")
         await user.until(lambda: user.app._exit)
@@ -116,36 +116,28 @@ async def test_a_crash_shows_its_traceback_and_the_dashboard_stays():
         await user.sees("failed", "exited with status 1", "Traceback", "THE END")
 
 
-@pytest.mark.parametrize(
-    ("loss", "note"),
-    [
-        (None, "the losses repeat the earlier run up to step 4"),
-        (lambda step: 1 / (step + 1) + (step >= 2), "did not repeat: they differ from step 2"),
-    ],
-)
-async def test_restarting_to_a_past_step_says_whether_the_losses_repeated(loss, note):
-    runs = [FakeRun(6)]
-
-    def restart(step):
-        runs.append(FakeRun(step + 1, loss=loss))
-        return runs[-1].history, runs[-1]
-
-    async with watching(runs[0], restart=restart) as user:
-        await user.press("left", "r", "enter")
-        await user.sees(note)
-        assert "step 4" in user.line("paused") and "viewing" not in user.text()
-        await user.press("n")
-        assert [run.calls for run in runs] == [[], [("next_step", None)]]
+async def test_quitting_a_script_that_is_already_stopping_does_not_hurry_it():
+    run = FakeRun(2)
+    async with watching(run) as user:
+        await user.press("x", "q")
+        await user.sees("q again terminates it")
+        assert run.calls == [("stop",)]
 
 
-async def test_a_failed_restart_keeps_the_old_run_on_screen():
-    def restart(step):
-        assert step is None
-        raise OSError("train.py has gone")
+async def test_the_header_says_that_it_waits_for_a_script_at_its_step_limit():
+    run = FakeRun(2)
+    async with watching(run) as user:
+        run.feed(Resumed(), Stopping(reason="reached --max-steps 2"))
+        await user.sees("Waiting for the script to end: reached --max-steps 2.")
 
-    async with watching(FakeRun(6), restart=restart) as user:
-        await user.press("r", "enter")
-        await user.sees("Could not restart: train.py has gone", "step 5")
+
+async def test_no_findings_is_said_only_of_training_that_was_seen():
+    run = FakeRun()
+    async with watching(run) as user:
+        run.end()
+        await user.sees("No training seen.")
+        run.feed(Unchecked(key="unwatched", text="no msgspec"))
+        await user.sees("Not watched in full.")
 
 
 async def test_the_python_prompt_shows_answers_and_recalls_history():

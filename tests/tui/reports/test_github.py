@@ -1,3 +1,5 @@
+from collections import Counter
+
 import pytest
 from markdown_it import MarkdownIt
 from msgspec.structs import replace
@@ -5,6 +7,7 @@ from msgspec.structs import replace
 from engine.records.run import Unchecked
 from tests.support.runs import END, START, finding
 from tui.reports.github import GitHub
+from tui.reports.github_masks import MaskGate
 
 
 @pytest.fixture(autouse=True)
@@ -37,6 +40,29 @@ def test_annotations_follow_the_script_and_sit_on_the_users_line():
 
 def test_a_failed_script_is_annotated():
     assert "exit status 3" in lines_of(end=replace(END, status="failed", exit_code=3))[-1]
+
+
+def test_github_is_sent_no_more_annotations_than_it_keeps(summary):
+    findings = [finding(id=n, severity=("error", "warning")[n % 2]) for n in range(30)]
+    lines = lines_of(*findings, end=replace(END, status="failed", exit_code=3))[2:]
+    assert Counter(line.split()[0] for line in lines) == {"::error": 10, "::warning": 10}
+    assert "exit status 3" in lines[-1] and summary.read_text().count("###") == 30
+
+
+def test_the_summary_of_a_run_with_no_training_does_not_say_no_findings(summary):
+    lines_of(end=replace(END, backward_calls=0, optimizer_steps=0))
+    assert "## torch-tui: no training seen" in summary.read_text()
+
+
+@pytest.mark.parametrize("size", [1, 5, 1000])
+def test_only_masks_get_through_however_the_output_is_split(size):
+    data = b"::error::a\n ::add-mask::b\r::error::c\nx ::add-mask::d\n::add\n::add-mask::e"
+    gate = MaskGate("T")
+    chunks = [data[at : at + size] for at in range(0, len(data), size)]
+    assert b"".join(map(gate, [*chunks, b""])) == (
+        b"::error::a\n::T::\n ::add-mask::b\n::stop-commands::T\n::error::c\nx ::add-mask::d\n"
+        b"::add\n::T::\n::add-mask::e\n::stop-commands::T\n"
+    )
 
 
 def test_text_stays_text(summary):

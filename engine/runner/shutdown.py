@@ -114,8 +114,9 @@ class Shutdown:
         time.sleep(SPREAD_S)
         reach = companions.reach(ENDING, since=0.0)
         if reach is not Reach.EVERY_PROCESS and not self._terminated:
-            spared = os.getpgrp() if reach is Reach.GROUP else None
-            send(signal.SIGTERM, (p.pid for p in living(left) if group_of(p.pid) != spared))
+            group_had_one = reach is Reach.GROUP or self.has_signalled
+            spared = (os.getpgrp(), self._job.script_pid) if group_had_one else ()
+            send(signal.SIGTERM, (p.pid for p in living(left) if group_of(p.pid) not in spared))
         self.expect_end()
         deadline = self._clock() + LEFTOVERS_S
         while (left := living(left)) and self._clock() < deadline:

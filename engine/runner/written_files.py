@@ -31,13 +31,13 @@ class WrittenFiles:
         """Absolute paths, the largest file first. `ours` are files and folders to leave out."""
         with open(self.log, "rb") as log:
             noted = [os.fsdecode(name) for name in log.read().split(b"\0") if name]
-        found = set(noted)
+        found = set(filter(os.path.isfile, noted))  # whatever a file server's clock says of them
         seen: set[str] = set()
-        for path in (*noted, *self._likely):
-            found.update(_files_at(os.path.realpath(path), seen) if path else ())
+        for path in filter(None, (*noted, *self._likely)):
+            found.update(filter(self._has_changed, _files_at(os.path.realpath(path), seen)))
         left_out = tuple(os.path.realpath(path) + os.sep for path in (*ours, self._folder.name))
         sizes = {}
-        for path in map(os.path.realpath, filter(self._has_changed, found)):
+        for path in map(os.path.realpath, found):
             if not (path + os.sep).startswith(left_out) and not _is_cached(path):
                 with suppress(OSError):
                     sizes[path] = os.path.getsize(path)

@@ -7,12 +7,12 @@ none, so it has to be reported through `note_written`.
 import functools
 import os
 import sys
-from typing import Any
+from typing import Any, TypeGuard
 
 from ..compat.imports import after_import
 
 MAX_PATHS = 100_000
-_PATH_ARGUMENT = {"open": 0, "os.mkdir": 0, "os.rename": 1, "os.link": 1, "sqlite3.connect": 0}
+_PATH_ARGUMENT = {"os.mkdir": 0, "os.rename": 1, "os.link": 1, "sqlite3.connect": 0}
 
 _log = ""
 _noted: set[bytes] = set()
@@ -29,7 +29,7 @@ def watch_writes(log: str) -> None:
 
 def note_written(path: object) -> None:
     """Does nothing in a run with no dashboard, or for what is no path, such as an open file."""
-    if not _log or not isinstance(path, str | bytes | os.PathLike) or len(_noted) > MAX_PATHS:
+    if not _log or not _is_path(path) or len(_noted) > MAX_PATHS:
         return
     try:
         name = os.fsencode(os.path.abspath(path))
@@ -41,10 +41,18 @@ def note_written(path: object) -> None:
         pass
 
 
+def _is_path(value: object) -> TypeGuard[str | bytes | os.PathLike[Any]]:
+    return isinstance(value, str | bytes | os.PathLike)
+
+
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
-    if event in _PATH_ARGUMENT:
-        if event != "open" or arguments[2] & (os.O_WRONLY | os.O_RDWR):
-            note_written(arguments[_PATH_ARGUMENT[event]])
+    if event == "open":
+        # For a temporary file, Python gives the folder that it shares with everyone else's.
+        path, _, flags = arguments
+        if flags & (os.O_WRONLY | os.O_RDWR) and _is_path(path) and not os.path.isdir(path):
+            note_written(path)
+    elif event in _PATH_ARGUMENT:
+        note_written(arguments[_PATH_ARGUMENT[event]])
 
 
 def _watch_safetensors() -> None:

@@ -8,7 +8,7 @@ from engine.runner.written_files import WrittenFiles
 from tests.support.processes import Workspace
 
 SCRIPT = """
-    import os, sys
+    import os, sys, tempfile
     from engine.probe.startup.writes import watch_writes
 
     watch_writes(sys.argv[1])
@@ -22,6 +22,7 @@ SCRIPT = """
     os.makedirs(f"{far}/made", exist_ok=True)
     safetensors.numpy.save_file({"w": numpy.ones(1)}, f"{far}/w.safetensors")
     open(f"{far}/empty.lock", "w").close()
+    tempfile.NamedTemporaryFile(dir=far).write(b"gone")
     for place in (f"{far}/made", f"{far}/named", "out", "__pycache__", "ours"):
         os.system(f"mkdir -p {place}; echo native > {place}/file")
     os.system(f"echo > edited.py; echo > {far}/someone_elses.txt")

@@ -32,6 +32,12 @@ NOTES_SIGNALS = """
 """
 
 
+@pytest.fixture(autouse=True)
+def _no_script_outlives_a_failed_test(work):
+    yield
+    work.touch("go")
+
+
 def start_training(work, *options, source=TRAINS_UNTIL_TOLD):
     process = work.start("run", work.write_fake(source), *REPORT, *options, process_group=0)
     return process, int(work.read("pid"))

@@ -1,5 +1,6 @@
 """Our own stdout and stderr, written on threads so that a slow reader does not hold up a run."""
 
+import errno
 import os
 import select
 import threading
@@ -61,6 +62,8 @@ class Outlet:
     def abandon(self) -> None:
         """Drop all output from now on."""
         with self._changed:
+            if self._buffer or self._writing:
+                self.error = OSError(errno.ETIMEDOUT, "its reader has stalled")
             self._abandoned = True
             self._buffer.clear()
             self._changed.notify_all()

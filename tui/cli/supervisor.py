@@ -232,10 +232,12 @@ class Supervisor:
         """Until the run has ended and all is written, which a stalled reader can prevent."""
         deadline = None
         while not (self._run.wait(POLL_S) and self._console.flush(POLL_S)):
-            if self._signals.asked_to_end and self._run.exited:
-                deadline = deadline or time.monotonic() + STALLED_READER_S
-                if time.monotonic() > deadline:
-                    self._console.abandon()
+            if not (self._signals.asked_to_end and self._run.exited) or self._console.flush(POLL_S):
+                deadline = None
+            elif deadline is None:
+                deadline = time.monotonic() + STALLED_READER_S
+            elif time.monotonic() > deadline:
+                self._console.abandon()
 
     def _close_log(self) -> None:
         log, path = self._log, self._recorder.path

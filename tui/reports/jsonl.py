@@ -10,7 +10,7 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from engine.records.base import Record
-from engine.records.loop import Params, Track
+from engine.records.loop import Params
 from engine.records.names import Names
 from engine.records.run import Finding, Output, RunEnded
 
@@ -76,8 +76,7 @@ class JsonLines:
 
     def _fields(self, record: Record) -> dict[str, Any]:
         names, fields = self._names[record.rank], plain(record)
-        if isinstance(record, Params | Track):
-            names.observe(record)
+        names.observe(record)
         if isinstance(record, Params):
             for info in fields["params"]:
                 info["name"] = names.param(info.pop("id"))

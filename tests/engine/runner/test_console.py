@@ -52,4 +52,4 @@ def test_abandoning_a_stalled_reader_frees_a_waiting_writer(pipe):
     assert not outlet.flush(0)
     outlet.abandon()
     writer.join(PATIENCE_S)
-    assert len(written) == 5 and outlet.flush(0)
+    assert len(written) == 5 and outlet.flush(0) and outlet.error

@@ -11,11 +11,9 @@ from tests.support.processes import TUI, Terminal, alive, finish, wait_until
 
 REPORT = ("--report", "report.json")
 TRAINS_UNTIL_TOLD = """
-    probe = FakeProbe()
     try:
-        probe.train(2)
         Path("pid").write_text(str(os.getpid()))
-        probe.train_until("go")
+        FakeProbe().train_until("go")
     finally:
         Path("finally").write_text("ran")
 """

@@ -125,6 +125,11 @@ class LiveRun:
         return self._process.returncode is not None
 
     @property
+    def private_folder(self) -> str:
+        """Where the probes have their socket and their shared files."""
+        return self._probes.listener.folder
+
+    @property
     def sink_failed(self) -> bool:
         return self._pipeline.sink_failed
 

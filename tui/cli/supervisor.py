@@ -202,7 +202,7 @@ class Supervisor:
 
     def files_at_risk(self) -> list[str]:
         outputs = self._outputs
-        ours = [outputs.report, outputs.junit, str(state_folder())]
+        ours = [outputs.report, outputs.junit, str(state_folder()), self._run.private_folder]
         found = self._written.find(filter(None, ours)) if self._written else []
         return [path for path in found if not recording.is_recording(Path(path))]
 

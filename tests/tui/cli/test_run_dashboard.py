@@ -96,6 +96,20 @@ def test_a_restart_has_the_same_seed_and_is_the_run_that_is_reported(work, start
     assert not alive(int(first)) and not alive(int(second))
 
 
+def test_our_own_files_are_no_reason_to_ask_before_a_restart(work, start):
+    source = """
+        probe = FakeProbe()
+        Path(f"{probe.settings.socket}.shared").write_text("as the real probe has")
+        probe.train(5)
+    """
+    terminal = start(source=source)
+    terminal.expect("paused")
+    terminal.type("r")
+    terminal.expect("starts over")
+    terminal.type("2\r")
+    terminal.expect("the losses repeat the earlier run")
+
+
 @pytest.mark.parametrize("loss", ["terminal", "tui"])
 def test_a_running_script_trains_to_its_end_after_the_loss_of(loss, work, start):
     terminal = start("--play")

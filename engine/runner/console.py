@@ -1,5 +1,6 @@
 """Our own stdout and stderr, written on threads so that a slow reader does not hold up a run."""
 
+import errno
 import os
 import select
 import threading
@@ -10,12 +11,13 @@ LINE_PATIENCE_S = 0.5  # how long a line of ours waits for the script to end its
 
 
 class Outlet:
-    """Never raises: what cannot be written, to a full disk or a closed terminal, is dropped."""
+    """Never raises: what cannot be written is dropped, and `error` says why."""
 
     def __init__(self, fd: int) -> None:
         self.fd = fd
         self.is_terminal = os.isatty(fd)
         self.reader_gone = False  # as after `| head`
+        self.error: OSError | None = None  # a reader or a terminal that has gone is no error
         self._changed = threading.Condition()
         self._buffer = bytearray()
         self._writing = self._abandoned = False
@@ -60,6 +62,8 @@ class Outlet:
     def abandon(self) -> None:
         """Drop all output from now on."""
         with self._changed:
+            if self._buffer or self._writing:
+                self.error = OSError(errno.ETIMEDOUT, "its reader has stalled")
             self._abandoned = True
             self._buffer.clear()
             self._changed.notify_all()
@@ -95,8 +99,11 @@ class Outlet:
                 data = data[os.write(self.fd, data) :]
             except BlockingIOError:
                 select.select([], [self.fd], [])
+            except ConnectionError:
+                self.reader_gone = True
+                return
             except OSError as error:
-                self.reader_gone |= isinstance(error, BrokenPipeError)
+                self.error = None if self.is_terminal else error
                 return
 
 

@@ -35,7 +35,7 @@ def highlighted(source: str) -> list[Line]:
     return lines[:-1]  # the lexer ends the text with a newline
 
 
-class Source(Pane):
+class SourcePane(Pane):
     TITLE = "Source"
 
     def __init__(self, view: View) -> None:

@@ -1,26 +1,29 @@
-"""The scripts in corpus/ are model-written, and cases.json is model-labelled."""
+"""Each healthy script of the corpus is quiet and unchanged, and each fault gives its finding."""
 
 import json
 
 import pytest
 
-from tests.support.watching import CASES, CORPUS, run_plain, run_script
+from tests.support.corpus import CORPUS, cases
+from tests.support.processes import scripts_lines
+from tests.support.watching import run_plain, run_script
 
 # These need a process to themselves.
-ALONE = ("compile_", "hf_trainer", "lightning", "own_engine", "thread", "pickle_whole", "workers")
+ALONE = ("compile_", "hf_trainer", "lightning", "thread", "pickle_whole", "workers")
+# These depend on start-up: the name `engine`, and Dynamo being imported after the probe starts.
+FRESH = ("healthy/own_engine_module/main.py", "healthy/compile_aot_eager_fullgraph.py")
 LOOP_RULES = {"stale-gradient", "lost-gradient", "not-optimized", "no-gradient", "zero-lr"}
 LOOP_RULES |= {"scaled-clip", "eval-mode", "graph-leak"}
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
-def cases(wanted):
-    chosen = [case for case in CASES if wanted(case)]
-    return pytest.mark.parametrize("case", chosen, ids=[case["script"] for case in chosen])
-
-
 def is_alone(case):
     return case["suite"] == "ranks" or any(word in case["script"] for word in ALONE)
+
+
+def is_healthy(case):
+    return case["kind"] == "healthy" and case["suite"] in ("healthy", "ranks")
 
 
 def assert_counts(case, backward_calls, optimizer_steps):
@@ -28,7 +31,7 @@ def assert_counts(case, backward_calls, optimizer_steps):
     assert case["optimizer_steps"] in (None, optimizer_steps)
 
 
-@cases(lambda case: case["suite"] == "healthy" and not is_alone(case))
+@cases(lambda c: is_healthy(c) and not is_alone(c) and c["script"] not in FRESH)
 def test_healthy_in_process(case):
     run = run_script(CORPUS / case["script"])
     assert run.findings == []
@@ -36,12 +39,31 @@ def test_healthy_in_process(case):
     assert_counts(case, len(run.backwards), len(run.steps))
 
 
+@cases(
+    lambda c: (
+        is_healthy(c) and is_alone(c) and c["script"] not in FRESH and "inductor" not in c["script"]
+    )
+)
+def test_healthy_in_a_process_of_its_own(case, forked):
+    run, plain = forked.watched(CORPUS / case["script"]), forked.plain(CORPUS / case["script"])
+    assert (run.returncode, run.findings, run.failures) == (0, [], []), run.stderr
+    assert run.stdout.splitlines()[-1] == plain.stdout.splitlines()[-1]
+    counts = (sum(record.rank == 0 for record in records) for records in (run.backwards, run.steps))
+    assert_counts(case, *counts)
+
+
+@cases(lambda case: case["suite"] == "look-alikes")
+def test_healthy_scripts_that_resemble_a_fault(case, forked):
+    run = forked.watched(CORPUS / case["script"])
+    assert (run.returncode, run.findings, run.failures) == (0, [], []), run.stderr
+
+
 def watched(work, case):
     done = work.tui("run", str(CORPUS / case["script"]), "--report", "report.json")
     return done, work.report()
 
 
-@cases(lambda c: c["kind"] == "healthy" and is_alone(c) and "inductor" not in c["script"])
+@cases(lambda case: case["script"] in FRESH)
 def test_healthy_through_the_command(work, case):
     done, report = watched(work, case)
     assert (done.returncode, report["findings"]) == (0, [])
@@ -52,12 +74,19 @@ def test_healthy_through_the_command(work, case):
 
 
 @cases(lambda case: case["kind"] == "raises")
-def test_errors_and_tracebacks_are_pythons_own(work, case):
+def test_errors_and_tracebacks_are_pythons_own(case, forked):
+    run, plain = forked.watched(CORPUS / case["script"]), forked.plain(CORPUS / case["script"])
+    assert (run.returncode, run.stdout) == (case["exit_code"], plain.stdout)
+    assert run.stderr == plain.stderr
+    assert case["stderr"] in run.stderr
+
+
+@cases(lambda case: case["script"] == "raises/shape_error_at_step_7.py")
+def test_an_error_through_the_command(work, case):
     done, report = watched(work, case)
     plain = work.python(str(CORPUS / case["script"]))
-    theirs = [line for line in done.stderr.splitlines() if not line.startswith(b"tui: ")]
     assert (done.returncode, done.stdout) == (case["exit_code"], plain.stdout)
-    assert theirs == plain.stderr.splitlines()
+    assert scripts_lines(done.stderr) == plain.stderr
     assert report["status"] == "failed"
 
 

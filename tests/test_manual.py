@@ -9,6 +9,7 @@ import pytest
 
 from tests.support.optimizers import fused_sgd_is_broken
 from tests.support.processes import ROOT
+from tests.support.small_runner import FLAGS
 from tests.support.watching import run_script
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -39,17 +40,35 @@ def pages_with(language):
     return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
 
 
+def as_scenario_run(words):
+    """The script, flags and arguments of a `tui run` of a scenario that a fork can stand in for."""
+    if words[:2] != ["tui", "run"] or not (script := ROOT / f"scenarios/{words[2]}.py").exists():
+        return None
+    end = words.index("--") if "--" in words else len(words)
+    flags = [word for word in words[3:end] if word != "--headless"]
+    _, unknown = FLAGS.parse_known_args(flags)
+    return None if unknown else (script, flags, words[end + 1 :])
+
+
 @pages_with("sh")
-def test_commands(page, work):
+def test_commands(page, work, forked):
     work.write(TRAINING)
     work.write(TRAINING, "tests/test_training.py")
     work.env["PATH"] = f"{Path(sys.executable).parent}:{work.env['PATH']}"
+    work.env["OMP_NUM_THREADS"] = "1"  # small models, perhaps on a busy machine
     lines = "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
     for line in (line for line in lines if not line.startswith(SETUP)):
-        result = work.tui(line, command=["sh", "-c"])
-        faulty = FAULTY.search(" ".join(shlex.split(line, comments=True)))
-        assert result.returncode == (1 if faulty else 0), (line, result.stderr.decode())
-        assert b"Traceback" not in result.stderr, line
+        words = shlex.split(line, comments=True)
+        faulty = bool(FAULTY.search(" ".join(words)))
+        if scenario := as_scenario_run(words):
+            script, flags, args = scenario
+            run = forked.watched(script, *args, flags=flags)
+            assert (run.returncode, run.failures) == (0, []), (line, run.stderr)
+            assert any(finding.severity == "error" for finding in run.findings) == faulty, line
+        else:
+            result = work.tui(line, command=["sh", "-c"])
+            assert result.returncode == int(faulty), (line, result.stderr.decode())
+            assert b"Traceback" not in result.stderr, line
 
 
 @pages_with("python")

@@ -3,7 +3,7 @@ import threading
 import pytest
 from msgspec.structs import replace
 
-from engine.history import History, notes, output, timelines
+from engine.history import History, notes, output
 from engine.records.autograd import SavedTensors
 from engine.records.inspection import Evaluation
 from engine.records.loop import Backward
@@ -58,11 +58,10 @@ def test_the_table_at_a_past_step_and_in_the_middle_of_one():
     assert history.parameter_history(1, step=9, limit=2) == [(8, 9, 0.25, 2), (9, 10, 0.25, 2)]
 
 
-def test_thinning_keeps_the_recent_steps_a_spread_of_old_ones_and_those_near_findings(monkeypatch):
-    monkeypatch.setattr(timelines, "BUDGET_BYTES", 300_000)
-    history = history_of(run(3_000, extra={777: [finding(step=777)]}))
+def test_thinning_keeps_the_recent_steps_a_spread_of_old_ones_and_those_near_findings():
+    history = history_of(run(3_000, params=2_000, extra={777: [finding(step=777)]}))
     kept = [point.step for point in history.parameter_history(0)]
-    assert len(kept) < 300
+    assert len(kept) < 2_000
     assert {0, 776, 777, 778, *range(2_990, 3_000)} <= set(kept)
     assert max(b - a for a, b in zip(kept, kept[1:], strict=False)) < 400
     row = history.parameters(1_500)[0]

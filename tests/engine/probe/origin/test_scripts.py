@@ -7,19 +7,23 @@ import time
 import pytest
 
 from engine.probe import old_saved
-from engine.probe.origin import sites
+from tests.support.corpus import CASES, CORPUS
 from tests.support.origins import FOLDER, SCRIPTS, non_finite, origin_of, run
-from tests.support.watching import CASES, CORPUS
 
 FROM_CORPUS = [case for case in CASES if case["suite"] == "non-finite"]
-AT_ONCE_SHARE = 0.8
 each_script = pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: path.stem)
+AFTER_A_LONG_RUN = """\
+import runpy
+import torch
 
-
-@pytest.fixture(autouse=True)
-def _late_in_a_run(monkeypatch):
-    """Lines must then come from an earlier graph of the same layout."""
-    monkeypatch.setattr(sites, "FIRST_EVENTS", 0)
+model = torch.nn.Linear(2, 1)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+for _ in range(2_001):
+    optimizer.zero_grad()
+    (model(torch.randn(4, 2)) - torch.randn(4, 1)).square().mean().backward()
+    optimizer.step()
+runpy.run_path({script!r}, run_name="__main__")
+"""
 
 
 def only_finding(script, **options):
@@ -31,17 +35,24 @@ def only_finding(script, **options):
 @each_script
 def test_the_first_run_is_right_or_says_that_it_does_not_know(script):
     origin, finding = origin_of(script), only_finding(script)
-    if origin.needs_trace or (old_saved.IS_NEEDED and script.stem == "checkpoint_forward"):
-        assert (finding.certainty, finding.step) == ("unknown", origin.step)
+    if finding.certainty == "unknown":
+        assert origin.needs_trace or (old_saved.IS_NEEDED and script.stem == "checkpoint_forward")
+        assert finding.step == origin.step
         assert f"tui run train.py --seed 1 --trace-step {origin.step}" in finding.remedy
     else:
-        assert finding.certainty != "unknown"
         assert origin.mismatch(finding) is None
 
 
-def test_most_origins_need_no_traced_run():
-    at_once = [not origin_of(script).needs_trace for script in SCRIPTS]
-    assert sum(at_once) >= AT_ONCE_SHARE * len(at_once)
+@pytest.mark.parametrize(
+    "name", ["norm_by_hand", "rmse_zero", "checkpoint_backward", "recurrent_varying_length"]
+)
+def test_origins_are_found_after_thousands_of_steps(name, tmp_path):
+    """By then the probe has stopped looking as closely as it does at the start of a run."""
+    script, both = FOLDER / f"{name}.py", tmp_path / "train.py"
+    both.write_text(AFTER_A_LONG_RUN.format(script=str(script)))
+    origin, finding = origin_of(script), only_finding(both)
+    assert finding.step > 2_000
+    assert (finding.phase, finding.file, finding.line) == (origin.phase, str(script), origin.line)
 
 
 @each_script

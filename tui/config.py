@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from engine.rules import RULES
-from engine.rules.judge import Ignore
+from engine.rules.ledger import Ignore
 
 from .cli.errors import Refusal, suggestion
 from .reports.outcome import FAILING

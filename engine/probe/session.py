@@ -12,6 +12,7 @@ from ..records.commands import Settings
 from ..records.run import Leaving
 from .checks.registry import CHECKS
 from .compat import features, old_saved
+from .compat.compiler import never_compiled
 from .compat.features import Feature
 from .compat.modes import unobserved
 from .compat.patches import Patches
@@ -23,7 +24,7 @@ from .hooks import forward, grad_scaler, loop_calls
 from .hooks.backward import BackwardHook
 from .hooks.optimizers import OptimizerHook
 from .script import syntax
-from .startup import endings
+from .startup import endings, writes
 from .startup.redirect import redirect_cuda
 from .tensors.readback import Readback
 from .training.backwards import Backwards
@@ -38,7 +39,6 @@ from .training.state import LoopState
 from .training.steps import Steps
 
 MAX_CORE_FAILURES = 5  # one odd backward need not end the watching, but a run of them does
-UNWATCHED = "unwatched"  # an `Unchecked` record with this key makes the run's verdict incomplete
 
 current: "Probe | None" = None
 
@@ -78,7 +78,8 @@ class Probe:
         OptimizerHook(state, steps, safe_point).install(patches)
         forward.install(patches, state, calls, self.switch_off)
         grad_scaler.install(patches, state, steps, safe_point)
-        loop_calls.install(patches, calls, with_functions=settings.gradcheck)
+        loop_calls.install(patches, calls, writes.note_written, with_functions=settings.gradcheck)
+        never_compiled(writes.audit)
         old_saved.observe_pack_hooks(patches, self.connection.unchecked)
         state.sites.stamper.install(patches)
         state.sites.set_stamping(features.has(Feature.BACKWARD))
@@ -104,9 +105,11 @@ class Probe:
             Feature.REDIRECTION: settings.device is not None,
         }
         for path, feature in features.MISSING.items():
-            if is_wanted.get(feature, True):
-                key = UNWATCHED if feature in (Feature.BACKWARD, Feature.STEPS) else feature.value
-                self.connection.unchecked(key, f"{feature.value}: {features.lack(path)}")
+            text = f"{feature.value}: {features.lack(path)}"
+            if feature in (Feature.BACKWARD, Feature.STEPS):
+                self.connection.unwatched(text)
+            elif is_wanted.get(feature, True):
+                self.connection.unchecked(feature.value, text)
 
     def _failed(self, cause: str) -> None:
         self._failures += 1
@@ -118,15 +121,10 @@ class Probe:
     def _give_up(self, why: str) -> None:
         self.switch_off()
         self.state.readback.discard()
-        self.connection.unchecked(
-            UNWATCHED, f"everything from step {self.state.clock.step} on: {why}"
-        )
-        self.connection.connect()
-        self.connection.link.flush()
+        self.connection.unwatched(f"everything from step {self.state.clock.step} on: {why}")
 
     def _runner_gone(self) -> None:
         if problem := self.connection.link.problem:
-            self.connection.start_again(RunnerLink(self.settings.socket))
             self._give_up(problem)
         elif self.settings.max_steps is None:
             self.switch_off()
@@ -160,7 +158,7 @@ class Probe:
         connection = self.connection
         self.state.readback.drain()
         self._checks.notify("process_ended")
-        if connection.is_connected or not features.has(Feature.BACKWARD):
+        if connection.is_connected:
             connection.emit(Leaving(error=endings.last_error()))
         self.state.readback.drain()
         connection.link.flush()
@@ -169,7 +167,7 @@ class Probe:
 
     def after_fork(self) -> None:
         self.guard.after_fork()
-        self.connection.start_again(RunnerLink(self.settings.socket))
+        self.connection.start_again()
         self.state.after_fork()
         self.safe_points.reset()
 

@@ -10,7 +10,8 @@ from ..records.loop import Backward, ParamInfo, Params, Step
 from ..records.run import Finding, Output, RunEnded, RunStarted, Unchecked
 from ..records.shards import LOCAL_NORMS, ShardCombiner
 from ..rules import RULES
-from ..rules.judge import Ignore, Judge
+from ..rules.judge import Judge
+from ..rules.ledger import Ignore
 from .thinning import without_columns
 
 JOINT_IDS = 1_000_000  # findings made here are numbered from this, clear of the launchers' own

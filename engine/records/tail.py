@@ -7,6 +7,7 @@ the process is killed, and a script that stalls is not shown some steps behind.
 
 import mmap
 import os
+import resource
 import struct
 import zlib
 
@@ -20,10 +21,15 @@ def tail_path(socket_path: str, pid: int) -> str:
 
 class TailWriter:
     def __init__(self, path: str) -> None:
-        with open(path, "w+b") as file:
-            file.write(bytes(_HEADER.size + CAPACITY_BYTES))  # a full disk fails now, not by SIGBUS
-            file.flush()
-            self._memory = mmap.mmap(file.fileno(), 0)
+        size = _HEADER.size + CAPACITY_BYTES
+        if 0 <= resource.getrlimit(resource.RLIMIT_FSIZE)[0] < size:  # or SIGXFSZ would end it
+            raise OSError("the script has limited the size of its files")
+        file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o600)
+        try:
+            os.write(file, bytes(size))  # a full disk fails now, not by SIGBUS
+            self._memory = mmap.mmap(file, size)
+        finally:
+            os.close(file)
         self._check = 0
 
     def mirror(self, offset: int, waiting: bytearray, fresh: int) -> None:

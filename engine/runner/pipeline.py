@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 from ..records.base import Record
 from ..records.run import AwaitingVerdict, Finding, Output, Paused, RunEnded, Source, Unchecked
 from ..records.shards import ShardCombiner
-from ..rules.judge import Ignore, Judge
+from ..rules.judge import Judge
+from ..rules.ledger import Ignore
 from .excerpts import Excerpts
 from .redaction import OutputRedactor, Redactor
 

@@ -9,7 +9,7 @@ import msgspec
 
 from ..records.commands import SETTINGS_VARIABLE, Go, Settings
 from ..records.run import Severity
-from ..rules.judge import Ignore
+from ..rules.ledger import Ignore
 
 BOOT_FOLDER = Path(__file__).resolve().parent.parent / "probe" / "startup" / "boot"
 SEED_LIMIT = 2**32  # numpy and PYTHONHASHSEED take no more

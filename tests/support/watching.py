@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import json
 import os
 import runpy
 import sys
@@ -19,9 +18,6 @@ from engine.records.loop import Backward, Step, TestStarted
 from engine.records.names import Names
 from engine.records.run import AwaitingVerdict, Hello, Paused, RunEnded, RunStarted, Unchecked
 from engine.rules.judge import Judge
-
-CORPUS = Path(__file__).parent.parent / "corpus"
-CASES = json.loads((CORPUS / "cases.json").read_text())
 
 
 class Watched:
@@ -82,7 +78,10 @@ class Watched:
     def open(self):
         pass
 
-    flush = close = open
+    flush = close = open_tail = open
+
+    def another(self):
+        return self
 
 
 @contextlib.contextmanager
@@ -105,7 +104,11 @@ def watching(*, go=None, on_pause=None, batched=False, checks=CHECKS, strict=Tru
         probe.finish()
         probe.uninstall()
         run.take(RunEnded(status="completed", exit_code=0))
-    failures = [r.text for r in run.of(Unchecked) if r.key.startswith(("core", "check ", "rule ", "unwatched"))]
+    failures = [
+        r.text
+        for r in run.of(Unchecked)
+        if r.key.startswith(("core", "check ", "rule ", "unwatched"))
+    ]
     assert not (strict and failures), failures
 
 

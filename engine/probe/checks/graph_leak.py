@@ -11,6 +11,7 @@ from types import FrameType
 from ...records.base import Place
 from ...records.evidence import LiveGraphs
 from ..compat import nodes
+from ..compat.compiler import never_compiled
 from ..compat.features import Feature
 from ..graph.walk import walk
 from ..script.frames import place_at, user_frames
@@ -35,6 +36,7 @@ class _Token:
         self.live, self.step = live, step
         live.add(step)
 
+    @never_compiled
     def __del__(self) -> None:
         self.live.discard(self.step)
 
@@ -66,11 +68,12 @@ class GraphLeakCheck(Check):
     def _confirm(self, backward: LiveBackward) -> None:
         """A graph in a reference cycle is garbage, not a leak. If the script has switched the
         collector off, only a variable that holds the graphs can tell the two apart."""
-        if gc.isenabled():
+        collects = gc.isenabled() and gc.get_threshold()[0] > 0
+        if collects:
             gc.collect()
         live = sorted(self._live)
         holders = dict(_holders(live[-LIVE_STEPS // 2])) if len(live) >= LIVE_STEPS else {}
-        if holders or (len(live) >= LIVE_STEPS and gc.isenabled()):
+        if holders or (len(live) >= LIVE_STEPS and collects):
             place = next(filter(None, holders.values()), backward.place)
             self.context.emit(
                 LiveGraphs(

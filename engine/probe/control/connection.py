@@ -10,7 +10,7 @@ import torch
 
 from ...records.base import Record
 from ...records.commands import Go, Welcome
-from ...records.run import Hello, Unchecked
+from ...records.run import UNWATCHED, Hello, Unchecked
 from ..tensors.readback import Readback
 from .link import RunnerLink
 
@@ -39,6 +39,7 @@ class Connection:
             return
         hello = _hello()
         self.link.open()
+        self.link.open_tail()
         self.link.send(hello)
         welcome = self.link.receive(wait=True)
         if isinstance(welcome, Welcome):
@@ -69,12 +70,21 @@ class Connection:
             if self.is_connected:
                 self.emit(Unchecked(key=key, text=text))
 
+    def unwatched(self, text: str) -> None:
+        """Makes the run's verdict incomplete. It needs neither a hello nor a link that works."""
+        self.link.flush()
+        link = self.link.another()
+        link.open()
+        link.send(Unchecked(rank=self.rank, key=UNWATCHED, text=text))
+        link.flush()
+        link.close()
+
     def alarm(self) -> None:
         self.is_alarmed = True
 
-    def start_again(self, link: RunnerLink) -> None:
+    def start_again(self) -> None:
         self.link.close()
-        self.link, self.is_connected, self.is_alarmed = link, False, False
+        self.link, self.is_connected, self.is_alarmed = self.link.another(), False, False
 
 
 def _hello() -> Hello:

@@ -32,6 +32,10 @@ class RunnerLink:
         self._frames = FrameReader(COMMAND_DECODER)
         self._inbox: deque[Command] = deque()
 
+    def another(self) -> "RunnerLink":
+        """A new link to the same runner, not yet open."""
+        return RunnerLink(self._path)
+
     def open(self) -> None:
         try:
             self._socket = _Socket(_socket.AF_UNIX)
@@ -41,8 +45,10 @@ class RunnerLink:
             self._poller.register(self._socket, POLLIN)
         except OSError as error:
             self._lose(error)
-            return
-        with contextlib.suppress(OSError, ValueError, TypeError):  # `open` may be mocked
+
+    def open_tail(self) -> None:
+        """From now on it can `hold` records."""
+        with contextlib.suppress(OSError, ValueError):
             self._tail = TailWriter(tail_path(self._path, os.getpid()))
 
     def close(self) -> None:

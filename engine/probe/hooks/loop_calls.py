@@ -1,5 +1,6 @@
 """Sees the loop's other calls: clearing and clipping gradients, `eval()`, saving."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,7 +14,9 @@ from ..training.events import Clip, FunctionCall, Save, ScaleRead, SwitchToEval
 _CLIPS = ("clip_grad_norm_", "clip_grad_value_", "clip_grads_with_norm_")
 
 
-def install(patches: Patches, calls: Calls, with_functions: bool) -> None:
+def install(
+    patches: Patches, calls: Calls, note_written: Callable[[object], None], with_functions: bool
+) -> None:
     def clip(args: list[Any], kwargs: dict[str, Any]) -> None:
         # The parameters may be a generator, so they are left alone.
         limit = args[1] if len(args) > 1 else kwargs.get("max_norm", kwargs.get("clip_value"))
@@ -24,6 +27,7 @@ def install(patches: Patches, calls: Calls, with_functions: bool) -> None:
         calls.loop_call(SwitchToEval(args[0], user_place(), frame and frame.f_code))
 
     def save(args: list[Any], kwargs: dict[str, Any]) -> None:
+        note_written(args[1] if len(args) > 1 else kwargs.get("f"))
         calls.loop_call(Save(args[0] if args else kwargs.get("obj")))
 
     def applied(function: Any, arguments: Any, keywords: dict[str, Any]) -> None:

@@ -23,7 +23,7 @@ def watch_writes(log: str) -> None:
     global _log
     _log = log
     _noted.add(os.fsencode(log))
-    sys.addaudithook(_audit)
+    sys.addaudithook(audit)
     after_import("safetensors", _watch_safetensors)
 
 
@@ -45,7 +45,7 @@ def _is_path(value: object) -> TypeGuard[str | bytes | os.PathLike[Any]]:
     return isinstance(value, str | bytes | os.PathLike)
 
 
-def _audit(event: str, arguments: tuple[Any, ...]) -> None:
+def audit(event: str, arguments: tuple[Any, ...]) -> None:
     if event == "open":
         # For a temporary file, Python gives the folder that it shares with everyone else's.
         path, _, flags = arguments

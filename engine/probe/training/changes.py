@@ -5,6 +5,7 @@ import weakref
 from torch import Tensor
 
 from ...bounded import BoundedDict
+from ..compat.compiler import never_compiled
 from ..tensors.snapshot import Snapshot
 from .parameters import Param, Track
 
@@ -18,7 +19,7 @@ class LastChanges:
 
     def keep(self, track: Track, params: list[Param], snapshot: Snapshot) -> None:
         if (optimizer := track.optimizer()) is not None:
-            watch = weakref.ref(optimizer, lambda _: self.forget(track))
+            watch = weakref.ref(optimizer, never_compiled(lambda _: self.forget(track)))
             self._kept[track.id] = (params, snapshot, watch)
 
     def forget(self, track: Track) -> None:

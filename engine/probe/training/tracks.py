@@ -11,6 +11,7 @@ from torch import Tensor
 from ...bounded import BoundedDict
 from ...records import loop
 from ...records.base import Place, Record
+from ..compat.compiler import never_compiled
 from ..tensors.readable import readable
 from .catalog import Catalog
 from .parameters import Param, Track, tensors_of
@@ -39,6 +40,7 @@ class Tracks:
         key = id(optimizer)
         if key not in self._by_optimizer:
 
+            @never_compiled
             def died(_: Any) -> None:  # may run at any point, on any thread
                 if gone := self._by_optimizer.pop(key, None):
                     self._dead.append(gone)

@@ -18,7 +18,6 @@ def log(where):
 def step():
     optimizer.zero_grad()
     loss = model(torch.randn(8, 4)).square().mean()
-    print("metadata", sorted(loss.grad_fn.metadata))
     loss.backward()
     optimizer.step()
     log("loop")

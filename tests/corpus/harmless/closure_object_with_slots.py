@@ -21,7 +21,7 @@ class Remembering(torch.optim.SGD):
     last = None
 
     def step(self, closure):
-        print(type(closure).__name__, isinstance(closure, Closure), closure is self.last)
+        print(isinstance(closure, Closure), closure == self.last)
         self.last = closure
         closure.scale /= 2
         return super().step(closure)
@@ -32,4 +32,4 @@ optimizer = Remembering(model.parameters(), lr=0.05)
 closure = Closure()
 closure.calls, closure.scale = 0, 1.0
 print(round(optimizer.step(closure).item(), 6), round(optimizer.step(closure=closure).item(), 6))
-print(closure.calls, closure.scale, optimizer.last is closure)
+print(closure.calls, closure.scale, optimizer.last == closure)

@@ -1,4 +1,4 @@
-"""What the non-finite check, the line map and the saved-tensor list add to a step, in CPU time.
+"""What the non-finite check, the saved-tensor list and stamping nodes add to a step, in CPU time.
 
 Run from the repository's root: python -m tests.benchmarks.origins
 """
@@ -16,7 +16,7 @@ from engine.probe.checks.saved_tensors import SavedTensorCheck
 from engine.probe.graph import sites
 from tests.support.watching import watching
 
-OURS = (sites.Sites, NonFiniteCheck, SavedTensorCheck)
+OURS = (NonFiniteCheck, SavedTensorCheck)
 TURNS = 10  # the best of each is kept, and a few can all fall in a slow spell of the machine
 WARM_UP_STEPS = 4
 
@@ -59,9 +59,9 @@ def main():
     torch.set_num_threads(1)
     for name, model, x, steps in jobs():
         job = (model, torch.optim.AdamW(model.parameters(), lr=1e-5), x, steps)
-        best = dict.fromkeys(("plain", "core", "steady", "while tracing lines"), math.inf)
+        best = dict.fromkeys(("plain", "core", "steady", "while stamping nodes"), math.inf)
         for _, phase in itertools.product(range(TURNS), list(best)):
-            sites.FIRST_EVENTS = 0 if phase == "steady" else 10**12
+            sites.FIRST_EVENTS = 10**12 if phase == "while stamping nodes" else 0
             checks = () if phase == "core" else OURS
             with contextlib.nullcontext() if phase == "plain" else watching(checks=checks):
                 best[phase] = min(best[phase], step_s(*job))

@@ -11,7 +11,7 @@ from torch import nn
 from tests.support.optimizers import UPDATE_CHECKS
 from tests.support.watching import watching
 
-HOOKS = ("before_update", "after_update", "update_measured")
+HOOKS = ("step_began", "step_ended", "step_measured")
 
 
 def stack(width, depth):

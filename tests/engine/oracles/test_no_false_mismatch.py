@@ -13,7 +13,7 @@ from torch import optim
 from engine.oracles.base import WEIGHT
 from engine.oracles.examiner import Examiner
 from engine.oracles.matching import match_optimizer
-from engine.probe.checks.updates.step_sample import Reading
+from engine.probe.checks.updates.step_sample import StepSample
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 EITHER = [False, True]
@@ -80,24 +80,24 @@ STEPS = 9  # RAdam rectifies from its sixth
 def examined_step(optimizer, set_grads, chance):
     """The comparisons of one real step. Reading begins when the closure returns."""
     match = match_optimizer(optimizer, lambda kind: False, patched=False)
-    reading = Reading(optimizer, match, None)
     params = optimizer.param_groups[0]["params"]
+    sample = StepSample(optimizer, match, None, len(params))
 
     def closure():
         set_grads()
         with torch.no_grad():
             for index, param in enumerate(params):
                 if param.grad is not None:
-                    reading.before(optimizer, index, 0, param, chance)
-            reading.close_before()
+                    sample.before(optimizer, index, 0, param, chance)
+            sample.close_before()
 
     optimizer.step(closure)
     with torch.no_grad():
-        for row in reading.rows:
-            reading.after(optimizer, row, params[row.param])
-        arrays = [tensor.double().numpy() for tensor in reading.close_after()]
+        for row in sample.rows:
+            sample.after(optimizer, row, params[row.param])
+        arrays = [tensor.double().numpy() for tensor in sample.close_after()]
     examiner = Examiner(match, has_matrix=True)
-    return [(b.observed, examiner.compare(b.observed, False)) for b in reading.batches(arrays)]
+    return [(b.observed, examiner.compare(b.observed, False)) for b in sample.batches(arrays)]
 
 
 def draw_options(kind, dtype, chance):

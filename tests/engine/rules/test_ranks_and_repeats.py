@@ -7,10 +7,12 @@ from engine.records.evidence import ReusedGradient
 from engine.records.loop import GroupInfo, ParamInfo, Params, Step, Track
 from engine.records.run import Hello, RunEnded, Unchecked
 from engine.records.shards import ShardCombiner
-from engine.rules.judge import MAX_FINDINGS_A_RULE, Ignore, Judge
+from engine.rules.judge import Judge
+from engine.rules.ledger import MAX_FINDINGS_A_RULE, Ignore
 from engine.rules.zero_lr import ZeroLr
 
 END = RunEnded(status="completed", exit_code=0)
+REPLICA = {"replica_ranks": [0, 1]}
 
 
 def start(rank, **placement):
@@ -88,14 +90,16 @@ def test_ignoring(glob, left):
 
 def test_a_finding_that_later_steps_disprove_is_withdrawn():
     rates = [0.1] + [0.0] * 10 + [0.1]
-    findings, news = judged([*start(0), *(step(0, n, lr=lr) for n, lr in enumerate(rates))])
+    findings, news = judged(
+        [*start(0, **REPLICA), *(step(0, n, lr=lr) for n, lr in enumerate(rates))]
+    )
     assert findings == []
     assert (news[0].rule, news[0].withdrawn, news[-1].withdrawn) == ("zero-lr", False, True)
 
 
 def test_a_rule_that_raises_is_listed_once(monkeypatch):
     monkeypatch.setattr(ZeroLr, "observe", lambda *_: 1 / 0)
-    findings, news = judged([*start(0), step(0, 0), step(0, 1), reuse()])
+    findings, news = judged([*start(0, **REPLICA), step(0, 0), step(0, 1), reuse()])
     assert [new.key for new in news if isinstance(new, Unchecked)] == ["rule zero-lr"]
     assert len(findings) == 1
 

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from engine.probe.control.link import Link
+from engine.probe.control.link import RunnerLink
 from engine.records.loop import Logged
 from engine.records.tail import read_ahead, tail_path
 from engine.runner.transport import Listener
@@ -13,8 +13,9 @@ from engine.runner.transport import Listener
 @pytest.fixture
 def ends():
     listener = Listener()
-    probe = Link(listener.path)
+    probe = RunnerLink(listener.path)
     probe.open()
+    probe.open_tail()
     runner = listener.accept()
     runner.tail_path = tail_path(listener.path, os.getpid())
     yield probe, runner

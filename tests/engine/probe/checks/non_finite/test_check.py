@@ -11,8 +11,8 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from engine.probe.checks.non_finite import reporter
-from engine.probe.checks.non_finite import search as causes
+from engine.probe.checks.non_finite import search
+from engine.probe.checks.non_finite.reporter import MAX_SEARCHES
 from engine.records.autograd import NonFinite
 from engine.records.commands import Go
 from engine.records.run import Paused
@@ -63,22 +63,20 @@ def test_a_second_cause_after_recovery_is_a_second_finding():
     assert [(f.step, f.op, f.count) for f in non_finite(run)] == [(2, "sqrt", 1), (6, "log", 1)]
 
 
-def test_a_poisoned_run_is_looked_into_once(monkeypatch):
-    calls, blame = [], causes.blame
-    monkeypatch.setattr(causes, "blame", lambda *args: calls.append(1) or blame(*args))
+def test_a_poisoned_run_is_looked_into_once():
     with watching() as run:
         train(positive_model(), batches(40, 1, -1.0))
-    assert (len(calls), [finding.count for finding in run.findings]) == (1, [39])
+    assert sum(not record.repeat for record in run.of(NonFinite)) == 1
+    assert [finding.count for finding in run.findings] == [39]
 
 
-def test_inquiries_are_capped(monkeypatch):
-    monkeypatch.setattr(reporter, "MAX_INQUIRIES", 3)
-    weight = nn.Parameter(torch.ones(1))
+def test_searches_are_capped():
+    weight, faults = nn.Parameter(torch.ones(1)), MAX_SEARCHES + 5
     with watching() as run:
-        for step in range(20):
+        for step in range(2 * faults):
             (weight.sum() + (NAN if step % 2 else 0.0)).backward()
-    assert sum(not record.repeat for record in run.of(NonFinite)) == 3
-    assert [finding.count for finding in non_finite(run)] == [10]
+    assert sum(not record.repeat for record in run.of(NonFinite)) == MAX_SEARCHES
+    assert [finding.count for finding in non_finite(run)] == [faults]
 
 
 @pytest.mark.parametrize("batched", [False, True])
@@ -256,7 +254,7 @@ def test_no_tensor_outlives_its_step():
 
 
 def test_a_failed_search_still_gives_the_finding(monkeypatch):
-    monkeypatch.setattr(causes, "blame", lambda *_: 1 / 0)
+    monkeypatch.setattr(search, "blame", lambda *_: 1 / 0)
     with watching(strict=False) as run:
         train(positive_model(), batches(3, 1, -1.0))
     assert [(f.step, f.certainty) for f in run.findings] == [(1, "unknown")]

@@ -9,7 +9,7 @@ import torch
 from torch import nn, optim
 
 import engine
-from engine.probe.checks.twins import distance
+from engine.probe.checks.twins.distance import CHUNK_ELEMENTS
 from engine.records.commands import Go
 from engine.records.run import Paused
 from engine.records.updates import Twin
@@ -123,12 +123,11 @@ def test_given_tolerances_win():
         engine.compare("exact", ONES, ONES + 1e-6, rtol=0, atol=0)
 
 
-def test_a_large_tensor_is_compared_in_full(monkeypatch):
-    monkeypatch.setattr(distance, "CHUNK_ELEMENTS", 16)
-    other = torch.zeros(100)
-    other[[3, 99]] = torch.tensor([1.0, 2.0])
+def test_a_large_tensor_is_compared_in_full():
+    other = torch.zeros(2 * CHUNK_ELEMENTS + 100)
+    other[[3, -1]] = torch.tensor([1.0, 2.0])
     with pytest.raises(AssertionError, match="is 2 from its twin"):
-        engine.compare("large", torch.zeros(100), other)
+        engine.compare("large", torch.zeros_like(other), other)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,8 @@ from torch.autograd.function import once_differentiable
 import engine
 from engine.probe.checks.gradcheck import flag, isolation
 from engine.records.autograd import GradientChecked
-from tests.support.watching import CORPUS, run_plain, run_script, watching
+from tests.support.corpus import CORPUS
+from tests.support.watching import run_plain, run_script, watching
 
 SCENARIO = Path(engine.__file__).parent.parent / "scenarios" / "fused_gelu.py"
 

@@ -1,4 +1,4 @@
-"""The line tracer and `--trace-step` keep out of the script's way."""
+"""`--trace-step` keeps out of the script's way."""
 
 import sys
 import traceback
@@ -7,23 +7,8 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from engine.probe.graph import lines, sites
 from tests.support.roots import ROOT_LINE, batches, positive_model, train
 from tests.support.watching import watching
-
-
-def test_line_tracing_ends_once_the_graphs_repeat(monkeypatch):
-    monkeypatch.setattr(sites, "FIRST_EVENTS", 0)
-    traced = []
-    with watching():
-        train(
-            positive_model(),
-            torch.ones(6, 3, 2),
-            lambda h: traced.append(sys.gettrace()) or h.sum(),
-        )
-    assert traced[0] is not None
-    assert traced[2:] == [None] * 4
-    assert sys.gettrace() is None
 
 
 @pytest.mark.parametrize("trace_step", [None, 0])
@@ -41,7 +26,7 @@ def test_a_debugger_keeps_its_place(trace_step, value):
     finally:
         sys.settrace(before)
     (finding,) = run.findings
-    assert finding.line == ROOT_LINE or (finding.certainty == "unknown" and trace_step is None)
+    assert finding.line == ROOT_LINE
 
 
 def test_only_the_given_step_is_traced():
@@ -78,16 +63,3 @@ def test_a_step_that_never_comes_is_said_to_be_untraced():
     with watching(trace_step=50) as run:
         train(positive_model(), torch.ones(2, 3, 2))
     assert any("--trace-step 50" in text for text in run.unchecked)
-
-
-@pytest.mark.parametrize("idle_events", range(200, 204))
-def test_the_tracer_gives_up_on_plain_python_and_leaves_its_variables(monkeypatch, idle_events):
-    def encode(text):
-        index = {character: position for position, character in enumerate("ab")}
-        return [index[character] for character in text], len(index)
-
-    monkeypatch.setattr(lines, "MAX_IDLE_EVENTS", idle_events)
-    with watching():
-        assert sys.gettrace() is not None
-        assert encode("ab" * 500) == ([0, 1] * 500, 2)
-        assert sys.gettrace() is None

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn, optim
 
-from engine.probe.checks.twins import pairing
+from engine.probe.checks.twins.automatic import FOLLOWED_STEPS, MAX_FOLLOWED, MAX_PAIRS
 from engine.records.updates import Twin
 from tests.support.optimizers import UPDATE_CHECKS
 from tests.support.watching import watching
@@ -54,18 +54,24 @@ def test_equal_constants_within_one_model_are_not_paired():
     assert not run.of(Twin)
 
 
-def test_only_the_first_steps_are_followed(monkeypatch):
-    monkeypatch.setattr(pairing, "FOLLOWED_STEPS", 3)
+def test_only_the_first_steps_are_followed():
     with watching(checks=UPDATE_CHECKS) as run:
-        for step in [trainer(0.1), trainer(0.2)] * 6:
+        for step in [trainer(0.1), trainer(0.2)] * (FOLLOWED_STEPS + 3):
             step()
-    assert len(run.of(Twin)) == 3
+    assert len(run.of(Twin)) == FOLLOWED_STEPS
 
 
-def test_a_sweep_stays_bounded():
-    with watching(checks=(pairing.Pairing,)) as run:
-        for trial in range(pairing.MAX_PAIRS + 5):
+def test_a_sweep_charts_only_its_first_pairs():
+    with watching(checks=UPDATE_CHECKS) as run:
+        for trial in range(MAX_PAIRS + 5):
             trainer(0.1 * trial)()
-        assert len(run.probe.check(pairing.Pairing)._trails) <= pairing.MAX_FOLLOWED
-    assert len({twin.name for twin in run.of(Twin)}) == pairing.MAX_PAIRS
-    assert f"first {pairing.MAX_PAIRS} pairs" in run.unchecked[0]
+    assert len({twin.name for twin in run.of(Twin)}) == MAX_PAIRS
+    assert f"first {MAX_PAIRS} pairs" in run.unchecked[0]
+
+
+@pytest.mark.parametrize(("tracks", "twins"), [(MAX_FOLLOWED - 1, 1), (MAX_FOLLOWED, 0)])
+def test_the_track_that_has_waited_longest_is_forgotten(tracks, twins):
+    with watching(checks=UPDATE_CHECKS) as run:
+        for seed in [*range(tracks), 0]:
+            trainer(0.1, seed)()
+    assert len(run.of(Twin)) == twins

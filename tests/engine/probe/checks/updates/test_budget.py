@@ -6,21 +6,35 @@ import pytest
 import torch
 from torch import optim
 
-from engine.probe.checks.updates.budget import Allowance, Budget
+from engine.probe.checks.updates.budget import RUN_ALLOWANCE, TRACK_ALLOWANCE, Budget
 from engine.probe.tensors.sampling import SAMPLE_ELEMENTS, Stride
+from engine.probe.training.scheduler import Income, Pace
 from engine.records.updates import UpdateChecked
 from tests.support.optimizers import own_adamw, train
 
 
+class EarningBudget(Budget):
+    """Each step earns what one over these parameters would in a run."""
+
+    def __init__(self):
+        self.income = Income()
+        allowance = Pace(self.income, share=0.0, allowance=RUN_ALLOWANCE)
+        super().__init__(Pace(self.income, allowance=TRACK_ALLOWANCE), allowance, random.Random(0))
+
+    def choose(self, active, elements, regrouped):
+        self.income.add_step(len(active), elements)
+        return super().choose(active, elements, regrouped)
+
+
 def spent_budget(active):
-    spent = Budget(Allowance(), random.Random(0))
+    spent = EarningBudget()
     for step in range(300):
         spent.choose(active, 0, regrouped=step == 0)
     return spent
 
 
 def test_the_first_steps_of_a_large_model_are_checked_in_full():
-    fresh, active = Budget(Allowance(), random.Random(0)), list(range(5000))
+    fresh, active = EarningBudget(), list(range(5000))
     counts = [len(fresh.choose(active, 0, regrouped=step == 0)) for step in range(5)]
     assert counts[:3] == [5000] * 3 and counts[4] < 500
 

@@ -5,20 +5,18 @@ import pytest
 import torch
 
 from engine.probe.control import inspection
-from engine.probe.control.inspection import view_tensor
+from engine.probe.control.inspection import PIECE_ELEMENTS, view_tensor
+
+LONG = PIECE_ELEMENTS + 77
+SHAPES = [(700,), (LONG,), (LONG // 3, 7), (2, LONG), (30, 4, 5, LONG // 400), (2, 2, LONG)]
 
 
 def random_tensor(*shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(0))
 
 
-@pytest.fixture
-def small_pieces(monkeypatch):
-    monkeypatch.setattr(inspection, "PIECE_ELEMENTS", 50)
-
-
-@pytest.mark.parametrize("shape", [(700,), (130, 7), (3, 400), (30, 4, 5, 6), (2, 3, 200)])
-def test_figures_match_torch_however_the_tensor_is_cut(small_pieces, shape):
+@pytest.mark.parametrize("shape", SHAPES)
+def test_figures_match_torch_however_the_tensor_is_cut(shape):
     tensor = (random_tensor(*reversed(shape)).double() + 3).permute(*reversed(range(len(shape))))
     view = view_tensor("weight", tensor)
     assert (view.shape, view.dtype, view.elements) == (list(shape), "float64", tensor.numel())
@@ -33,12 +31,11 @@ def test_figures_match_torch_however_the_tensor_is_cut(small_pieces, shape):
     assert view.histogram == tensor.histc(inspection.BINS).tolist()
 
     matrix = tensor.abs().reshape(shape[0] if len(shape) > 1 else 1, -1)
-    heat = [[0.0] * len(view.heat[0]) for _ in view.heat]
-    for i, row in enumerate(matrix.tolist()):
-        for j, value in enumerate(row):
-            line, at = heat[i * len(heat) // len(matrix)], j * len(heat[0]) // len(row)
-            line[at] = max(line[at], value)
-    assert view.heat == heat
+    (rows, columns), height, width = matrix.shape, len(view.heat), len(view.heat[0])
+    lines, places = torch.arange(rows) * height // rows, torch.arange(columns) * width // columns
+    cells = (lines[:, None] * width + places).flatten()
+    heat = matrix.new_zeros(height * width).scatter_reduce(0, cells, matrix.flatten(), "amax")
+    assert view.heat == heat.reshape(height, width).tolist()
 
 
 def test_bad_values_are_counted_and_placed():
@@ -60,8 +57,8 @@ def test_bad_values_are_counted_and_placed():
     "convert",
     [torch.Tensor.to_sparse, torch.Tensor.to_sparse_csr, lambda dense: dense.to_sparse(1)],
 )
-def test_a_sparse_tensor_reads_like_its_dense_twin(small_pieces, convert):
-    dense = random_tensor(60, 130).relu()
+def test_a_sparse_tensor_reads_like_its_dense_twin(convert):
+    dense = random_tensor(1200, PIECE_ELEMENTS // 200).relu()
     dense[::2] = 0
     sparse, expected = view_tensor("g", convert(dense)), view_tensor("g", dense)
     assert (sparse.zeros, sparse.histogram) == (expected.zeros, expected.histogram)

@@ -9,6 +9,7 @@ import torch
 from torch import nn, optim
 
 from engine.records.updates import UpdateChecked, UpdateMismatch
+from tests.support.corpus import CASES, CORPUS
 from tests.support.optimizers import (
     UPDATE_CHECKS,
     assert_checked,
@@ -20,7 +21,7 @@ from tests.support.optimizers import (
     train,
     two_groups,
 )
-from tests.support.watching import CASES, CORPUS, run_script, watching
+from tests.support.watching import run_script, watching
 
 SLIPS = {
     "coupled": "weight decay is coupled",

@@ -132,7 +132,7 @@ def test_the_way_in_for_old_releases_unpacks_nothing_under_hooks(monkeypatch):
         with saved_tensors_hooks(torch.Tensor.half, unpacked.append):
             hooked = x.sin()
         plain = x.cos()
-        seen = [old_saved._unpacked(y.grad_fn, "_raw_saved_self").data for y in (hooked, plain)]
-        run.probe.connect()
+        seen = [old_saved.read_slot(y.grad_fn, "_raw_saved_self").data for y in (hooked, plain)]
+        plain.sum().backward()
     assert (seen[0] is old_saved.HIDDEN, seen[1] is x, unpacked) == (True, True, [])
     assert "hides them" in run.unchecked[0]

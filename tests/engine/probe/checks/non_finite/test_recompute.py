@@ -4,9 +4,10 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from engine.probe.checks.non_finite.recompute import Replay
+from engine.probe.checks.non_finite.recompute import Recomputation
 from engine.probe.compat import nodes
-from engine.probe.tensors.non_finite import summarize, unobserved
+from engine.probe.compat.modes import unobserved
+from engine.probe.tensors.non_finite import summarize
 
 INDEX = torch.tensor([2, 0, 2, 1])
 OPS = {
@@ -34,9 +35,9 @@ OPS = {
 }
 
 
+@unobserved
 def recovered(output):
-    with unobserved():
-        return Replay([output.grad_fn]).value(nodes.edge_of(output))
+    return Recomputation([output.grad_fn]).value(nodes.edge_of(output))
 
 
 @pytest.mark.parametrize("name", OPS)

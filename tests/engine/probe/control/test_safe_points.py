@@ -1,11 +1,7 @@
-import signal
-
 import pytest
 import torch
 
 import engine
-from engine.probe.checks.registry import CHECKS
-from engine.probe.training.check import Check
 from engine.records.commands import Evaluate, Go, Inspect, Stop
 from engine.records.inspection import Evaluation, Inspection
 from engine.records.run import Paused, Stopping
@@ -102,56 +98,3 @@ def test_the_scripts_own_pause(enabled, reasons):
     with watching(go=Go(script_pauses=enabled)) as run:
         engine.pause("look")
     assert [pause.reason for pause in run.of(Paused)] == reasons
-
-
-def trained(**options):
-    torch.manual_seed(0)
-    model = mlp()
-    with watching(strict=False, **options) as run:
-        train(model, steps=10)
-    return run, model[0].weight
-
-
-@pytest.mark.parametrize("batched", [False, True])
-@pytest.mark.parametrize("hook", ["root_entered", "before_backward", "update_measured"])
-def test_a_check_that_raises_is_listed_and_changes_nothing(hook, batched):
-    broken = type("Broken", (Check,), {"name": "broken", hook: lambda *_: 1 / 0})
-    run, weight = trained(checks=(broken, *CHECKS), batched=batched)
-    assert torch.equal(weight, trained()[1])
-    assert len(run.steps) == 10
-    assert [text for text in run.unchecked if "broken: switched off" in text]
-
-
-def test_a_core_that_keeps_failing_gives_up_and_changes_nothing(monkeypatch):
-    expected = trained()[1]
-    monkeypatch.setattr("engine.probe.training.backwards.walk", lambda _: 1 / 0)
-    run, weight = trained()
-    assert torch.equal(weight, expected)
-    assert [text for text in run.unchecked if text.startswith("everything from step")]
-
-
-def test_an_error_from_the_scripts_signal_handler_is_the_scripts():
-    def out_of_time(*_):
-        raise TimeoutError
-
-    hook = {
-        "name": "interrupted",
-        "before_backward": lambda *_: signal.raise_signal(signal.SIGUSR1),
-    }
-    earlier = signal.signal(signal.SIGUSR1, out_of_time)
-    try:
-        with watching(checks=(type("Interrupted", (Check,), hook),)), pytest.raises(TimeoutError):
-            train(mlp())
-    finally:
-        signal.signal(signal.SIGUSR1, earlier)
-
-
-def test_ranks_with_no_declared_replicas_say_so(monkeypatch):
-    monkeypatch.setenv("RANK", "0")
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    assert [text for text in trained()[0].unchecked if "nothing declares it a replica" in text]
-
-
-def test_a_missing_private_api_is_listed(monkeypatch):
-    monkeypatch.setitem(engine.probe.compat.state.NEEDED, "_C._gone", "module calls")
-    assert [text for text in trained()[0].unchecked if "has no _C._gone" in text]

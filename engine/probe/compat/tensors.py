@@ -11,9 +11,10 @@ from .features import Feature, private, private_attribute
 
 version = private_attribute("Tensor._version", Feature.VERSIONS, -1)
 view_base = private_attribute("Tensor._base", Feature.OPTIONAL, None)
-# These two read a sparse tensor without coalescing it.
-sparse_values = private("Tensor._values", Feature.OPTIONAL, lambda t: t.coalesce().values())
-sparse_indices = private("Tensor._indices", Feature.OPTIONAL, lambda t: t.coalesce().indices())
+# These two read a sparse tensor without coalescing it. They must line up, so both or neither.
+_raw = private("Tensor._values", Feature.OPTIONAL), private("Tensor._indices", Feature.OPTIONAL)
+sparse_values = _raw[0] if all(_raw) else lambda t: t.coalesce().values()
+sparse_indices = _raw[1] if all(_raw) else lambda t: t.coalesce().indices()
 tree_leaves = private("utils._pytree.tree_leaves", Feature.GRADCHECK)
 tree_map_only = private("utils._pytree.tree_map_only", Feature.GRADCHECK)
 

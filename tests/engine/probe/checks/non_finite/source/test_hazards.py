@@ -10,12 +10,15 @@ from tests.support.origins import run
 TWO_SUSPECTS = """\
 import torch
 
+
+def prepare(y, count):
+    scaled = y / count
+    return torch.log(scaled + 1e-8)
+
+
 model = torch.nn.Linear(2, 1)
 x, y = torch.ones(4, 2), torch.tensor([[1.0], [-2.0], [3.0], [4.0]])
-count = x.sum()
-scaled = y / count
-target = torch.log(scaled + 1e-8)
-del scaled
+target = prepare(y, x.sum())
 (model(x) - target).square().mean().backward()
 """
 
@@ -60,4 +63,4 @@ def test_a_healthy_line_is_not_blamed_for_the_log_of_a_negative_number(tmp_path)
     script = tmp_path / "train.py"
     script.write_text(TWO_SUSPECTS)
     (finding,) = run(script).findings
-    assert finding.certainty == "unknown" or (finding.op, finding.line) == ("log", 7)
+    assert (finding.op, finding.line) in [("log", 6), (None, 11)]  # the log, or the call

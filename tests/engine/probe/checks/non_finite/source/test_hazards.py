@@ -63,4 +63,4 @@ def test_a_healthy_line_is_not_blamed_for_the_log_of_a_negative_number(tmp_path)
     script = tmp_path / "train.py"
     script.write_text(TWO_SUSPECTS)
     (finding,) = run(script).findings
-    assert (finding.op, finding.line) in [("log", 6), (None, 11)]  # the log, or the call
+    assert (finding.op, finding.line) in [("log", 6), (None, 12)]  # the log, or its use

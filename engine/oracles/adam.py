@@ -4,7 +4,18 @@ Hutter, 2019), NAdam (Dozat, 2016) and RAdam (Liu et al., 2020)."""
 from dataclasses import replace
 from typing import Any
 
-from .base import WEIGHT, Form, Inputs, Oracle, Outputs, bias_correction, scaled_ratio
+from .base import (
+    WEIGHT,
+    Form,
+    Inputs,
+    Oracle,
+    Outputs,
+    Written,
+    bias_correction,
+    scaled_ratio,
+    with_decay,
+)
+from .lines import Vocabulary
 from .rounding import Rounded, lift, maximum, where
 
 RADAM_LEAST_LENGTH = 5  # PyTorch's; below it the variance of the step size is not yet finite
@@ -40,6 +51,57 @@ def adam(step: Inputs) -> Outputs:
         square = stored["max_exp_avg_sq"] = maximum(step.moment("max_exp_avg_sq"), square)
     update = scaled_ratio(_step_size(step), stored["exp_avg"], _corrected_root(step, square))
     return {WEIGHT: weight - update, **stored}
+
+
+def _adam_spellings(step: Inputs) -> list[tuple[str, ...]]:
+    """As in PyTorch, in the paper's algorithm, and in the paper's remark on efficiency."""
+    start = [
+        "t = t_old + 1",
+        "m = beta1 * m_old + (1 - beta1) * g",
+        "v = beta2 * v_old + (1 - beta2) * (g * g)",
+        "correction1 = 1 - beta1 ** t",
+        "correction2 = 1 - beta2 ** t",
+    ]
+    v = "v_max" if step.settings.get("amsgrad") else "v"
+    if v == "v_max":
+        start.append("v_max = max(v_max_old, v)")
+    endings = (
+        (f"denom = sqrt({v}) / sqrt(correction2) + eps", "size = lr / correction1"),
+        (f"denom = sqrt({v} / correction2) + eps", "m_hat = m / correction1"),
+        (f"denom = sqrt({v}) + eps", "size = lr * sqrt(correction2) / correction1"),
+    )
+    updates = ("size * (m / denom)", "lr * (m_hat / denom)", "size * (m / denom)")
+    return [
+        with_decay(step, *start, *ending, f"update = {update}")
+        for ending, update in zip(endings, updates, strict=True)
+    ]
+
+
+_WRITTEN_ADAM = Written(
+    _adam_spellings,
+    lambda step: {"beta1": step["betas"][0], "beta2": step["betas"][1], "eps": step["eps"]},
+    Vocabulary(
+        stored=(("t", "step"), ("m", "exp_avg"), ("v", "exp_avg_sq"), ("v_max", "max_exp_avg_sq")),
+        mistaken=(
+            *(("beta1", "beta2"), ("beta1", "1 - beta1")),
+            *(("beta2", "beta1"), ("beta2", "1 - beta2")),
+            *(("t", "t + 1"), ("t", "max(t - 1, 1)")),
+            *(("correction1", "correction2"), ("correction2", "correction1")),
+            *(("m", "m_old"), ("m", "g"), ("m", "v"), ("m_old", "v_old"), ("m_hat", "g")),
+            *(("v", "v_old"), ("v", "g * g"), ("v", "abs(m)"), ("v_old", "m_old"), ("v_max", "v")),
+            *(("g", "grad"), ("g", "sqrt(abs(g))")),
+        ),
+        meant=(
+            "update = size * m",  # RAdam's first steps
+            "update = lr * m_hat",
+            "denom = sqrt(v) / sqrt(correction2)",  # eps as a floor, or under atan2
+            "denom = sqrt(v / correction2)",
+            "denom = sqrt(v)",
+            "update = lr * (m_hat / sqrt(denom))",  # Padam
+            "v = beta2 * v_old + (1 - beta2) * (grad * grad)",  # decay in the first moment alone
+        ),
+    ),
+)
 
 
 def sparse_adam(step: Inputs) -> Outputs:
@@ -125,6 +187,7 @@ _ADAM = Oracle(
     state=(*_MOMENTS, "max_exp_avg_sq"),
     variants=(Form.EPS_BEFORE_CORRECTION, Form.COUNT_FROM_ONE, Form.DECOUPLED_DECAY),
     settled=True,
+    written=_WRITTEN_ADAM,
 )
 
 ORACLES = (

@@ -1,12 +1,13 @@
 """What an oracle is given, what it returns, and the pieces that several rules share."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any
 
 import numpy as np
 
+from .lines import Vocabulary
 from .rounding import FLOAT32, Rounded, lift
 
 WEIGHT = "weight"
@@ -74,6 +75,10 @@ class Inputs:
     def stored_count(self) -> float:
         return self.count + (Form.COUNT_FROM_ONE in self.forms)
 
+    def counted(self, ahead: int) -> "Inputs":
+        """As if that many more steps had been counted."""
+        return replace(self, state={**self.state, "step": self.stored_count - 1 + ahead})
+
     @property
     def decay(self) -> float:
         if Form.VECTORS_NOT_DECAYED in self.forms and not self.is_matrix:
@@ -134,6 +139,25 @@ def scaled_ratio(size: Any, top: Rounded, bottom: Rounded) -> Rounded:
     return (top * size / bottom).widened(abs(top.value) / top.precision.largest)
 
 
+@dataclass(frozen=True)
+class Written:
+    """A rule in the ways that people write it, so that a slip in any line can be recognised.
+
+    The lines make `w` from `w_old`, `grad`, `lr`, `weight_decay`, the old state and `settings`.
+    """
+
+    spellings: Callable[[Inputs], list[tuple[str, ...]]]  # always as many, in the same order
+    settings: Callable[[Inputs], dict[str, float]]
+    vocabulary: Vocabulary
+
+
+def with_decay(step: Inputs, *lines: str) -> tuple[str, ...]:
+    """Around lines that make `update` from `g`."""
+    if step.decoupled:
+        return "g = grad", *lines, "w = w_old * (1 - lr * weight_decay) - update"
+    return "g = grad + weight_decay * w_old", *lines, "w = w_old - update"
+
+
 @dataclass(frozen=True, eq=False)
 class Oracle:
     name: str  # of the algorithm; the user's own classes are matched against it
@@ -147,3 +171,4 @@ class Oracle:
     variants: tuple[Form, ...] = ()  # published forms that the user's own class may follow
     warming_up: Callable[[Inputs], bool] = lambda step: False  # the rule keeps its steps small
     settled: bool = False  # the literature agrees on it, so any other form is a mistake
+    written: Written | None = None

@@ -1,6 +1,7 @@
 """SGD with momentum (Sutskever et al., 2013) and averaged SGD (Polyak and Juditsky, 1992)."""
 
-from .base import WEIGHT, Form, Inputs, Oracle, Outputs
+from .base import WEIGHT, Form, Inputs, Oracle, Outputs, Written, with_decay
+from .lines import Vocabulary
 
 
 def sgd(step: Inputs) -> Outputs:
@@ -19,6 +20,38 @@ def sgd(step: Inputs) -> Outputs:
         buffer = 1.0 * grad
     direction = grad + momentum * buffer if step["nesterov"] else buffer
     return {WEIGHT: weight - lr * direction, "momentum_buffer": buffer}
+
+
+def _sgd_spellings(step: Inputs) -> list[tuple[str, ...]]:
+    """The buffer as a sum of gradients, as their average, and as a sum of steps."""
+    if not step["momentum"]:
+        return [with_decay(step, "update = lr * g")] * 3
+    damped = step["dampening"] and "momentum_buffer" in step.state
+    direction = "(g + momentum * buf)" if step["nesterov"] else "buf"
+    stride = "lr * g + momentum * buf" if step["nesterov"] else "buf"
+    forms = (
+        ("(1 - dampening) * g" if damped else "g", f"lr * {direction}"),
+        ("(1 - momentum) * g", f"lr * {direction}"),
+        ("lr * g", stride),
+    )
+    return [
+        with_decay(step, f"buf = momentum * buf_old + {new}", f"update = {update}")
+        for new, update in forms
+    ]
+
+
+_WRITTEN_SGD = Written(
+    _sgd_spellings,
+    lambda step: {"momentum": step["momentum"], "dampening": step["dampening"]},
+    Vocabulary(
+        stored=(("buf", "momentum_buffer"),),
+        mistaken=(
+            *(("momentum", "1 - momentum"), ("momentum", "lr"), ("dampening", "1 - dampening")),
+            *(("buf", "buf_old"), ("buf", "g"), ("buf", "lr * buf"), ("buf_old", "g")),
+            ("g", "grad"),
+        ),
+    ),
+)
 
 
 def asgd(step: Inputs) -> Outputs:
@@ -57,6 +90,7 @@ ORACLES = (
             Form.BUFFER_HOLDS_DESCENT,
         ),
         settled=True,
+        written=_WRITTEN_SGD,
     ),
     Oracle(
         "ASGD",

@@ -14,6 +14,7 @@ class Slip:
     text: str  # completes "The numbers fit one explanation: ..."
     apply: Callable[[Rule, Inputs], Outputs]
     telling: bool = True  # nobody does it on purpose, so it counts in a subclass or variant too
+    steady: bool = False  # it is in the code of the rule, so later steps must fit it as well
 
 
 def _with(step: Inputs, **settings: Any) -> Inputs:
@@ -25,7 +26,10 @@ def _setting(text: str, telling: bool = True, **settings: Any) -> Slip:
 
 
 def _form(text: str, *forms: Form) -> Slip:
-    return Slip(text, lambda rule, step: rule(replace(step, forms=step.forms.union(forms))))
+    def apply(rule: Rule, step: Inputs) -> Outputs:
+        return rule(replace(step, forms=step.forms.union(forms)))
+
+    return Slip(text, apply, steady=True)
 
 
 def _shrunk_first(rule: Rule, step: Inputs) -> Outputs:
@@ -97,8 +101,9 @@ def candidates(
         yield _form("eps is inside the square root", Form.EPS_INSIDE_ROOT)
     for option, off in optional.items():
         if step[option] != off and "decay" not in option:
-            yield _setting(f"the option {option} is ignored", **{option: off})
+            yield replace(_setting(f"the option {option} is ignored", **{option: off}), steady=True)
     yield Slip("the update has the wrong sign", _ascending, telling=False)
+    yield _setting("it climbs the gradient", False, maximize=not step.settings.get("maximize"))
 
 
 def _shown(value: Any) -> str:

@@ -1,14 +1,17 @@
 """An optimizer did not do what its algorithm says."""
 
+from ..records.updates import UpdateChecked
 from ..records.updates import UpdateMismatch as Mismatch
-from .base import Rule
+from .base import Context, Rule
+
+DEPARTS = "it departs from"  # how an oracle begins its reason for giving up on a class
 
 
 class UpdateMismatch(Rule):
     name = "update-mismatch"
     summary = "an update or stored moment differs from the published rule"
     severity = "error"
-    reads = (Mismatch,)
+    reads = (Mismatch, UpdateChecked)
     superseded_by = ("non-finite",)
     explanation = """\
 A sample of each parameter's elements is read before and after `step()`, and the step is worked out
@@ -19,13 +22,27 @@ It is an error in a class from the tested list, or one with a registered oracle.
 a class of your own, which is matched by its name, settings and state. If a known slip reproduces
 the numbers, the finding names it: weight decay coupled, missing, doubled or applied after the
 update; bias correction missing or off by a step; eps inside the root; another group's settings; an
-ignored option; no update at all.
+ignored option; no update at all. For Adam, AdamW and SGD it also names any one line that is written
+wrongly. A subclass or variant whose next steps do not fit that slip has the finding withdrawn.
 
 If your class differs on purpose, give it an oracle with `engine.register_oracle`, or pass
 `--ignore update-mismatch`.
 """
 
-    def observe(self, record: Mismatch) -> None:
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._accused: dict[str, int] = {}  # by class, the track on which that began
+
+    def observe(self, record: Mismatch | UpdateChecked) -> None:
+        if isinstance(record, Mismatch):
+            self._accused.setdefault(record.optimizer, record.track)
+            self._mismatched(record)
+        elif self._accused and any(group.reason.startswith(DEPARTS) for group in record.groups):
+            for optimizer in [name for name, t in self._accused.items() if t == record.track]:
+                del self._accused[optimizer]
+                self.withdraw(optimizer)
+
+    def _mismatched(self, record: Mismatch) -> None:
         rule = f"the {record.algorithm} rule" if record.algorithm else "its registered oracle"
         message = (
             f"{record.optimizer} did not follow {rule} for {self.listed(record.params)} "

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from ..records.autograd import NonFinite
-from ..records.loop import SkippedStep, Step
+from ..records.loop import ManualUpdate, SkippedStep, Step
 from ..records.run import RunEnded
 from .base import MAX_SUBJECTS, Context, Rule
 from .superseding import ALL, Explained
+from .weight_growth import WeightGrowth
 from .wording import origins, remedies
 
 # No gradient that float32 can train on needs so small a scale to fit float16.
@@ -33,7 +34,7 @@ class NonFiniteRule(Rule):
     name = "non-finite"
     summary = "a NaN or Inf reached a loss, gradient, weight or optimizer state, and where it arose"
     severity = "error"
-    reads = (NonFinite, SkippedStep, Step)
+    reads = (NonFinite, SkippedStep, Step, ManualUpdate)
     explanation = """\
 One finding names the first cause; the later steps that it spoils add to the count. The phase is
 `input` (data or initial weights), `forward`, `backward` or `optimizer`. For a backward origin the
@@ -55,10 +56,14 @@ absorbs are healthy. A GradScaler that keeps skipping until its scale collapses 
         self._under_scaler: NonFinite | None = None
         self._remote: NonFinite | None = None
         self._skips: dict[int, Skips] = {}
+        self._growth = WeightGrowth(self.names)
 
-    def observe(self, record: NonFinite | SkippedStep | Step) -> None:
+    def observe(self, record: NonFinite | SkippedStep | Step | ManualUpdate) -> None:
         if isinstance(record, Step):
+            self._growth.observe(record)
             self._stepped(record)
+        elif isinstance(record, ManualUpdate):
+            self._growth.observe(record)
         elif isinstance(record, SkippedStep):
             self._skipped(record)
         elif record.scaled:
@@ -144,9 +149,11 @@ absorbs are healthy. A GradScaler that keeps skipping until its scale collapses 
         began_in = [] if cause.weight is None else [cause.weight]
         params = list(dict.fromkeys([*began_in, *cause.params]))
         names = [self.names.param(param) for param in (began_in or params)[:MAX_SUBJECTS]]
-        remedy = remedies.remedy(cause)
+        growth = self._growth.blown_up(step) if remedies.may_be_overflow(cause) else []
+        remedy = remedies.remedy(cause, bool(growth))
         if cause.certainty == "unknown" and not cause.traced:
-            remedy = f"To find the exact op, run: {self._trace_command(cause.step)}"
+            trace = f"To find the exact op, run: {self._trace_command(cause.step)}"
+            remedy = f"{remedy} {trace}" if growth else trace
         self.report(
             key,
             step,
@@ -156,7 +163,7 @@ absorbs are healthy. A GradScaler that keeps skipping until its scale collapses 
             subjects=[cause.module] * bool(cause.module) + names,
             explains=spoilt,
             count=count,
-            evidence=origins.evidence(cause),
+            evidence=origins.evidence(cause) + growth,
             remedy=remedy,
             phase=cause.phase,
             op=cause.op,

@@ -67,7 +67,7 @@ def test_ranks_that_only_received_the_nan_add_no_finding():
         ("log", "forward", "float32", 1.0, "log_softmax"),
         ("SqrtBackward0", "backward", "float32", 1.0, "x + eps"),
         ("LinalgSvdBackward0", "backward", "float32", 1.0, "singular values"),
-        ("nll_loss", "forward", "float32", 1.0, "ignored"),
+        ("nll_loss", "forward", "float16", 900.0, "bfloat16"),
         ("mm", "forward", "float16", 900.0, "bfloat16"),
         ("mse_loss", "forward", "float32", 1e19, "learning rate"),
     ],

@@ -32,6 +32,10 @@ _CONSTANTS = FILLS | {
     "constant_pad_nd",
 }
 _OVERWRITES = frozenset({"copy", "fill", "zero", "uniform", "normal", "bernoulli", "set", "resize"})
+# In training, batch norm writes these and makes no use of them. Its schema says neither.
+_STATISTICS = ("running_mean", "running_var")
+
+Argument = tuple[str, Any, Any]  # its name, itself, and its value before the op
 
 
 @dataclass(frozen=True)
@@ -108,10 +112,15 @@ class OpTrace(DispatchMode):
         self.active = False
         self._fail(error)
 
-    def _check(self, func: Any, inputs: list[tuple[str, Any, Any]], result: Any) -> None:
+    def _check(self, func: Any, inputs: list[Argument], result: Any) -> None:
         op = op_of_aten(func.overloadpacket.__name__)
         if func.is_view and op != "lift_fresh":
             return
+        statistics = [item for item in inputs if item[0] in _STATISTICS and _trains(op, inputs)]
+        inputs = [item for item in inputs if not (statistics and item[0] in _STATISTICS)]
+        for _, buffer, before in statistics:
+            if (reached := level(buffer)) and not level(before):
+                self._keep(buffer, self._source_of(op, inputs, buffer, reached))
         outputs = _leaves(result)
         one_by_one = func.__name__.startswith(("_foreach", "_fused"))
         for position, output in enumerate(outputs):
@@ -136,7 +145,7 @@ class OpTrace(DispatchMode):
         self._sources[_storage(tensor)] = source
 
     def _source_of(
-        self, op: str, inputs: list[tuple[str, Any, Any]], output: Tensor, reached: Level
+        self, op: str, inputs: list[Argument], output: Tensor, reached: Level
     ) -> Spoiler:
         bad = [
             self._inherited(given, found) for _, given, value in inputs if (found := level(value))
@@ -184,16 +193,23 @@ def _storage(tensor: Tensor) -> StorageWeakRef:
     return StorageWeakRef(tensor.untyped_storage())
 
 
-def _inputs(func: Any, args: Any, kwargs: Any) -> list[tuple[str, Any, Any]]:
-    """Each argument that the op reads: its name, itself, and its value before the op."""
+def _inputs(func: Any, args: Any, kwargs: Any) -> list[Argument]:
+    """Each argument that the op reads."""
     overwrites = op_of_aten(func.overloadpacket.__name__) in _OVERWRITES
     found = []
     for position, argument in enumerate(arguments_of(func)):
         given = args[position] if position < len(args) else kwargs.get(argument.name)
         written = argument.alias_info is not None and argument.alias_info.is_write
         if not (written and (overwrites or argument.kwarg_only)):
-            found.append((argument.name, given, _copied(given) if written else given))
+            may_change = written or argument.name in _STATISTICS
+            found.append((argument.name, given, _copied(given) if may_change else given))
     return found
+
+
+def _trains(op: str, inputs: list[Argument]) -> bool:
+    """Some forms of batch norm say so in their name, and take no flag."""
+    flags = (value for name, value, _ in inputs if name in ("training", "train"))
+    return bool(next(flags, "_no_" not in op))
 
 
 def _copied(value: Any) -> Any:
@@ -205,9 +221,7 @@ def _copied(value: Any) -> Any:
     return tensor.clone()
 
 
-def _unpacked(
-    inputs: list[tuple[str, Any, Any]], position: int | None
-) -> list[tuple[str, Any, Any]]:
+def _unpacked(inputs: list[Argument], position: int | None) -> list[Argument]:
     """Lists are opened; a foreach op reads one position of each."""
     found = []
     for name, given, value in inputs:

@@ -2,11 +2,14 @@
 
 import sys
 import traceback
+from functools import partial
 
 import pytest
 import torch
+from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
+from engine.records.autograd import NonFinite
 from tests.support.roots import ROOT_LINE, batches, positive_model, train
 from tests.support.watching import watching
 
@@ -63,3 +66,18 @@ def test_a_step_that_never_comes_is_said_to_be_untraced():
     with watching(trace_step=50) as run:
         train(positive_model(), torch.ones(2, 3, 2))
     assert any("--trace-step 50" in text for text in run.unchecked)
+
+
+@pytest.mark.parametrize(
+    "norm", [nn.BatchNorm1d, partial(nn.InstanceNorm1d, track_running_stats=True)]
+)
+@pytest.mark.parametrize("stale", [False, True], ids=["fresh", "spoilt earlier"])
+def test_an_overflow_is_followed_through_running_statistics(norm, stale):
+    """The op writes NaN into them, and in training its output does not depend on them."""
+    stem, layer = nn.Conv1d(2, 2, 1), norm(2)
+    layer.running_mean.fill_(torch.nan if stale else 0.0)
+    with watching(trace_step=0) as run:
+        grown = (stem(torch.ones(3, 2, 4)).abs() + 100).exp()
+        layer(grown).sum().backward()
+    (cause,) = [record for record in run.of(NonFinite) if record.reached == "loss"]
+    assert (cause.op, cause.phase, cause.certainty) == ("exp", "forward", "exact")

@@ -322,7 +322,10 @@ class LiveRun:
 
     def _guard_groups(self) -> None:
         script = [] if self.exited else [self._process.pid]
-        self._companions.guard([*script, *self._probes.ranks.pids()])
+        # A rank in a container reports a pid that is another process's here, such as 1.
+        ranks = set(self._probes.ranks.pids()).difference(script)
+        members = [process.pid for process in self._job.members()] if ranks else []
+        self._companions.guard([*script, *ranks.intersection(members)])
 
     def _react(self, record: Record) -> None:
         if isinstance(record, Finding):

@@ -11,10 +11,9 @@ from . import session
 from .checks.gradcheck import explicit
 from .checks.twins import declared
 from .compat.compiler import never_compiled
-from .compat.modes import unobserved
+from .compat.modes import is_recording, unobserved
 from .startup.devices import chosen_device
 from .tensors.readable import scalar
-from .tensors.readback import Values
 
 
 def _watching() -> session.Probe | None:
@@ -49,14 +48,14 @@ def log(values: dict[str, Any]) -> None:
             numbers[name] = float(value)
         else:
             raise TypeError(f"engine.log: {name} must be one number, not {type(value).__name__}")
-    if probe := _watching():
+    if not is_recording() and (probe := _watching()):
         step = probe.state.clock.step
 
-        def arrived(arrays: list[Values]) -> None:
-            numbers.update({name: a.item() for name, a in zip(tensors, arrays, strict=True)})
+        def arrived(read: list[float]) -> None:
+            numbers.update(zip(tensors, map(float, read), strict=True))
             probe.connection.emit(Logged(step=step, values=numbers))
 
-        probe.guard.run(probe.context.read, list(tensors.values()), arrived)
+        probe.guard.run(probe.context.read_numbers, list(tensors.values()), arrived)
         probe.guard.run(probe.connection.link.flush)
 
 

@@ -49,7 +49,7 @@ class Probe:
         self.guard = Guard(self._failed)
         readback = Readback(self.guard.failed)
         self.connection = Connection(link, readback, self.finish)
-        self.state = LoopState(self.connection, readback, settings.trace_step)
+        self.state = LoopState(self.connection, readback, settings)
         # For the scenario API's calls, which are checks that the script itself asks for.
         self.context = Context(self.state, settings, self.guard.run, self.guard.suspended)
         self._changes = LastChanges()
@@ -72,9 +72,10 @@ class Probe:
         syntax.note_start()
         notify, safe_point = self._checks.notify, self.safe_points.reach
         # Without a dashboard, nobody can ask for the last update.
-        steps = Steps(state, notify, self._changes if settings.await_verdicts else None)
+        backwards = Backwards(state, notify)
+        steps = Steps(state, notify, backwards, self._changes if settings.await_verdicts else None)
         calls = Calls(state, notify)
-        BackwardHook(state, Backwards(state, notify), steps, safe_point).install(patches)
+        BackwardHook(state, backwards, steps, safe_point).install(patches)
         OptimizerHook(state, steps, safe_point).install(patches)
         forward.install(patches, state, calls, self.switch_off)
         grad_scaler.install(patches, state, steps, safe_point)
@@ -120,7 +121,7 @@ class Probe:
 
     def _give_up(self, why: str) -> None:
         self.switch_off()
-        self.state.readback.discard()
+        self.state.readback.abandon()
         self.connection.unwatched(f"everything from step {self.state.clock.step} on: {why}")
 
     def _runner_gone(self) -> None:

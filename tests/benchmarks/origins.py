@@ -61,7 +61,7 @@ def main():
         job = (model, torch.optim.AdamW(model.parameters(), lr=1e-5), x, steps)
         best = dict.fromkeys(("plain", "core", "steady", "while stamping nodes"), math.inf)
         for _, phase in itertools.product(range(TURNS), list(best)):
-            sites.FIRST_EVENTS = 10**12 if phase == "while stamping nodes" else 0
+            sites.FIRST_NODES = 10**12 if phase == "while stamping nodes" else 0
             checks = () if phase == "core" else OURS
             with contextlib.nullcontext() if phase == "plain" else watching(checks=checks):
                 best[phase] = min(best[phase], step_s(*job))

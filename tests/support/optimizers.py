@@ -24,9 +24,9 @@ def backward(model):
     (model(inputs.to(dtype)).float() - 3 * inputs[:, :2]).square().mean().backward()
 
 
-def train(build, steps=6, dtype=torch.float32, after_step=None, batched=False):
+def train(build, steps=6, dtype=torch.float32, after_step=None, lagged=False):
     """The watched run of `build(model)`."""
-    with watching(checks=UPDATE_CHECKS, batched=batched) as run:
+    with watching(checks=UPDATE_CHECKS, lagged=lagged) as run:
         model = make_model(dtype=dtype)
         optimizer = build(model)
         for step in range(steps):

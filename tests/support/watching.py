@@ -85,14 +85,14 @@ class Watched:
 
 
 @contextlib.contextmanager
-def watching(*, go=None, on_pause=None, batched=False, checks=CHECKS, strict=True, **settings):
-    """`on_pause(paused)` returns the commands to send. `batched` treats the CPU as an accelerator.
+def watching(*, go=None, on_pause=None, lagged=False, checks=CHECKS, strict=True, **settings):
+    """`on_pause(paused)` returns the commands to send. `lagged` makes values as late as a GPU's.
     With `strict`, a failure of the probe or of a rule fails the test."""
     run = Watched(go or Go(), on_pause)
     command = ["tui", "run", "train.py", "--seed", "1"]
     run.take(RunStarted(argv=["train.py"], cwd="/", started_at=0, seed=1, command=command))
     probe = run.probe = Probe(Settings(socket="", runner_pid=os.getpid(), **settings), run)
-    probe.state.readback.always_batch = batched
+    probe.state.readback.lags_on_host = lagged
     probe.install(checks)
     try:
         yield run

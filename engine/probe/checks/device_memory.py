@@ -33,7 +33,7 @@ class DeviceMemoryCheck(Check):
             self._peak_bytes = max(self._peak_bytes, allocated)
         self.context.emit(
             DeviceMemory(
-                step=backward.step,
+                step=backward.facts.step,
                 device=str(device),
                 allocated_bytes=allocated,
                 peak_bytes=self._peak_bytes,

@@ -21,7 +21,7 @@ from ..tensors.readable import readable
 from ..training.accumulation import PendingBackward
 from ..training.check import Check
 from ..training.context import Context
-from ..training.events import LiveBackward, LiveStep, LoopCall, ModuleCall, SwitchToEval
+from ..training.events import LiveBackward, LoopCall, ModuleCall, StepFacts, SwitchToEval
 from ..training.parameters import Track
 
 MAX_LAYERS = 50
@@ -114,9 +114,9 @@ class EvalModeCheck(Check):
                 )
                 period.meant = not (evaluated and (trained or by_helper or _never_ran(model)))
             if not period.meant:
-                self._fed_by.setdefault(backward.pending, []).append(period)
+                self._fed_by.setdefault(backward.facts.pending, []).append(period)
 
-    def step_began(self, step: LiveStep) -> None:
+    def gradients_measured(self, step: StepFacts) -> None:
         used = step.inputs.used if step.inputs and self._fed_by else []
         for period in self._fed_by.get(used[0], ()) if used else ():
             shared = all(period in self._fed_by.get(backward, ()) for backward in used)

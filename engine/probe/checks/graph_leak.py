@@ -54,15 +54,15 @@ class GraphLeakCheck(Check):
 
     def backward_began(self, backward: LiveBackward) -> None:
         first_new, self._first_new = self._first_new, nodes.next_number()
-        if backward.step == self._marked_step:
+        if backward.facts.step == self._marked_step:
             return
-        self._marked_step = backward.step
+        self._marked_step = backward.facts.step
         if len(self._live) >= self._limit:
             self._confirm(backward)
         # Whatever the script keeps of a graph, it keeps the nodes farthest from the root.
         for node in reversed(backward.graph.nodes):
             if first_new <= nodes.number(node) <= self._first_new:
-                node.metadata[_KEY] = _Token(self._live, backward.step)
+                node.metadata[_KEY] = _Token(self._live, backward.facts.step)
                 break
 
     def _confirm(self, backward: LiveBackward) -> None:
@@ -74,10 +74,10 @@ class GraphLeakCheck(Check):
         live = sorted(self._live)
         holders = dict(_holders(live[-LIVE_STEPS // 2])) if len(live) >= LIVE_STEPS else {}
         if holders or (len(live) >= LIVE_STEPS and collects):
-            place = next(filter(None, holders.values()), backward.place)
+            place = next(filter(None, holders.values()), backward.facts.place)
             self.context.emit(
                 LiveGraphs(
-                    step=backward.step,
+                    step=backward.facts.step,
                     first_step=_start_of_growth(live),
                     steps=len(live),
                     holders=list(holders),

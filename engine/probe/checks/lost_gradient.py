@@ -6,7 +6,7 @@ from ...records.evidence import DiscardedGradient
 from ..script.gradient_reads import may_read_gradients
 from ..training.accumulation import PendingBackward
 from ..training.check import Check
-from ..training.events import BackwardFacts, LiveBackward, LiveStep
+from ..training.events import BackwardFacts, StepFacts
 from ..training.parameters import Track
 
 WITHOUT_STEP = 20  # discarded backwards after which no step is waited for
@@ -21,25 +21,23 @@ class LostGradientCheck(Check):
     name = "lost-gradient"
     _latest: BackwardFacts | None = None
 
-    def backward_began(self, backward: LiveBackward) -> None:
-        for track in backward.tracks:
+    def backward_measured(self, facts: BackwardFacts) -> None:
+        self._latest = facts
+        for track in facts.tracks:
             dropped = self.loop.dropped(track)
             if not dropped or len(dropped) % WITHOUT_STEP or dropped[-1].fed:
                 continue
             judged = track.state(_Judged)
             is_new, judged.last_dropped = judged.last_dropped is not dropped[-1], dropped[-1]
-            lost = _lost(dropped[-WITHOUT_STEP:-1])  # the last may still be being weighed
+            lost = _lost(dropped[-WITHOUT_STEP:-1])
             if is_new and len(lost) == WITHOUT_STEP - 1:
                 self._emit(track, lost, None)
 
-    def backward_measured(self, facts: BackwardFacts) -> None:
-        self._latest = facts
-
-    def step_began(self, step: LiveStep) -> None:
+    def gradients_measured(self, step: StepFacts) -> None:
         if step.inputs and (lost := _lost(step.inputs.dropped)) and not self._mixed_by_hand(step):
             self._emit(step.track, lost, step.inputs.used)
 
-    def _mixed_by_hand(self, step: LiveStep) -> bool:
+    def _mixed_by_hand(self, step: StepFacts) -> bool:
         """Copies of earlier gradients change each tensor differently; clipping scales all alike."""
         latest = self._latest
         left = dict(zip(latest.params, latest.grad_norms, strict=True)) if latest else {}
@@ -73,4 +71,5 @@ class LostGradientCheck(Check):
 def _lost(dropped: Sequence[PendingBackward]) -> list[PendingBackward]:
     if any(backward.is_spoilt for backward in dropped):  # skipped, and with good reason
         return []
-    return [b for b in dropped if not (b.fed or b.waiting or b.reevaluation or b.moved_weights)]
+    unused = (b for b in dropped if not (b.fed or b.waiting or b.reevaluation))
+    return [backward for backward in unused if backward.moved_weights is False]

@@ -1,10 +1,10 @@
 """Finds an optimizer's trainable parameters that no backward reaches."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
 from ...records.evidence import IdleParams
 from ..training.check import Check
-from ..training.events import LiveBackward, LiveStep
+from ..training.events import BackwardFacts, LiveStep, StepFacts
 from ..training.parameters import Param
 
 
@@ -16,10 +16,14 @@ class NoGradientCheck(Check):
     name = "no-gradient"
     _reached: Sequence[Param] = ()  # by the latest backward
 
-    def backward_ended(self, backward: LiveBackward) -> None:
-        self._reached = backward.params
+    def backward_measured(self, facts: BackwardFacts) -> None:
+        self._reached = facts.params
 
     def step_began(self, step: LiveStep) -> None:
+        trainable = [tensor.requires_grad for tensor in step.tensors]
+        self.context.later(self._judge, step.facts, trainable, self.loop.called_modules())
+
+    def _judge(self, step: StepFacts, trainable: list[bool], modules: Set[int]) -> None:
         if step.inputs is None:
             return
         idle = []
@@ -31,13 +35,13 @@ class NoGradientCheck(Check):
             idle = [
                 param
                 for index, param in enumerate(step.params)
-                if norms.get(index, 0) == 0
+                if param.id not in reached
+                and trainable[index]
+                and norms.get(index, 0) == 0
                 and (index not in norms or step.track.reached)
-                and param.id not in reached
-                and step.tensors[index].requires_grad
             ]
         ids = [param.id for param in idle]
-        called = [param.id for param in idle if self.loop.was_called(param.module())]
+        called = [param.id for param in idle if id(param.module()) in modules]
         sent = step.track.state(_Sent)
         if (ids, called) != sent.idle:
             sent.idle = (ids, called)

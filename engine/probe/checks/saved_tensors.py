@@ -36,7 +36,7 @@ class SavedTensorCheck(Check):
 
     def backward_began(self, backward: LiveBackward) -> None:
         size, saved = len(backward.graph.nodes), backward.saved
-        tracks = tuple(track.id for track in backward.tracks)
+        tracks = tuple(track.id for track in backward.facts.tracks)
         last = self._sent.get(tracks)
         if last == (size, saved.total):
             return
@@ -45,7 +45,7 @@ class SavedTensorCheck(Check):
             self._sent[tracks] = (size, saved.total)
             self.context.emit(
                 SavedTensors(
-                    step=backward.step,
+                    step=backward.facts.step,
                     tracks=list(tracks),
                     tensors=self._list(backward),
                     saved_bytes=saved.total or 0,

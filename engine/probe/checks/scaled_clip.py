@@ -7,7 +7,7 @@ from ...records.evidence import ScaledClip
 from ..tensors.norms import total
 from ..training.check import Check
 from ..training.context import Context
-from ..training.events import BackwardFacts, Clip, LiveBackward, LiveStep, LoopCall, ScaleRead
+from ..training.events import BackwardFacts, Clip, LoopCall, ScaleRead, StepFacts
 from ..training.parameters import Track
 
 SHRUNK = 0.99  # a clip that leaves more of the norm than this did nothing
@@ -30,24 +30,25 @@ class ScaledClipCheck(Check):
         self._scaled: weakref.WeakSet[Track] = weakref.WeakSet()  # those that await a step
         self._scale_was_read = False
 
-    def backward_ended(self, backward: LiveBackward) -> None:
-        if backward.scale:
-            self._scaled.update(backward.tracks)
-
     def backward_measured(self, facts: BackwardFacts) -> None:
         for track in facts.tracks if facts.scale else ():
+            self._scaled.add(track)
             track.state(_SinceStep).latest = facts
 
     def loop_call(self, call: LoopCall) -> None:
-        """A clip's parameters are not known, so the tracks are told apart later, by its effect."""
         if isinstance(call, ScaleRead):
             self._scale_was_read = True
-        elif isinstance(call, Clip) and call.limit is not None and self.loop.loss_scale:
-            for track in self._scaled:
-                since = track.state(_SinceStep)
-                # If it has been unscaled, then an earlier clip was for another optimizer.
-                since.clip = None if self.loop.is_unscaled(track) else call
-                since.scale_was_read = self._scale_was_read
+        elif isinstance(call, Clip) and call.limit is not None:
+            unscaled = self.loop.unscaled_tracks()
+            self.context.later(self._clipped, call, unscaled, self._scale_was_read)
+
+    def _clipped(self, clip: Clip, unscaled: set[Track], scale_was_read: bool) -> None:
+        """A clip's parameters are not known, so the tracks are told apart later, by its effect."""
+        for track in self._scaled if self.loop.loss_scale else ():
+            since = track.state(_SinceStep)
+            # If it has been unscaled, then an earlier clip was for another optimizer.
+            since.clip = None if track in unscaled else clip
+            since.scale_was_read = scale_was_read
 
     def step_skipped(self, track: Track) -> None:
         self._start_over(track)
@@ -56,7 +57,7 @@ class ScaledClipCheck(Check):
         self._scaled.discard(track)
         track.state(_SinceStep).clip = None
 
-    def step_began(self, step: LiveStep) -> None:
+    def gradients_measured(self, step: StepFacts) -> None:
         scale = self.loop.loss_scale
         if not scale:
             return

@@ -24,8 +24,8 @@ class ScheduleFreeCheck(Check):
         self._unreported: weakref.WeakSet[Track] = weakref.WeakSet()  # since their last step
 
     def step_ended(self, step: LiveStep) -> None:
-        if step.inputs and _in_train_mode(step.track):
-            self._unreported.add(step.track)
+        if step.facts.is_main and _in_train_mode(step.facts.track):
+            self._unreported.add(step.facts.track)
 
     def forward_began(self, call: ModuleCall) -> None:
         if not call.grad_enabled and self._unreported and not call.module.training:

@@ -1,6 +1,5 @@
 """Finds gradients that reach a second optimizer step."""
 
-import functools
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -8,37 +7,27 @@ from ...records.base import Place
 from ...records.evidence import ReusedGradient
 from ..compat.features import Feature
 from ..compat.tensors import version
-from ..tensors.norms import Norms
 from ..training.accumulation import PendingBackward
 from ..training.check import Check
-from ..training.events import LiveBackward, LiveStep
+from ..training.events import BackwardFacts, LiveBackward, LiveStep, StepFacts
 from ..training.parameters import Param, Track
 
+Mark = tuple[int, int]  # a gradient's id and version
 
-@dataclass
-class _Applied:
-    """What a track's last step left behind, by parameter id."""
 
-    params: list[Param]
-    grad_ids: list[int]
-    versions: list[int]
-    grad_norms: Norms
-    carried: set[int] = field(default_factory=set)  # a backward has since added to these
+@dataclass(slots=True)
+class _LastStep:
+    """What a track's last step left behind."""
+
+    marks: dict[Param, Mark] = field(default_factory=dict)  # until a backward reaches them
+    # These three lag, as the facts do.
+    facts: StepFacts | None = None
+    carried: set[Param] = field(default_factory=set)  # a backward has since added to these
     carried_at: Place | None = None
 
-    @functools.cached_property
-    def marks(self) -> dict[int, tuple[int, int]]:
-        """Each gradient's id and version, until a backward reaches it."""
-        marks = zip(self.params, self.grad_ids, self.versions, strict=True)
-        return {param.id: (grad_id, version) for param, grad_id, version in marks}
-
-    @functools.cached_property
-    def norms(self) -> dict[int, float | None]:
-        return {param.id: norm for param, norm in zip(self.params, self.grad_norms, strict=True)}
-
-
-class _LastStep:
-    applied: _Applied | None = None
+    def norms(self) -> dict[Param, float | None]:
+        facts = self.facts
+        return dict(zip(facts.active_params, facts.grad_norms, strict=True)) if facts else {}
 
 
 class StaleGradientCheck(Check):
@@ -46,55 +35,61 @@ class StaleGradientCheck(Check):
     needs = (Feature.VERSIONS,)
 
     def backward_began(self, backward: LiveBackward) -> None:
-        for track in backward.tracks:
-            applied = track.state(_LastStep).applied
-            if applied is None:
-                continue
-            if backward.held_norms is None and not applied.carried:
-                if len(backward.params) == len(applied.params) and len(backward.tracks) == 1:
-                    track.state(
-                        _LastStep
-                    ).applied = None  # the usual case: all of them were cleared
-                    continue
-            held = backward.held_norms or [None] * len(backward.params)
-            for param, tensor, norm in zip(backward.params, backward.tensors, held, strict=True):
-                mark = applied.marks.pop(param.id, None)
-                if not norm:
-                    applied.carried.discard(param.id)
-                elif mark and (mark == _mark(tensor.grad) or self._kept(applied, param, norm)):
-                    applied.carried.add(param.id)
-                    applied.carried_at = applied.carried_at or backward.place
+        params = backward.facts.params
+        held = dict(zip(params, backward.tensors, strict=True))
+        for track in backward.facts.tracks:
+            last = track.state(_LastStep)
+            untouched = {}  # for those that it is the first to reach
+            if last.marks.keys() <= held.keys() and not backward.adds_to_gradients:
+                last.marks.clear()
+            for param in [param for param in last.marks if param in held]:
+                untouched[param] = last.marks.pop(param) == _mark(held[param].grad)
+            self.context.later(self._note_held, last, backward.facts, untouched)
 
-    @staticmethod
-    def _kept(applied: _Applied, param: Param, norm: float) -> bool:
-        """A model's own gradient is not the one that its master weight was given."""
-        before = applied.norms.get(param.id)
-        return bool(param.master_of and before and abs(norm - before) <= 1e-2 * before)
+    def _note_held(
+        self, last: _LastStep, backward: BackwardFacts, untouched: dict[Param, bool]
+    ) -> None:
+        if not (last.carried or (untouched and backward.held_norms)):
+            return
+        applied = last.norms()
+        held = backward.held_norms or [None] * len(backward.params)
+        for param, norm in zip(backward.params, held, strict=False):
+            if not norm:
+                last.carried.discard(param)
+            elif untouched.get(param) or (param in untouched and _kept(param, norm, applied)):
+                last.carried.add(param)
+                last.carried_at = last.carried_at or backward.place
 
     def step_began(self, step: LiveStep) -> None:
-        if not step.inputs or step.inputs.replaced:
-            return
-        applied = step.track.state(_LastStep).applied
-        if applied and (applied.carried or applied.marks):
-            self._report_reuse(step, applied)
-        if len(step.inputs.used) > 1:
-            self._report_foreign(step, step.inputs.used)
+        facts = step.facts
+        if facts.is_main:
+            last = facts.track.state(_LastStep)
+            given = zip(facts.params, step.tensors, strict=True) if last.marks else ()
+            untouched = {p for p, tensor in given if last.marks.get(p) == _mark(tensor.grad)}
+            self.context.later(self._judge, last, facts, untouched)
 
-    def _report_reuse(self, step: LiveStep, applied: _Applied) -> None:
-        carried, repeated = [], []
-        for index, norm in zip(step.active, step.grad_norms, strict=True):
-            param = step.params[index].id
-            if norm and param in applied.carried:
-                carried.append(param)
-            elif norm and norm == applied.norms.get(param) and step.track.reached:
-                if applied.marks.get(param) == _mark(step.tensors[index].grad):
-                    repeated.append(param)
+    def _judge(self, last: _LastStep, step: StepFacts, untouched: set[Param]) -> None:
+        if step.inputs and not step.inputs.replaced:
+            if last.facts and (last.carried or untouched):
+                self._report_reuse(step, last, untouched)
+            if len(step.inputs.used) > 1:
+                self._report_foreign(step, step.inputs.used)
+        last.facts, last.carried_at = step if step.inputs else None, None
+        last.carried.clear()
+
+    def _report_reuse(self, step: StepFacts, last: _LastStep, untouched: set[Param]) -> None:
+        carried, repeated, applied = [], [], last.norms()
+        for param, norm in zip(step.active_params, step.grad_norms, strict=True):
+            if norm and param in last.carried:
+                carried.append(param.id)
+            elif norm and param in untouched and norm == applied.get(param) and step.track.reached:
+                repeated.append(param.id)
         if carried:
-            self._emit(step, carried, "not cleared", applied.carried_at)
-        elif repeated and not step.params[step.active[0]].master_of:
+            self._emit(step, carried, "not cleared", last.carried_at)
+        elif repeated and not step.active_params[0].master_of:
             self._emit(step, repeated, "no backward", step.place)
 
-    def _report_foreign(self, step: LiveStep, used: list[PendingBackward]) -> None:
+    def _report_foreign(self, step: StepFacts, used: list[PendingBackward]) -> None:
         """As when a generator's backward is left in the discriminator's gradients. A track whose
         every backward is shared, such as a common encoder's, is meant to sum them."""
         track = step.track
@@ -108,7 +103,7 @@ class StaleGradientCheck(Check):
 
     def _emit(
         self,
-        step: LiveStep,
+        step: StepFacts,
         params: list[int],
         cause: Literal["not cleared", "no backward", "another track"],
         place: Place | None,
@@ -126,15 +121,17 @@ class StaleGradientCheck(Check):
         )
 
     def step_ended(self, step: LiveStep) -> None:
-        if step.inputs:
-            grads: list[Any] = [step.tensors[index].grad for index in step.active]
-            step.track.state(_LastStep).applied = _Applied(
-                step.active_params,
-                list(map(id, grads)),
-                [-1 if grad is None else version(grad) for grad in grads],
-                step.grad_norms,
-            )
+        facts = step.facts
+        if facts.is_main:
+            marks = (_mark(step.tensors[index].grad) for index in facts.active)
+            facts.track.state(_LastStep).marks = dict(zip(facts.active_params, marks, strict=True))
 
 
-def _mark(grad: Any) -> tuple[int, int]:
+def _mark(grad: Any) -> Mark:
     return id(grad), -1 if grad is None else version(grad)
+
+
+def _kept(param: Param, norm: float, applied: dict[Param, float | None]) -> bool:
+    """A model's own gradient is not the one that its master weight was given."""
+    before = applied.get(param)
+    return bool(param.master_of and before and abs(norm - before) <= 1e-2 * before)

@@ -16,6 +16,7 @@ Node = Any
 Edge = tuple[Node, int]  # one output of the op that a node stands for
 
 ANY_NODE = "_C._functions.SinBackward0"  # the class on which attributes of nodes are looked for
+COMPILED, REENTRANT_CHECKPOINT = "CompiledFunctionBackward", "CheckpointFunctionBackward"
 _OPAQUE_CLASSES = ("CppFunction", "CppNode")
 _WORD_START = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z0-9])(?=[A-Z][a-z])")
 
@@ -66,11 +67,11 @@ def is_opaque(node: Node) -> bool:
 
 
 def is_reentrant_checkpoint(node: Node) -> bool:
-    return type(node).__name__ == "CheckpointFunctionBackward"
+    return type(node).__name__ == REENTRANT_CHECKPOINT
 
 
 def is_compiled(node: Node) -> bool:
-    return type(node).__name__ == "CompiledFunctionBackward"
+    return type(node).__name__ == COMPILED
 
 
 def forward_name(node: Node) -> str:

@@ -4,8 +4,9 @@
 checkpointed block.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor
@@ -17,6 +18,7 @@ from .nodes import Node
 
 _RAW, _PLAIN = "_raw_saved_", "_saved_"
 _UINT64 = 1 << 64
+_stand_ins: dict[Node, dict[str, Any]] = {}
 
 private(f"{nodes.ANY_NODE}._raw_saved_self", Feature.SAVED_TENSORS)
 _SavedTensor = private("_C._autograd.SavedTensor", Feature.SAVED_TENSORS)
@@ -90,8 +92,22 @@ def slots(node: Node) -> tuple[str, ...]:
     return tuple(_RAW + name for name in names(node)[0])
 
 
+@contextlib.contextmanager
+def standing_in(held: Iterable[tuple[Node, str, Any]]) -> Iterator[None]:
+    """In this block, `tensors` gives what was held for a node, though a pass may have freed it.
+    Each entry is a node, the name or slot of what it saved, and that value."""
+    for node, slot, value in held:
+        _stand_ins.setdefault(node, {})[slot.removeprefix(_RAW)] = value
+    try:
+        yield
+    finally:
+        _stand_ins.clear()
+
+
 def tensors(node: Node) -> dict[str, Any]:
     """Each is a tensor, a `Packed` or a list of those. Freed and unsaved ones are left out."""
+    if node in _stand_ins:
+        return dict(_stand_ins[node])
     found = {}
     for name in names(node)[0]:
         try:
@@ -102,6 +118,11 @@ def tensors(node: Node) -> dict[str, Any]:
         if value is not None:
             found[name] = value
     return found
+
+
+def is_freed(node: Node) -> bool:
+    """Only what stands in for its saved tensors is left, so it can no longer be called."""
+    return node in _stand_ins
 
 
 def _held(saved: Any) -> Any:

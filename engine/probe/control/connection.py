@@ -1,6 +1,5 @@
 """This process's conversation with the runner: its greeting, and its records in their order."""
 
-import functools
 import multiprocessing.util
 import os
 from collections.abc import Callable
@@ -54,10 +53,7 @@ class Connection:
             self.connect()
         if record.rank != self.rank:
             msgspec.structs.force_setattr(record, "rank", self.rank)
-        if self._readback.is_waiting:
-            self._readback.then(functools.partial(self._send, record))
-        else:
-            self._send(record)
+        self._readback.then(self._send, record)
 
     def _send(self, record: Record) -> None:
         self.link.send(record)

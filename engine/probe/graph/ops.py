@@ -45,7 +45,7 @@ SINGULAR = names("""
     linalg_solve_ex linalg_solve_triangular linalg_lstsq linalg_matrix_exp standard_gamma
 """)
 
-_PRODUCTS = ("mm", "addmm", "bmm", "convolution")
+PRODUCTS = names("mm addmm bmm convolution")
 
 
 def can_fail(node: nodes.Node) -> bool:
@@ -62,7 +62,7 @@ def can_fail(node: nodes.Node) -> bool:
 
 
 def is_float16_product(node: nodes.Node) -> bool:
-    return nodes.op(node) in _PRODUCTS and nodes.output_like((node, 0))[1] == torch.float16
+    return nodes.op(node) in PRODUCTS and nodes.output_like((node, 0))[1] == torch.float16
 
 
 def op_of_aten(name: str) -> str:

@@ -9,6 +9,7 @@ from torch import Tensor
 from ..compat import nodes, saved
 from ..compat.features import Feature, has
 from ..compat.nodes import Node
+from ..compat.tensors import view_base
 from ..tensors.readable import PLAIN_CLASSES, readable
 
 # These nodes save tensors that Python cannot list.
@@ -26,30 +27,47 @@ class SavedBytes(NamedTuple):
     blind_spots: set[str]  # why the total is only a lower bound
 
 
-def count_saved(graph: Sequence[Node]) -> SavedBytes:
+Held = list[tuple[Node, str, Any]]  # as `saved.standing_in` takes it
+
+
+def count_saved(graph: Sequence[Node]) -> tuple[SavedBytes, Held]:
+    """With the saved tensors themselves, which stay alive for as long as that list does."""
     storages: set[Any] = set()
     blind_spots: set[str] = set()
+    held: Held = []
     if not has(Feature.SAVED_TENSORS):
-        return SavedBytes(None, blind_spots)
+        return SavedBytes(None, blind_spots), held
     for node in graph:
         slots = _slots_by_class.get(type(node))
-        if slots is None or (slots and not _add_plain(node, slots, storages)):
+        if slots is None or (slots and not _add_plain(node, slots, storages, held)):
             storages.update(t.untyped_storage() for _, t in saved_tensors(node, blind_spots))
-    return SavedBytes(sum(map(torch.UntypedStorage.nbytes, storages)), blind_spots)
+            held += ((node, name, value) for name, value in saved.tensors(node).items())
+    return SavedBytes(sum(map(torch.UntypedStorage.nbytes, storages)), blind_spots), held
 
 
-def _add_plain(node: Node, slots: tuple[str, ...], storages: set[Any]) -> bool:
+def _add_plain(node: Node, slots: tuple[str, ...], storages: set[Any], held: Held) -> bool:
     """The usual case, kept short since it runs for most nodes of every step. False if it is not."""
     try:
         for slot in slots:
-            tensor = saved.read_slot(node, slot).data
-            if tensor is not None:
+            entry = saved.read_slot(node, slot)
+            if (tensor := entry.data) is not None:
                 if type(tensor) not in PLAIN_CLASSES or tensor.is_meta or tensor.is_nested:
                     return False
                 storages.add(tensor.untyped_storage())
+                if entry.unpack_hook is not None:
+                    return False
+                held.append((node, slot, tensor))
     except (AttributeError, RuntimeError):  # a list of tensors, or a sparse one
         return False
     return True
+
+
+def weight_bytes(held: Held) -> int:
+    """Of the parameters among them, trained or frozen, which are alive in any case."""
+    tensors = (value for _, _, value in held if type(value) in PLAIN_CLASSES)
+    bases = (tensor if (base := view_base(tensor)) is None else base for tensor in tensors)
+    weights = (b for b in bases if type(b) is torch.nn.Parameter and b.layout is torch.strided)
+    return sum(map(torch.UntypedStorage.nbytes, set(map(Tensor.untyped_storage, weights))))
 
 
 def saved_tensors(node: Node, blind_spots: set[str]) -> Iterator[tuple[str | None, Tensor]]:

@@ -29,7 +29,6 @@ class BackwardHook:
     ) -> None:
         self._state, self._backwards, self._steps = state, backwards, steps
         self._safe_point = safe_point
-        self._running: dict[int, LiveBackward] = {}  # by thread
 
     def install(self, patches: Patches) -> None:
         self._patches = patches
@@ -42,14 +41,14 @@ class BackwardHook:
             if event and event.layout.checkpoints:
                 undo = self._stamp_recomputations(event)
             if isinstance(event, LiveBackward):
-                backward = self._running[threading.get_ident()] = event
+                backward = event
         self._state.sites.stamper.hold(1)
         return _Pass(backward, len(args) > 3 and bool(args[3]), undo)
 
     def _open(
         self, roots: Sequence[Any], inputs: Sequence[Any]
     ) -> LiveBackward | NestedBackward | None:
-        state, outer = self._state, self._running.get(threading.get_ident())
+        state, outer = self._state, self._backwards.running.get(threading.get_ident())
         if is_recording():
             if is_capturing():
                 text = "steps captured in a CUDA graph, and their replays"
@@ -57,7 +56,7 @@ class BackwardHook:
             return None
         if outer or in_backward():
             # On an accelerator, a nested pass runs on one of autograd's own threads.
-            outer = outer or next(iter(self._running.values()), None)
+            outer = outer or next(iter(self._backwards.running.values()), None)
             return outer and self._backwards.nest(outer, roots)
         reach = self._backwards.reach_of(roots, inputs)
         begins_step = state.clock.backward_begins_step(reach.params, reach.tracks)
@@ -69,7 +68,7 @@ class BackwardHook:
     ) -> list[Callable[[], None]]:
         """No node is stamped during a pass, but for those that reentrant checkpoints make."""
         sites = self._state.sites
-        if isinstance(event, LiveBackward) and not math.isfinite(event.loss or 0.0):
+        if isinstance(event, LiveBackward) and not math.isfinite(event.facts.loss or 0.0):
             sites.set_stamping(True)  # the NaN may have arisen in one of them
         if not sites.is_stamping:
             return []
@@ -89,15 +88,13 @@ class BackwardHook:
         self._state.sites.stamper.hold(-1)
         for undo in ended.undo:
             undo()
-        if ended.backward:
-            self._running.pop(threading.get_ident(), None)
 
     def _after(self, ended: _Pass, result: Any) -> None:
         self._close(ended)
         if ended.creates_graph:
             self._stamp_gradients(ended.backward, result)
         if ended.backward:
-            self._backwards.end(ended.backward)
+            self._backwards.end(ended.backward, self._steps.pass_ended(ended.backward))
             self._safe_point("backward")
 
     @unobserved
@@ -109,4 +106,5 @@ class BackwardHook:
     def _failed(self, ended: _Pass, error: BaseException) -> None:
         self._close(ended)
         if ended.backward:
+            self._steps.pass_ended(ended.backward)
             self._backwards.fail(ended.backward, error)

@@ -87,7 +87,7 @@ class OptimizerHook:
 
     def _after(self, call: StepCall, _: Any) -> None:
         main = self._steps.leave(call)
-        is_late = call.is_main and not call.is_read  # it ignored its closure
+        is_late = call.is_main and not call.event  # it ignored its closure
         if is_late:
             self._begin(call, is_late)
         self._steps.end(call, main, is_late)

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import sysconfig
+import threading
 import traceback
 from collections.abc import Iterator
 from types import FrameType, TracebackType
@@ -67,13 +68,15 @@ def user_place() -> Place | None:
     return frame and place_at(frame.f_code.co_filename, frame.f_lineno or 0)
 
 
-def live_frames() -> Frames:
+def live_frames(thread: int | None = None) -> Frames:
     """Without our own, which would hold the list in a cycle, and with it the script's tensors."""
-    frames, frame = [], sys._getframe()
-    while frame.f_back is not None:
-        frame = frame.f_back
+    frames = []
+    is_ours = thread in (None, threading.get_ident())
+    frame = sys._getframe(1) if is_ours else sys._current_frames().get(thread or 0)
+    while frame is not None:
         if not frame.f_code.co_filename.startswith(OUR_FOLDER):
             frames.append((frame, frame.f_lineno or 0))
+        frame = frame.f_back
     return frames
 
 

@@ -8,11 +8,15 @@ import torch
 from torch import Tensor
 
 from ..compat.tensors import norm_of_each
+from .memory_order import by_kind, flat_view
 from .packing import pack, packed_norms
 from .readable import FLOATING_TYPES, HALF_TYPES, readable
 from .readback import Readback, Values
 
 Norms = list[float | None]
+
+PIECE_ELEMENTS = 1 << 16  # of 16 bits, widened at a time on the CPU; they stay in the cache
+_LARGEST = 1.7e308
 
 
 def total(norms: Iterable[float | None]) -> float | None:
@@ -26,73 +30,72 @@ def total(norms: Iterable[float | None]) -> float | None:
 def measure_norms(
     readback: Readback, tensors: Sequence[Tensor | None], done: Callable[[Norms], None]
 ) -> None:
-    """L2 norms; None for what is not `readable`. One is non-finite only if an element is."""
-    packed = None if readback.always_batch else pack(tensors)
-    if packed is None:
-        _measure_each(readback, tensors, done)
-        return
-    norms, rest = packed_norms(*packed), packed[0].others
-    if math.inf in norms:
-        rest = [index for index, norm in enumerate(norms) if norm is None or norm == math.inf]
-
-    def rest_arrived(values: Norms) -> None:
-        for index, norm in zip(rest, values, strict=True):
-            norms[index] = norm
-        done(norms)
-
-    if rest:
-        _measure_each(readback, [tensors[index] for index in rest], rest_arrived)
+    """L2 norms of the tensors as they are now, and None for what is not `readable`. One is
+    non-finite only if an element is."""
+    packed = pack(tensors)
+    norms: Norms = packed_norms(*packed) if packed else [None] * len(tensors)
+    unread: Sequence[int] = packed[0].others if packed else range(len(tensors))
+    if math.inf in norms:  # perhaps only their squares have overflowed
+        unread = [index for index, norm in enumerate(norms) if norm is None or norm == math.inf]
+    remote: dict[int, Tensor] = {}
+    for index in unread:
+        tensor = readable(tensors[index])
+        if tensor is not None and tensor.dtype in FLOATING_TYPES:
+            if tensor.is_cpu:
+                norms[index] = _norm_on_host(tensor)
+            else:
+                remote[index] = tensor
+    if remote:
+        _measure_remote(readback, remote, norms, done)
     else:
-        readback.then(lambda: done(norms))
+        readback.worked_out(done, norms)
 
 
-def _measure_each(
-    readback: Readback, given: Sequence[Tensor | None], done: Callable[[Norms], None]
+def _measure_remote(
+    readback: Readback, remote: dict[int, Tensor], norms: Norms, done: Callable[[Norms], None]
 ) -> None:
-    tensors = [readable(tensor) for tensor in given]
-    kinds: dict[tuple[Any, Any], list[int]] = {}
-    for index, tensor in enumerate(tensors):
-        if tensor is not None:
-            kinds.setdefault((tensor.dtype, tensor.device), []).append(index)
-    kinds = {kind: indices for kind, indices in kinds.items() if kind[0] in FLOATING_TYPES}
-    vectors = [
-        _norm_vector([tensors[i] for i in indices], dtype)  # type: ignore[misc]
-        for (dtype, _), indices in kinds.items()
-    ]
+    indices, tensors = list(remote), list(remote.values())
+    groups = by_kind(tensors)
 
     def arrived(arrays: list[Values]) -> None:
-        norms: Norms = [None] * len(tensors)
-        for indices, array in zip(kinds.values(), arrays, strict=True):
-            for index, norm in zip(indices, array.tolist(), strict=True):
-                norms[index] = norm
-        if math.inf in norms:
-            norms = [_careful_norm(t) if n == math.inf else n for t, n in zip(tensors, norms)]  # noqa: B905
+        for group, array in zip(groups, arrays, strict=True):
+            for at, norm in zip(group, array.reshape(-1).tolist(), strict=True):
+                norms[indices[at]] = norm
         done(norms)
 
-    readback.later(vectors, arrived)
+    readback.later([_norm_vector([tensors[at] for at in group]) for group in groups], arrived)
 
 
-def _norm_vector(tensors: list[Tensor], dtype: torch.dtype) -> Tensor:
-    if dtype is torch.float32 and tensors[0].is_cpu:
-        return torch.stack(list(map(sum_of_squares, tensors))).sqrt_()
-    wider = torch.float32 if dtype in HALF_TYPES else None
-    return torch.stack(list(norm_of_each(tensors, wider)))
+def _norm_vector(tensors: list[Tensor]) -> Tensor:
+    """Squares are summed in float64, where they cannot overflow: there is no second look later."""
+    first = tensors[0]
+    wide: Any = torch.complex128 if first.is_complex() else torch.float64
+    if first.is_mps:  # it has no float64
+        wide = torch.float32 if first.dtype in HALF_TYPES else None
+    if len(tensors) == 1:
+        return torch.linalg.vector_norm(first, dtype=wide)
+    return torch.stack(list(norm_of_each(tensors, wide)))
 
 
-def sum_of_squares(tensor: Tensor) -> Tensor:
-    """For float32 on the CPU, where `dot` is as quick as `norm`, and more accurate."""
-    if not tensor.is_contiguous():
-        return torch.linalg.vector_norm(tensor).square_()
-    flat = tensor.view(-1)
-    return torch.dot(flat, flat)
+def _norm_on_host(tensor: Tensor) -> float:
+    flat = flat_view(tensor)
+    if flat is None or flat.is_complex():
+        norm: float = torch.linalg.vector_norm(_widened(tensor)).item()
+    elif flat.dtype in HALF_TYPES:
+        pieces = map(Tensor.float, flat.split(PIECE_ELEMENTS))
+        norm = math.sqrt(sum(torch.dot(piece, piece).item() for piece in pieces))
+    else:
+        norm = math.sqrt(torch.dot(flat, flat).item())  # as quick as `norm`, and more accurate
+    return _careful_norm(tensor) if norm == math.inf else norm
 
 
-def _careful_norm(tensor: Any) -> float:
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype in HALF_TYPES else tensor
+
+
+def _careful_norm(tensor: Tensor) -> float:
     """Squares can overflow where the elements themselves do not."""
-    # Float16's squares fit the float32 in which they were summed. A tensor may be freed by now.
-    if tensor.dtype is torch.float16 or readable(tensor) is None:
-        return math.inf
     largest = torch.linalg.vector_norm(tensor, math.inf).item()
     if not 0 < largest < math.inf:
         return math.inf
-    return min(largest * torch.linalg.vector_norm(tensor / largest).item(), 1.7e308)
+    return min(largest * torch.linalg.vector_norm(tensor / largest).item(), _LARGEST)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..compat.tensors import local_shard, sparse_values
+from .sparse import summed_entries
 
 PLAIN_CLASSES = frozenset({Tensor, torch.nn.Parameter})
 HALF_TYPES = (torch.float16, torch.bfloat16)
@@ -38,7 +39,7 @@ def readable(value: Any) -> Tensor | None:
     tensor = local(value)
     if tensor is None or tensor.layout is torch.strided:
         return tensor
-    return _entries(tensor.coalesce() if tensor.is_sparse else tensor)
+    return summed_entries(tensor) if tensor.is_sparse else tensor.values()
 
 
 def floating(value: Any) -> Tensor | None:

@@ -1,90 +1,163 @@
-"""Brings values to the host: at once on the CPU, and in batches from an accelerator."""
+"""Brings values to the host, and never makes an accelerator wait for that."""
 
+import contextlib
+import functools
+from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
+
+from ..compat.modes import is_capturing
 
 Values = NDArray[np.float64]
 Callback = Callable[[list[Values]], None]
 
+MAX_WAITING = 20_000  # callbacks; a script with no backward and no step reaches no `collect`
+
+
+class _Part(NamedTuple):
+    """Where the values of one tensor go."""
+
+    arrays: list[Any]
+    at: int
+    shape: torch.Size
+
 
 class Readback:
-    """Callbacks run in the order in which they were given.
+    """One queue of callbacks, which run in the order in which they were given.
 
-    The core flushes on entry to a backward and to an optimizer step, so there is one device sync
-    a record, and each comes when there is still time to act on what it shows.
+    What is on the CPU needs no journey, so its callback runs at once unless others are waiting.
+    What is on an accelerator leaves in one copy at the next `send`, and arrives at the `collect`
+    after that. The core calls both at fixed places in a step, so the lag never depends on timing.
     """
 
     def __init__(self, on_error: Callable[[Exception], None]) -> None:
-        self.always_batch = False  # treats the CPU as an accelerator
+        self.lags_on_host = False  # values from the CPU come as late as an accelerator's
+        self.never_lags = False  # waits for each value, as in a traced step
+        self.is_waiting = False  # a callback that is given now would have to wait its turn
         self._on_error = on_error
-        self._queue: list[tuple[list[torch.Tensor], Callback]] = []
+        self._queue: deque[Callable[[], None]] = deque()
+        self._sent = 0  # of the queue
+        self._unsent: dict[tuple[Any, ...], list[tuple[_Part, Tensor]]] = {}
+        self._in_transit: list[tuple[Tensor, list[_Part]]] = []
+        self._events: dict[Any, Any] = {}  # the latest of each stream
+        self._inherited: list[Any] = []
+        self._is_delivering = False
 
-    def is_immediate(self, tensor: torch.Tensor) -> bool:
-        return tensor.is_cpu and not self.always_batch and not self._queue
+    def is_at_hand(self, tensor: Tensor) -> bool:
+        """Its values may be read directly."""
+        return self.never_lags or (tensor.is_cpu and not self.lags_on_host)
 
-    def later(self, tensors: Sequence[torch.Tensor], callback: Callback) -> None:
-        """`callback` gets float64 copies of these real, dense tensors as they are now."""
-        copies = [
-            tensor.detach().to(torch.float32 if tensor.is_mps else torch.float64, copy=True)
-            for tensor in tensors
-        ]
-        if not self._queue and all(map(self.is_immediate, copies)):
-            callback([copy.numpy() for copy in copies])
+    def later(self, tensors: Sequence[Tensor], callback: Callback) -> None:
+        """`callback` gets these real, dense tensors in float64. Nothing else may write to them."""
+        arrays: list[Any] = [None] * len(tensors)
+        for index, tensor in enumerate(tensors):
+            if self.is_at_hand(tensor):
+                arrays[index] = tensor.cpu().double().numpy()
+            else:
+                kind = (_stream_of(tensor), tensor.device, tensor.dtype)
+                part = _Part(arrays, index, tensor.shape)
+                self._unsent.setdefault(kind, []).append((part, tensor))
+        self._call(callback, arrays, is_late=any(array is None for array in arrays))
+
+    def numbers(self, scalars: Sequence[Tensor], callback: Callable[[list[Any]], None]) -> None:
+        """`callback` gets the values that these tensors of one element have now."""
+        if all(map(self.is_at_hand, scalars)):
+            self.then(callback, [scalar.item() for scalar in scalars])
         else:
-            self._queue.append((copies, callback))
+            copies = [scalar.detach().clone() for scalar in scalars]
+            self.later(copies, lambda arrays: callback([array.item() for array in arrays]))
 
-    def numbers(
-        self, scalars: Sequence[torch.Tensor], callback: Callable[[list[Any]], None]
-    ) -> None:
-        """As `later`, for tensors of one element."""
-        if all(map(self.is_immediate, scalars)) and not self._queue:
-            callback([scalar.item() for scalar in scalars])
+    def then(self, action: Callable[..., None], *args: Any) -> None:
+        """Runs `action` once all that was asked for so far has arrived."""
+        if self.is_waiting:
+            self._enqueue(functools.partial(action, *args))
         else:
-            self.later(scalars, lambda arrays: callback([array.item() for array in arrays]))
+            action(*args)
 
-    def then(self, action: Callable[[], None]) -> None:
-        """Run `action` once all that was asked for so far has arrived."""
-        if self._queue:
-            self._queue.append(([], lambda _: action()))
+    def worked_out(self, callback: Callable[[Any], None], values: Any) -> None:
+        """As `then`, for values that were worked out from tensors on the CPU."""
+        self._call(callback, values, is_late=self.lags_on_host and not self.never_lags)
+
+    def _call(self, callback: Callable[[Any], None], values: Any, is_late: bool) -> None:
+        if is_late or self.is_waiting:
+            self._enqueue(functools.partial(callback, values))
         else:
-            action()
+            callback(values)
 
-    @property
-    def is_waiting(self) -> bool:
-        return bool(self._queue)
+    def _enqueue(self, call: Callable[[], None]) -> None:
+        self._queue.append(call)
+        self.is_waiting = not self._is_delivering
+        if len(self._queue) > MAX_WAITING:
+            self.drain()
 
-    def discard(self) -> None:
-        self._queue.clear()
-
-    def flush(self) -> None:
-        """What the callbacks themselves ask for waits for the next flush."""
-        if not self._queue:
+    def send(self) -> None:
+        """Starts the copies, and does not wait for them."""
+        if self._sent == len(self._queue) or is_capturing():
             return
-        queue, self._queue = self._queue, []
-        arrays = iter(self._fetch([tensor for tensors, _ in queue for tensor in tensors]))
-        for tensors, callback in queue:
-            values = [next(arrays) for _ in tensors]
-            try:
-                callback(values)
-            except Exception as error:
-                self._on_error(error)
+        unsent, self._unsent, self._sent = self._unsent, {}, len(self._queue)
+        for (stream, _, _), entries in unsent.items():
+            with stream or contextlib.nullcontext():
+                pieces = [tensor.reshape(-1) for _, tensor in entries]
+                flat = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
+                host = flat.to("cpu", non_blocking=stream is not None)  # into pinned memory
+            self._in_transit.append((host, [part for part, _ in entries]))
+        for stream in {stream for stream, _, _ in unsent if stream is not None}:
+            self._events[stream] = stream.record_event()
+
+    def collect(self) -> None:
+        """Waits for what has been sent, but not for the work that was queued behind it."""
+        if not self._sent or self._is_delivering or is_capturing():
+            return
+        try:
+            self._unpack()
+        except RuntimeError:  # after a device-side assert, the script gets its own error
+            self._discard()
+            raise
+        self.is_waiting, self._is_delivering = False, True
+        try:
+            while self._sent:
+                self._sent -= 1
+                try:
+                    self._queue.popleft()()
+                except Exception as error:
+                    self._on_error(error)
+        finally:
+            self.is_waiting, self._is_delivering = bool(self._queue), False
+
+    def _unpack(self) -> None:
+        while self._events:
+            self._events.popitem()[1].synchronize()
+        while self._in_transit:
+            host, parts = self._in_transit.pop()
+            values, start = host.to(torch.float64, copy=True).numpy(), 0
+            for arrays, index, shape in parts:
+                arrays[index] = values[start : start + shape.numel()].reshape(shape)
+                start += shape.numel()
 
     def drain(self) -> None:
-        while self._queue:
-            self.flush()
+        """Waits for everything, which leaves the device idle."""
+        while self.is_waiting and not is_capturing():
+            self.send()
+            self.collect()
 
-    def _fetch(self, tensors: list[torch.Tensor]) -> list[Values]:
-        """One transfer: tensors on further accelerators first join those on the first."""
-        remote = [t for t in tensors if self.always_batch or not t.is_cpu]
-        if not remote:
-            return [tensor.numpy() for tensor in tensors]
-        flat = torch.cat([t.reshape(-1).to(remote[0].device) for t in remote]).cpu().double()
-        pieces = iter(flat.split([t.numel() for t in remote]))
-        return [
-            (next(pieces).reshape(t.shape) if self.always_batch or not t.is_cpu else t).numpy()
-            for t in tensors
-        ]
+    def abandon(self) -> None:
+        """Forgets what is waiting, but frees none of it: that can abort a forked process."""
+        self._inherited += self._queue, self._unsent, self._in_transit, self._events
+        self._discard()
+
+    def _discard(self) -> None:
+        self._queue, self._unsent, self._in_transit, self._events = deque(), {}, [], {}
+        self._sent, self.is_waiting = 0, False
+
+
+def _stream_of(tensor: Tensor) -> Any:
+    """The one on which it is being computed. None if its device has no streams."""
+    accelerator = None if tensor.is_cpu else torch.accelerator.current_accelerator()
+    if accelerator is None or accelerator.type != tensor.device.type:
+        return None
+    return torch.accelerator.current_stream(tensor.device)

@@ -7,13 +7,16 @@ from typing import NamedTuple
 
 import torch
 
-from ..compat.tensors import sparse_indices, sparse_values
+from ..compat.tensors import sparse_values
+from .memory_order import dims_by_memory
 from .readable import local
 from .readback import Values
+from .sparse import row_numbers
 
 # Reading costs the same up to about this many, and a fault in 4% of a tensor shows in 99% of reads.
 SAMPLE_ELEMENTS = 128
 TAIL_SHARE = 0.25  # of samples end on the last element, which kernels treat apart from the rest
+MAX_COPIED_ELEMENTS = 1 << 18  # up to here, one copy is cheaper than the kernels of indexing
 SPARSE_COLUMNS = 8
 SPARSE_IDLE_ROWS = 4  # beside those that the gradient names, to see that the rest stay put
 
@@ -69,7 +72,7 @@ def dense_real(tensor: torch.Tensor) -> torch.Tensor | None:
 def spread_sample(tensor: torch.Tensor, size: int) -> torch.Tensor:
     """About `size` elements from all over a tensor, the same ones each time. They are taken in
     the order of memory, so that a transposed or channels-last tensor needs no copy."""
-    by_memory = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+    by_memory = tensor.permute(dims) if (dims := dims_by_memory(tensor)) else tensor
     count = tensor.numel()
     stride = max(count // size, 1)
     while math.gcd(stride, count) != 1:  # or the sample would keep to a few columns
@@ -107,6 +110,8 @@ class Stride(NamedTuple):
             offset = int(tensor.storage_offset()) + self.start
             return tensor.as_strided((self.size,), (self.stride,), offset)
         stop = self.start + self.stride * self.size
+        if tensor.numel() <= MAX_COPIED_ELEMENTS:
+            return tensor.reshape(-1)[self.start : stop : self.stride]
         index = torch.arange(self.start, stop, self.stride, device=tensor.device)
         coordinates = []
         for length in reversed(tensor.shape):  # `take` is missing on MPS
@@ -128,22 +133,18 @@ class Rows:
     """A few columns of rows that a sparse gradient names, found without coalescing or a sync."""
 
     def __init__(self, grad: torch.Tensor, chance: random.Random) -> None:
-        self._sparse_dims = grad.sparse_dim()
-        self._width = math.prod(grad.shape[self._sparse_dims :])
+        self._width = math.prod(grad.shape[grad.sparse_dim() :])
         self._columns = Stride.over((self._width,), chance, SPARSE_COLUMNS)
-        named = self._row_numbers(grad)
+        named = row_numbers(grad)
         picked = Stride.over(named.shape, chance, SAMPLE_ELEMENTS // self._columns.size)
         idle = Stride.over((grad.numel() // self._width,), chance, SPARSE_IDLE_ROWS)
         others = torch.arange(idle.size, device=named.device) * idle.stride + idle.start
         self._rows = torch.cat([picked.view(named), others]).sort().values
         self.size = len(self._rows) * self._columns.size
 
-    def _row_numbers(self, sparse: torch.Tensor) -> torch.Tensor:
-        indices = sparse_indices(sparse)
-        numbers = indices[0]
-        for dim in range(1, self._sparse_dims):
-            numbers = numbers * sparse.shape[dim] + indices[dim]
-        return numbers.contiguous()
+    def close(self) -> None:
+        """Frees its memory on the device."""
+        del self._rows
 
     def _narrowed(self, rows: torch.Tensor) -> torch.Tensor:
         start, stride, size = self._columns
@@ -153,7 +154,7 @@ class Rows:
         return self._narrowed(tensor.reshape(-1, self._width))[self._rows].reshape(-1)
 
     def add_sparse(self, sparse: torch.Tensor, gather: Gather) -> SparseTickets:
-        numbers = self._row_numbers(sparse)
+        numbers = row_numbers(sparse)
         slots = torch.searchsorted(self._rows, numbers).clamp(max=len(self._rows) - 1)
         values = self._narrowed(sparse_values(sparse).reshape(len(numbers), self._width)).float()
         entries = torch.stack([values, values.abs(), torch.ones_like(values)])

@@ -1,10 +1,8 @@
-"""Works out which backwards feed which optimizer steps."""
+"""Works out which backwards feed which optimizer steps, in its turn as the norms arrive."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
-
-from torch import Tensor
+from typing import NamedTuple
 
 from ...records.base import Place
 from ..tensors.norms import Norms
@@ -29,7 +27,7 @@ class PendingBackward:
     was_clipped: bool = False
     cleared_at: Place | None = None  # the first `zero_grad` after it, if no step came before that
     is_spoilt: bool = False  # by a NaN or an error, so the script is right to drop it
-    moved_weights: bool | None = None  # with no step; None until it is dropped and looked into
+    moved_weights: bool | None = False  # with no step, before the next backward; None if unknown
 
 
 @dataclass(slots=True)
@@ -39,6 +37,7 @@ class Accumulation:
     pending: list[PendingBackward] = field(default_factory=list)
     dropped: list[PendingBackward] = field(default_factory=list)  # their gradients were cleared
     left: tuple[list[Param], list[int]] = ([], [])  # the ids of the last one's `.grad` objects
+    has_dropped: bool = False  # ever, before another backward
 
     def take(self) -> tuple[list[PendingBackward], list[PendingBackward]]:
         pending, dropped = self.pending, self.dropped
@@ -67,7 +66,6 @@ def dropped_from(track: Track) -> list[PendingBackward]:
 
 class Accumulator:
     def __init__(self) -> None:
-        self.latest: PendingBackward | None = None
         self._loose: list[PendingBackward] = []  # the latest step's that reached no track
 
     def open(
@@ -78,7 +76,6 @@ class Accumulator:
         held_norms: Norms | None,
     ) -> None:
         """`held_norms` are those of the gradients that it is about to add to."""
-        self.latest = backward
         for track in tracks:
             if track.state(Accumulation).pending:
                 _drop_cleared(track, params, held_norms or [None] * len(params))
@@ -89,8 +86,9 @@ class Accumulator:
             _append(self._loose, backward)
 
     def extend(self, backward: PendingBackward, tracks: list[Track]) -> None:
+        known = set(backward.tracks)
         for track in tracks:
-            if track not in backward.tracks:
+            if track not in known:
                 backward.tracks.append(track)
                 backward.waiting += 1
                 _append(track.state(Accumulation).pending, backward)
@@ -109,8 +107,8 @@ class Accumulator:
             for backward in track.state(Accumulation).pending:
                 backward.is_spoilt = True
 
-    def note_gradients(self, tracks: list[Track], params: list[Param], grads: list[Any]) -> None:
-        left = (params, list(map(id, grads)))
+    def note_gradients(self, tracks: list[Track], params: list[Param], grad_ids: list[int]) -> None:
+        left = (params, grad_ids)
         for track in tracks:
             track.state(Accumulation).left = left
 
@@ -119,7 +117,7 @@ class Accumulator:
         track: Track,
         step: int,
         params: list[Param],
-        tensors: list[Tensor],
+        grad_ids: list[int],
         norms: dict[int, float | None],
     ) -> StepInputs:
         """`norms` are those of the gradients that the step is given, by index."""
@@ -137,8 +135,8 @@ class Accumulator:
             (dropped if was_cleared else used).append(backward)
         left = dict(zip(*accumulation.left, strict=False)) if dropped else {}
         replaced = any(
-            id(tensor.grad) != left[param]
-            for param, tensor in zip(params, tensors, strict=True)
+            grad_id != left[param]
+            for param, grad_id in zip(params, grad_ids, strict=True)
             if param in left and param.id in given
         )
         if replaced:  # assigned by hand, from copies of what was cleared
@@ -167,6 +165,8 @@ def _drop_cleared(track: Track, params: list[Param], held_norms: Norms) -> None:
         reached = backward.params or set()
         if kept.isdisjoint(reached) and not cleared.isdisjoint(reached):
             backward.waiting -= 1
+            backward.moved_weights = None
+            accumulation.has_dropped = True
             _append(accumulation.dropped, backward)
         else:
             pending.append(backward)

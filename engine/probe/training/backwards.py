@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,9 +13,9 @@ from torch import Tensor
 
 from ...records.base import Place
 from ...records.loop import Backward
-from ..compat import nodes
+from ..compat import nodes, saved
 from ..compat.modes import unobserved
-from ..graph.saved_bytes import SavedBytes, count_saved
+from ..graph.saved_bytes import Held, SavedBytes, count_saved, weight_bytes
 from ..graph.walk import Graph, walk
 from ..script.frames import user_place
 from ..tensors.norms import Norms, measure_norms, total
@@ -25,6 +26,11 @@ from .events import BackwardFacts, LiveBackward, NestedBackward
 from .manual_updates import ManualUpdates
 from .parameters import Param, Track
 from .state import LoopState
+
+# The search for a NaN's origin needs the loss and the saved tensors together. Up to this many bytes
+# of them, weights aside, are held until the loss arrives. A pass that saves more is heavy enough to
+# wait for its loss on entry.
+MAX_HELD_BYTES = 64 << 20
 
 
 class Reach(NamedTuple):
@@ -43,6 +49,9 @@ class Backwards:
     def __init__(self, state: LoopState, notify: Callable[..., None]) -> None:
         self._state, self._notify = state, notify
         self._manual_updates = ManualUpdates(state)
+        self.running: dict[int, LiveBackward] = {}  # by the thread that called it
+        self._awaiting_loss: list[tuple[LiveBackward, Held]] = []
+        self._may_write_weights = False
         self._last: tuple[list[int], list[Param], list[Track]] = ([], [], [])
 
     @unobserved
@@ -97,67 +106,95 @@ class Backwards:
     @unobserved
     def begin(self, reach: Reach, reevaluation: bool) -> LiveBackward:
         state, graph, place = self._state, reach.graph, reach.place
-        loss, scale, held_norms = self._read(reach)
-        state.scaling.scale = scale
+        step, readback = state.clock.step, state.readback
+        pending = PendingBackward(step, None, place, reevaluation, reach.reaches_inputs)
+        microbatch = state.clock.microbatch
+        facts = BackwardFacts(pending, step, microbatch, place, reach.params, reach.tracks)
+        grads = [tensor.grad for tensor in reach.tensors]
+        adds = bool(set(map(type, grads)) - {type(None)})
+        if adds:
+            measure_norms(readback, grads, functools.partial(setattr, facts, "held_norms"))
+        is_scaled = self._read_loss(reach, facts)
         state.scaling.unscaled.clear()
-        pending = PendingBackward(state.clock.step, loss, place, reevaluation, reach.reaches_inputs)
-        state.accumulator.open(pending, reach.tracks, reach.params, held_norms)
-        bypass.backward_began(state, reach.tracks)
+        bypass.backward_began(state, reach.tracks, state.gradients_were_cleared or not adds)
+        state.latest_backward, state.gradients_were_cleared = pending, False
         if not reach.tracks:
             state.income.add_step(len(reach.tensors), sum(map(Tensor.numel, reach.tensors)))
         call = (place, reach.params[0].id if reach.params else None)
-        backward = LiveBackward(
-            pending=pending,
-            step=pending.step,
-            microbatch=state.clock.microbatch,
-            place=place,
-            roots=reach.roots,
-            graph=graph,
-            layout=state.sites.learn(call, graph.nodes),
-            saved=count_saved(graph.nodes),
-            params=reach.params,
-            tensors=reach.tensors,
-            tracks=reach.tracks,
-            loss=loss,
-            scale=scale,
-            held_norms=held_norms,
+        layout = state.sites.learn(call, graph.nodes)
+        saved_bytes, held = count_saved(graph.nodes)
+        thread = threading.get_ident()
+        backward = self.running[thread] = LiveBackward(
+            facts, thread, reach.roots, graph, layout, saved_bytes, reach.tensors, is_scaled, adds
         )
         self._notify("backward_began", backward)
+        readback.send()
+        is_late = readback.is_waiting and self._can_hold(backward, held)
+        self._awaiting_loss.append((backward, held if is_late else []))
+        if not is_late:
+            self.await_losses()
         return backward
 
-    def _read(self, reach: Reach) -> tuple[float | None, float | None, Norms | None]:
-        """The loss, its scale and the norms of the gradients so far. It waits for the device."""
-        readback, scaled = self._state.readback, self._state.scaling.find(reach.graph.nodes)
+    def _can_hold(self, backward: LiveBackward, held: Held) -> bool:
+        """A checkpoint shows its block's values only to a search that is ready when it reruns."""
+        if self._may_write_weights or backward.layout.checkpoints or backward.saved.blind_spots:
+            return False
+        if any(isinstance(value, saved.Packed) for _, _, value in held):
+            return False
+        excess = (backward.saved.total or 0) - MAX_HELD_BYTES
+        return excess <= 0 or excess <= weight_bytes(held)
+
+    def await_losses(self) -> None:
+        """Call it before a pass is over, and before any optimizer writes. Some of the pass is then
+        queued behind the loss, so the device stays busy during the wait."""
+        self._state.readback.collect()
+        while self._awaiting_loss:
+            backward, held = self._awaiting_loss.pop(0)
+            with saved.standing_in(held):
+                self._notify("loss_measured", backward)
+
+    def _read_loss(self, reach: Reach, facts: BackwardFacts) -> bool:
+        """True if it is scaled."""
+        scaled = self._state.scaling.find(reach.graph.nodes)
         roots: list[Any] = list(map(scalar, reach.roots))
         roots = [] if any(root is None for root in roots) else roots
         factors = [factor for factor in scaled or () if factor is not None]
-        numbers: list[float] = []
-        held: list[Norms] = []
-        readback.numbers([*roots, *factors], numbers.extend)
-        grads = [tensor.grad for tensor in reach.tensors]
-        if set(map(type, grads)) - {type(None)}:
-            measure_norms(readback, grads, held.append)
-        readback.flush()
-        loss: float | None = sum(numbers[: len(roots)]) if roots else None
-        scale, unscaled = numbers[len(roots)] if factors else None, numbers[len(roots) + 1 :]
+        reached = (list(reach.tracks), list(reach.params))  # before a nested pass adds to them
+        dtype = roots[0].dtype if roots else None
+        arrived = functools.partial(self._loss_arrived, facts, reached, len(roots), dtype)
+        self._state.readback.numbers([*roots, *factors], arrived)
+        return scaled is not None
+
+    def _loss_arrived(
+        self,
+        facts: BackwardFacts,
+        reached: tuple[list[Track], list[Param]],
+        roots: int,
+        dtype: Any,
+        numbers: list[float],
+    ) -> None:
+        loss: float | None = sum(numbers[:roots]) if roots else None
+        scale, unscaled = numbers[roots] if numbers[roots:] else None, numbers[roots + 1 :]
         if loss is not None and scale:
             loss /= scale
             if math.isinf(loss) and unscaled and math.isfinite(unscaled[0]):
-                overflowed = abs(unscaled[0] * scale) > torch.finfo(roots[0].dtype).max
+                overflowed = abs(unscaled[0] * scale) > torch.finfo(dtype).max
                 loss = None if overflowed else loss  # only GradScaler's own product did
-        return loss, scale, held[0] if held else None
+        facts.loss = facts.pending.loss = loss
+        facts.scale = self._state.scaling.scale = scale
+        self._state.accumulator.open(facts.pending, *reached, facts.held_norms)
 
     @unobserved
     def nest(self, outer: LiveBackward, roots: Sequence[Any]) -> NestedBackward:
         """A reentrant checkpoint's parameters are in no graph until it runs its own pass."""
-        state, graph = self._state, walk(roots)
-        known = set(outer.params)
+        state, graph, facts = self._state, walk(roots), outer.facts
+        known = set(facts.params)
         for param, tensor in zip(*self._resolve(self._parameters_among(graph.leaves)), strict=True):
             if param not in known:
-                outer.params.append(param)
+                facts.params.append(param)
                 outer.tensors.append(tensor)
-        outer.tracks[:] = [track for track in self._tracks_of(outer.params) if not track.bypassed]
-        state.accumulator.extend(outer.pending, outer.tracks)
+        facts.tracks[:] = [track for track in self._tracks_of(facts.params) if not track.bypassed]
+        state.readback.then(state.accumulator.extend, facts.pending, list(facts.tracks))
         # Which of the outer graph's checkpoints it is, by how long before the root it was made.
         running = nodes.running_node()
         age = running and nodes.number(outer.graph.nodes[0]) - nodes.number(running)
@@ -169,35 +206,34 @@ class Backwards:
 
     @unobserved
     def fail(self, backward: LiveBackward, error: BaseException) -> None:
-        self._state.accumulator.cancel(backward.pending)
+        self.running.pop(backward.thread, None)
+        self.await_losses()
+        self._state.readback.then(self._state.accumulator.cancel, backward.facts.pending)
         self._notify("backward_failed", backward, error)
 
     @unobserved
-    def end(self, backward: LiveBackward) -> None:
-        state = self._state
-        state.clock.backward_done(backward.tracks)
-        is_traced = state.trace_step is not None and 0 <= state.trace_step - backward.step <= 1
+    def end(self, backward: LiveBackward, has_stepped: bool) -> None:
+        """`has_stepped`: an optimizer has, inside the pass."""
+        state, facts, readback = self._state, backward.facts, self._state.readback
+        self.running.pop(backward.thread, None)
+        self.await_losses()
+        state.clock.backward_done(facts.tracks)
+        is_traced = state.trace_step is not None and 0 <= state.trace_step - facts.step <= 1
         state.sites.backward_ended(backward.layout, is_traced)
         grads = [tensor.grad for tensor in backward.tensors]
-        state.accumulator.note_gradients(backward.tracks, backward.params, grads)
+        grad_ids = list(map(id, grads))
+        # Gradients that vanish with no step may have been applied by a hook of the script's.
+        self._may_write_weights = not has_stepped and set(grad_ids) == {id(None)}
+        readback.then(state.accumulator.note_gradients, facts.tracks, facts.params, grad_ids)
         self._notify("backward_ended", backward)
         self._manual_updates.backward_ended(backward)
-        facts = BackwardFacts(
-            pending=backward.pending,
-            step=backward.step,
-            microbatch=backward.microbatch,
-            place=backward.place,
-            params=backward.params,
-            tracks=backward.tracks,
-            loss=backward.loss,
-            scale=backward.scale,
-            held_norms=backward.held_norms,
-            grad_norms=[],
-        )
         done = functools.partial(self._report, facts, backward.saved, state.clock.now_s())
-        measure_norms(state.readback, grads, done)
+        measure_norms(readback, grads, done)
+        # With a track, the drain comes before its step.
+        if state.stops_at_faults and not (facts.tracks and math.isfinite(facts.loss or 0.0)):
+            readback.drain()
 
-    def _report(self, facts: BackwardFacts, saved: SavedBytes, time_s: float, norms: Norms) -> None:
+    def _report(self, facts: BackwardFacts, kept: SavedBytes, time_s: float, norms: Norms) -> None:
         if scale := facts.scale:
             norms = [None if norm is None else norm / scale for norm in norms]
         facts.grad_norms.extend(norms)
@@ -208,8 +244,8 @@ class Backwards:
                 microbatch=facts.microbatch,
                 loss=facts.loss,
                 grad_norm=grad_norm,
-                saved_bytes=saved.total,
-                saved_at_least=bool(saved.blind_spots),
+                saved_bytes=kept.total,
+                saved_at_least=bool(kept.blind_spots),
                 tracks=[track.id for track in facts.tracks],
                 loss_scale=scale,
                 time_s=time_s,

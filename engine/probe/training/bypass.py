@@ -4,10 +4,11 @@ Either their weights move although they are never seen to step, as with a two-pa
 compiled step. Or another optimizer has taken over, and they only live on in their scheduler.
 """
 
+import functools
 from dataclasses import dataclass
 
 from ..tensors.norms import Norms, measure_norms
-from .accumulation import PendingBackward, dropped_from
+from .accumulation import Accumulation, dropped_from
 from .parameters import Param, Track
 from .state import LoopState
 
@@ -19,22 +20,20 @@ ROUNDING = 2e-7  # of a float32 norm
 
 @dataclass(slots=True)
 class _LastSeen:
-    weights: tuple[list[Param], Norms] | None = None
+    weights: tuple[list[Param], Norms] = ([], [])
     steps: int | None = None  # its own, when a rival last looked
+    steps_at_backward: int | None = None
 
 
-def backward_began(state: LoopState, tracks: list[Track]) -> None:
+def backward_began(state: LoopState, tracks: list[Track], were_cleared: bool) -> None:
+    """`were_cleared`: the gradients of the last backward are known to have gone."""
     for track in tracks:
-        dropped = dropped_from(track)
-        if track.state(_LastSeen).weights is None:
-            _weigh(state, track, [])
-        elif dropped and dropped[-1].moved_weights is None and not dropped[-1].fed:
-            _weigh(state, track, [b for b in dropped if b.moved_weights is None])
-            moves = sum(bool(backward.moved_weights) for backward in dropped[-RECENT_BACKWARDS:])
-            if not track.steps and moves >= BYPASSES:
-                _bypass(state, track)
-                text = f"updates of {track.name}: its weights move, but not in a step() that we see"
-                state.outbox.unchecked(f"bypassed {track.id}", text)
+        seen = track.state(_LastSeen)
+        before, seen.steps_at_backward = seen.steps_at_backward, track.steps
+        may_be_dropped = were_cleared or track.state(Accumulation).has_dropped
+        if before is None or (before == track.steps and may_be_dropped):
+            weighed = functools.partial(_weighed, state, track, track.params)
+            measure_norms(state.readback, track.tensors(), weighed)
 
 
 def step_ended(state: LoopState, track: Track, params: list[Param]) -> None:
@@ -42,7 +41,8 @@ def step_ended(state: LoopState, track: Track, params: list[Param]) -> None:
         for rival in {other for param in params for other in param.tracks} - {track}:
             seen = rival.state(_LastSeen)
             if rival.steps and seen.steps == rival.steps and track.steps:
-                _bypass(state, rival)
+                rival.bypassed = True
+                state.readback.then(state.accumulator.skip, rival)
             seen.steps = rival.steps
 
 
@@ -50,25 +50,21 @@ def step_measured(track: Track, params: list[Param], weight_norms: Norms) -> Non
     track.state(_LastSeen).weights = (params, weight_norms)
 
 
-def _bypass(state: LoopState, track: Track) -> None:
-    track.bypassed = True
-    state.accumulator.skip(track)
-
-
-def _weigh(state: LoopState, track: Track, dropped: list[PendingBackward]) -> None:
+def _weighed(state: LoopState, track: Track, params: list[Param], norms: Norms) -> None:
     """Finds out whether the weights have moved since they were last seen."""
-    params, seen = track.params, track.state(_LastSeen)
-    seen.weights = seen.weights or ([], [])
-    for backward in dropped:
-        backward.moved_weights = False
-
-    def arrived(norms: Norms) -> None:
-        before = dict(zip(*seen.weights or ([], []), strict=False))
-        seen.weights = (params, norms)
-        pairs = ((before.get(param), norm) for param, norm in zip(params, norms, strict=False))
-        known = [(a, b) for a, b in pairs if a is not None and b is not None]
-        moved = any(abs(a - b) > ROUNDING * max(a, b) for a, b in known)
-        for backward in dropped:
-            backward.moved_weights = moved or (bool(before) and not known)
-
-    measure_norms(state.readback, track.tensors(), arrived)
+    seen, dropped = track.state(_LastSeen), dropped_from(track)[-RECENT_BACKWARDS:]
+    before, seen.weights = dict(zip(*seen.weights, strict=False)), (params, norms)
+    if not dropped or dropped[-1].moved_weights is not None or dropped[-1].fed:
+        return
+    pairs = ((before.get(param), norm) for param, norm in zip(params, norms, strict=False))
+    known = [(a, b) for a, b in pairs if a is not None and b is not None]
+    moved = any(abs(a - b) > ROUNDING * max(a, b) for a, b in known) or (bool(before) and not known)
+    for backward in dropped_from(track)[::-1]:
+        if backward.moved_weights is not None:
+            break
+        backward.moved_weights = moved
+    if not track.steps and sum(bool(backward.moved_weights) for backward in dropped) >= BYPASSES:
+        track.bypassed = True
+        state.accumulator.skip(track)
+        text = f"updates of {track.name}: its weights move, but not in a step() that we see"
+        state.outbox.unchecked(f"bypassed {track.id}", text)

@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from torch.nn import Module
 
+from ...records.base import Place
 from ..compat import nodes
 from ..compat.modes import unobserved
 from ..script.frames import user_place
+from .accumulation import PendingBackward
 from .events import Clip, LoopCall, ModuleCall
 from .state import LoopState
 
@@ -18,6 +20,7 @@ class Calls:
     def __init__(self, state: LoopState, notify: Callable[..., None]) -> None:
         self._state = state
         self._notify = unobserved(notify)
+        self._collect = unobserved(state.readback.collect)
 
     def forward_began(self, module: Module, inputs: Sequence[Any]) -> ModuleCall:
         call = ModuleCall(module, inputs, torch.is_grad_enabled(), nodes.next_number())
@@ -26,17 +29,24 @@ class Calls:
 
     def forward_ended(self, call: ModuleCall, output: Any) -> None:
         self._notify("forward_ended", call, output)
+        if not call.grad_enabled:  # an evaluation may be long, and the last step should show
+            self._collect()
 
     def gradients_cleared(self) -> None:
-        accumulator = self._state.accumulator
-        latest = accumulator.latest
-        if latest and latest.waiting and not latest.fed:
-            latest.cleared_at = latest.cleared_at or user_place()
-            if _is_out_of_memory(sys.exception()):
-                accumulator.give_up(latest.tracks)
+        state = self._state
+        state.gradients_were_cleared = True
+        if state.latest_backward:
+            is_recovering = _is_out_of_memory(sys.exception())
+            state.readback.then(self._cleared, state.latest_backward, user_place(), is_recovering)
+
+    def _cleared(self, latest: PendingBackward, place: Place | None, is_recovering: bool) -> None:
+        if latest.waiting and not latest.fed:
+            latest.cleared_at = latest.cleared_at or place
+            if is_recovering:
+                self._state.accumulator.give_up(latest.tracks)
 
     def loop_call(self, call: LoopCall) -> None:
-        if isinstance(call, Clip) and (latest := self._state.accumulator.latest):
+        if isinstance(call, Clip) and (latest := self._state.latest_backward):
             latest.was_clipped = True
         self._notify("loop_call", call)
 

@@ -42,7 +42,11 @@ class Check:
         """Not called if the module raised."""
 
     def backward_began(self, backward: LiveBackward) -> None:
-        """The loss is known, and the saved tensors are alive."""
+        """The saved tensors are alive."""
+
+    def loss_measured(self, backward: LiveBackward) -> None:
+        """The loss has arrived, the saved tensors can be read, and no optimizer has stepped since.
+        On an accelerator the pass itself may have run."""
 
     def backward_nested(self, nested: NestedBackward) -> None: ...
 
@@ -56,13 +60,20 @@ class Check:
     def step_began(self, step: LiveStep) -> None:
         """After the closure's first return, if there is one. The weights have not been written."""
 
+    def gradients_measured(self, facts: StepFacts) -> None:
+        """For a main step that is not skipped: its gradient norms and inputs have arrived."""
+
     def step_ended(self, step: LiveStep) -> None:
         """Not called if `step` raised."""
 
-    def step_measured(self, facts: StepFacts) -> None: ...
+    def weights_written(self, step: LiveStep) -> None:
+        """For a main step, once the wrappers around it have returned too."""
+
+    def step_measured(self, facts: StepFacts) -> None:
+        """For a main step that is not skipped: its deltas have arrived."""
 
     def step_skipped(self, track: Track) -> None:
-        """GradScaler found an overflow. No other hook is called for such a step."""
+        """A loss scale has overflowed. It comes in its turn among the facts."""
 
     def loop_call(self, call: LoopCall) -> None: ...
 

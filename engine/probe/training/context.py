@@ -1,7 +1,7 @@
 """All that a check may use, beside its events."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -25,6 +25,7 @@ class LoopView:
         catalog = state.catalog
         self.find, self.model_of, self.tracks_of = catalog.find, catalog.model_of, catalog.tracks_of
         self.modules_by_id = catalog.modules_by_id
+        self.is_at_hand = state.readback.is_at_hand
         self.sites_in = state.sites.map_of
 
     @property
@@ -54,7 +55,7 @@ class LoopView:
 
     @property
     def loss_scale(self) -> float | None:
-        """That of the latest backward."""
+        """That of the latest backward whose loss has arrived."""
         return self._state.scaling.scale
 
     @property
@@ -65,13 +66,14 @@ class LoopView:
     def test(self) -> str | None:
         return self._state.test
 
-    def is_unscaled(self, track: Track) -> bool:
-        """GradScaler has unscaled its gradients since the latest backward."""
-        return track in self._state.scaling.unscaled
+    def unscaled_tracks(self) -> set[Track]:
+        """Those whose gradients GradScaler has unscaled since the latest backward."""
+        return set(self._state.scaling.unscaled)
 
-    def was_called(self, module: Module | None) -> bool:
-        """In this step."""
-        return id(module) in self._state.called or id(module) in self._state.called_earlier
+    def called_modules(self) -> Set[int]:
+        """The ids of those that have been called in this step."""
+        state = self._state
+        return state.called_earlier | state.called if state.called else state.called_earlier
 
     def dropped(self, track: Track) -> Sequence[PendingBackward]:
         """The backwards whose gradients were cleared since the track's last step."""
@@ -82,10 +84,6 @@ class LoopView:
         (param,) = self._state.catalog.resolve([tensor])
         self._state.catalog.announce([param], [tensor])
         return param
-
-    def is_on_host(self, tensor: Tensor) -> bool:
-        """Reading it costs no wait."""
-        return tensor.is_cpu and not self._state.readback.always_batch
 
 
 class Context:
@@ -103,11 +101,22 @@ class Context:
         self._state, self._run = state, run
 
     def read(self, tensors: Sequence[Tensor], then: Callable[[list[Values]], None]) -> None:
-        """`then` gets copies of these small tensors as they are now. It never waits."""
+        """`then` gets the values of these small tensors, which must be the check's own copies."""
         self._state.readback.later(tensors, functools.partial(self._run, then))
+
+    def read_numbers(self, scalars: Sequence[Tensor], then: Callable[[list[Any]], None]) -> None:
+        self._state.readback.numbers(scalars, functools.partial(self._run, then))
+
+    def later(self, callback: Callable[..., None], *args: Any) -> None:
+        """Calls back in its turn among the facts: those of the events so far have arrived."""
+        self._state.readback.then(self._run, callback, *args)
 
     def read_norms(self, tensors: Sequence[Tensor | None], then: Callable[[Norms], None]) -> None:
         measure_norms(self._state.readback, tensors, functools.partial(self._run, then))
+
+    def wait(self) -> None:
+        """Until all that was asked for has arrived. It drains the device, so it must be rare."""
+        self._state.readback.drain()
 
     def pace(self, track: Track | None = None, **terms: Any) -> Pace:
         """A new account, which earns from that track's steps, or else from all. See `Pace`."""

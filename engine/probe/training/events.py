@@ -1,11 +1,13 @@
 """What checks are told of the training loop.
 
-A live event holds the script's tensors, so a check must not keep one. Facts hold only numbers and
-the probe's own objects. On an accelerator, they come on entry to the next backward or step.
+A live event holds the script's tensors and no values, and a check must not keep one. Facts hold
+only numbers and the probe's own objects, and are filled in as the values arrive. That is at once on
+the CPU, and from an accelerator by the end of the next backward.
 """
 
 import weakref
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from types import CodeType, TracebackType
 from typing import Any, NamedTuple
 
@@ -30,23 +32,34 @@ class ModuleCall(NamedTuple):
     first_node: int  # the number that the first node made in it will get
 
 
-class LiveBackward(NamedTuple):
-    """A top-level pass that accumulates into `.grad`: one microbatch."""
-
+@dataclass(slots=True, eq=False)
+class BackwardFacts:
     pending: PendingBackward  # stands for this pass in later events
     step: int
     microbatch: int
     place: Place | None
+    params: list[Param]  # these two grow if a nested pass reaches more
+    tracks: list[Track]
+    # With the loss:
+    loss: float | None = None  # free of the scale
+    scale: float | None = None  # the loss scale, if there is one
+    held_norms: Norms | None = None  # of `.grad` on entry; None if there was none at all
+    # After the pass:
+    grad_norms: Norms = field(default_factory=list)  # free of the scale
+
+
+class LiveBackward(NamedTuple):
+    """A top-level pass that accumulates into `.grad`: one microbatch."""
+
+    facts: BackwardFacts
+    thread: int  # that called it; on an accelerator, its nodes run on others
     roots: Sequence[Any]
     graph: Graph
     layout: Layout
     saved: SavedBytes
-    params: list[Param]  # these three grow if a nested pass reaches more
-    tensors: list[Tensor]  # those that receive the gradients of `params`
-    tracks: list[Track]
-    loss: float | None  # free of the scale
-    scale: float | None  # GradScaler's, if it scaled this loss
-    held_norms: Norms | None  # of `.grad` on entry; None if there was none at all
+    tensors: list[Tensor]  # those that receive the gradients of `facts.params`
+    is_scaled: bool
+    adds_to_gradients: bool  # some `.grad` is there already
 
 
 class NestedBackward(NamedTuple):
@@ -58,50 +71,35 @@ class NestedBackward(NamedTuple):
     layout: Layout
 
 
-class BackwardFacts(NamedTuple):
-    pending: PendingBackward
-    step: int
-    microbatch: int
-    place: Place | None
-    params: list[Param]
-    tracks: list[Track]
-    loss: float | None
-    scale: float | None
-    held_norms: Norms | None
-    grad_norms: Norms  # free of the scale
-
-
-class LiveStep(NamedTuple):
-    """One call of a real optimizer's `step`."""
-
-    optimizer: Any
-    track: Track
-    step: int
-    track_step: int
-    place: Place | None
-    params: list[Param]  # all of the optimizer's, in the order of its groups
-    tensors: list[Tensor]
-    active: list[int]  # the indices of those that have a gradient
-    active_params: list[Param]
-    grad_norms: Norms  # of the active ones, free of the scale
-    grad_scale: float | None  # if a fused optimizer is given gradients that are still scaled
-    inputs: StepInputs | None  # None for an optimizer inside another, which shares its track
-
-
-class StepFacts(NamedTuple):
-    """Of an outermost step. The norms cover the active parameters."""
+@dataclass(slots=True, eq=False)
+class StepFacts:
+    """Of one call of a real optimizer's `step`. The norms cover the active parameters."""
 
     optimizer: weakref.ref[Any]
     track: Track
     step: int
-    track_step: int
+    microbatches: int  # the backwards of this step so far
     place: Place | None
-    params: list[Param]
-    active: list[int]
+    params: list[Param]  # all of the optimizer's, in the order of its groups
+    active: list[int]  # the indices of those that have a gradient
     active_params: list[Param]
-    grad_norms: Norms
-    delta_norms: list[float]  # these two are empty if the weights cannot be read
-    weight_norms: list[float]
+    is_main: bool  # False for an optimizer inside another, which shares its track
+    # With the gradients:
+    track_step: int = 0
+    is_skipped: bool = False  # by a fused optimizer, to which GradScaler has handed an overflow
+    grad_scale: float | None = None  # if a fused optimizer is given gradients that are still scaled
+    grad_norms: Norms = field(default_factory=list)  # free of the scale
+    inputs: StepInputs | None = None  # only for a main step that is not skipped
+    # After the outermost step. They stay empty if the weights cannot be read.
+    delta_norms: list[float] = field(default_factory=list)
+    weight_norms: list[float] = field(default_factory=list)
+
+
+class LiveStep(NamedTuple):
+    facts: StepFacts
+    optimizer: Any
+    tensors: list[Tensor]  # of `facts.params`
+    calls: int  # the track's earlier main steps, fused skips included
 
 
 class Clip(NamedTuple):

@@ -29,9 +29,10 @@ class ManualUpdates:
         self._before: BoundedDict[tuple[Param, ...], _Before] = BoundedDict(MAX_SETS)
 
     def backward_ended(self, backward: LiveBackward) -> None:
+        facts = backward.facts
         loose = {
             param: weight
-            for param, tensor in zip(backward.params, backward.tensors, strict=True)
+            for param, tensor in zip(facts.params, backward.tensors, strict=True)
             if not param.tracks or (param.tracks[0].bypassed and _all_bypassed(param))
             if (weight := readable(tensor)) is not None
         }
@@ -41,35 +42,36 @@ class ManualUpdates:
             return
         params, weights = tuple(loose), list(loose.values())
         before = self._before.get(params)
-        if before and before.step == backward.step:
+        if before and before.step == facts.step:
             return
-        snapshot = Snapshot(self._state.readback, weights)
-        self._before[params] = _Before(backward.step, backward.place, snapshot)
+        snapshot = Snapshot(weights)
+        self._before[params] = _Before(facts.step, facts.place, snapshot)
         if before:
             self._measure(before, params, weights)
 
     def _measure(self, before: _Before, params: tuple[Param, ...], weights: list[Tensor]) -> None:
         owners = ((param, param.module()) for param in params)
         evaluating = [p.id for p, owner in owners if owner is not None and not owner.training]
+        step, place, sampled = before.step, before.place, before.snapshot.sampled
 
         def arrived(deltas: list[float], norms: list[float]) -> None:
             if not deltas:
                 return
             self._state.outbox.emit(
                 ManualUpdate(
-                    step=before.step,
+                    step=step,
                     delta_norm=total(deltas) or 0.0,
-                    delta_estimated=bool(before.snapshot.sampled),
+                    delta_estimated=bool(sampled),
                     params=[param.id for param in params],
                     delta_norms=deltas,
                     weight_norms=norms,
-                    estimated=[params[index].id for index in before.snapshot.sampled],
+                    estimated=[params[index].id for index in sampled],
                     evaluating=evaluating,
-                    place=before.place,
+                    place=place,
                 )
             )
 
-        before.snapshot.measure(weights, arrived)
+        before.snapshot.measure(self._state.readback, weights, arrived)
 
 
 def _all_bypassed(param: Param) -> bool:

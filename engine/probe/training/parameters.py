@@ -69,7 +69,8 @@ class Track:
     name: str = ""
     params: list[Param] = field(default_factory=list)  # in the order of its groups
     signature: list[Any] | None = None  # what `params` was made from
-    steps: int = 0
+    steps: int = 0  # calls, fused skips included
+    updates: int = 0  # steps that are known not to have been skipped
     income: Income = field(default_factory=Income)
     last_step_at: float | None = None
     last_step_number: int = -1  # among the optimizer steps of all tracks

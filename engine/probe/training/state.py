@@ -7,10 +7,12 @@ from typing import Protocol
 from torch.nn import Module
 
 from ...records.base import Record
+from ...records.commands import Settings
 from ...records.loop import TestStarted
+from ..compat.modes import unobserved
 from ..graph.sites import Sites
 from ..tensors.readback import Readback
-from .accumulation import Accumulator
+from .accumulation import Accumulator, PendingBackward
 from .catalog import Catalog
 from .clock import Clock
 from .scaling import Scaling
@@ -40,13 +42,17 @@ class Outbox(Protocol):
 
 
 class LoopState:
-    def __init__(self, outbox: Outbox, readback: Readback, trace_step: int | None) -> None:
-        self.outbox, self.readback, self.trace_step = outbox, readback, trace_step
+    def __init__(self, outbox: Outbox, readback: Readback, settings: Settings) -> None:
+        self.outbox, self.readback, self.trace_step = outbox, readback, settings.trace_step
+        # Somebody wants the script held before a bad update, and will pay a drain a step for that.
+        self.stops_at_faults = settings.await_verdicts
         self.income = Income()
         self.catalog = Catalog(outbox.emit, self.income)
         self.tracks = Tracks(self.catalog, outbox.emit)
         self.clock = Clock(self.tracks)
         self.accumulator = Accumulator()
+        self.latest_backward: PendingBackward | None = None
+        self.gradients_were_cleared = False  # by a `zero_grad` since that backward
         self.scaling = Scaling()
         self.sites = Sites(self.catalog.module_label)
         self.test: str | None = None  # the pytest test that is running
@@ -57,6 +63,10 @@ class LoopState:
 
     def begin_step(self) -> None:
         self.clock.begin_step()
+        if self.trace_step is not None:  # a trace is of use only while the traced tensors live
+            self.readback.never_lags = abs(self.clock.step - self.trace_step) <= 1
+            if self.readback.never_lags:
+                unobserved(self.readback.drain)()
         self.called_earlier = set(self.called)
         self.called.clear()
 
@@ -76,7 +86,7 @@ class LoopState:
 
     def after_fork(self) -> None:
         """The child speaks for itself, if it trains at all."""
-        self.readback.discard()
+        self.readback.abandon()
         self.clock = Clock(self.tracks)
         self.catalog.forget_announcements()
         self.tracks.forget_announcements()

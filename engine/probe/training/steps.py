@@ -5,21 +5,22 @@ import numbers
 import threading
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
 from ...records.base import Place
 from ...records.loop import SkippedStep, Step
-from ..compat.modes import unobserved
+from ..compat.modes import in_backward, unobserved
 from ..script.frames import user_place
 from ..tensors.norms import Norms, measure_norms, total
 from ..tensors.readable import scalar
-from ..tensors.snapshot import Snapshot
 from . import bypass
+from .backwards import Backwards
 from .changes import LastChanges
-from .events import LiveStep, StepFacts
+from .deltas import Deltas, Weighing, weighing_of
+from .events import LiveBackward, LiveStep, StepFacts
 from .parameters import Param, Track, tensors_of
 from .state import LoopState
 
@@ -38,12 +39,10 @@ class StepCall:
     tensors: list[Tensor]
     place: Place | None
     closure_calls: int = 0
-    is_read: bool = False  # its gradients have been
-    event: LiveStep | None = None  # stays None for a skipped step
+    event: LiveStep | None = None  # once its gradients have been read
     # On the outermost call:
     main: "StepCall | None" = None
-    measured: list[int] = field(default_factory=list)  # indices of the weights in `snapshot`
-    snapshot: Snapshot | None = None
+    weighing: Weighing | None = None
 
 
 class _Thread(threading.local):
@@ -53,11 +52,17 @@ class _Thread(threading.local):
 
 class Steps:
     def __init__(
-        self, state: LoopState, notify: Callable[..., None], changes: LastChanges | None
+        self,
+        state: LoopState,
+        notify: Callable[..., None],
+        backwards: Backwards,
+        changes: LastChanges | None,
     ) -> None:
         self.attempts = 0  # calls that reached an optimizer, fused skips included
-        self._state, self._notify, self._changes = state, notify, changes
+        self._state, self._notify, self._backwards = state, notify, backwards
+        self._changes = changes
         self._thread = _Thread()
+        self._in_pass: dict[int, Weighing] = {}  # by the thread that called the pass
 
     @property
     def is_reevaluating(self) -> bool:
@@ -94,75 +99,93 @@ class Steps:
         if is_main:
             (calls[0] if calls else call).main = call
         if not calls:  # some optimizers move the weights before they call the closure
-            call.measured = [
-                index
-                for index, tensor in enumerate(tensors)
-                if tensor.grad is not None or (has_closure and tensor.requires_grad)
-            ]
-            if self._changes:
-                self._changes.forget(track)
-            call.snapshot = Snapshot(state.readback, _pick(tensors, call.measured))
+            self._backwards.await_losses()
+            call.weighing = self._weigh(call, has_closure)
         calls.append(call)
         return call
+
+    def _weigh(self, call: StepCall, has_closure: bool) -> Weighing:
+        """The optimizers that step inside a pass share one weighing of all that it reaches."""
+        running = self._backwards.running
+        if self._changes:
+            self._changes.forget(call.track)
+        if len(running) == 1 and in_backward():
+            ((thread, backward),) = running.items()
+            if thread not in self._in_pass:
+                self._in_pass[thread] = Weighing([*backward.facts.params], [*backward.tensors])
+            if self._in_pass[thread].admits(call.params):
+                return self._in_pass[thread]
+        return weighing_of(call.optimizer, call.params, call.tensors, has_closure)
+
+    @unobserved
+    def pass_ended(self, backward: LiveBackward) -> bool:
+        """True if an optimizer has stepped inside it."""
+        weighing = self._in_pass.pop(backward.thread, None)
+        if weighing:
+            weighing.finish(self._state.readback)
+        return weighing is not None
 
     @unobserved
     def begin(self, call: StepCall, is_late: bool = False) -> None:
         """The gradients are final. `is_late`: the weights have been written already."""
-        state, track = self._state, call.track
-        call.is_read = True
+        state, track, readback = self._state, call.track, self._state.readback
         grads = [tensor.grad for tensor in call.tensors]
         active = [index for index, grad in enumerate(grads) if grad is not None]
-        norms: Norms = []
-        # GradScaler leaves unscaling and skipping to a fused optimizer, through two attributes.
-        own = vars(call.optimizer)
-        names = [n for n in ("found_inf", "grad_scale") if isinstance(own.get(n), Tensor)]
-        handed: list[float] = []
-        if names:
-            state.readback.numbers([own[name] for name in names], handed.extend)
-        measure_norms(state.readback, _pick(grads, active), norms.extend)
-        if call.is_main or names:
-            state.readback.flush()
-        from_scaler = dict(zip(names, handed, strict=True))
-        if from_scaler.get("found_inf"):
-            if call.is_main:
-                self.skip(track)
-            return
-        if scale := from_scaler.get("grad_scale"):
-            norms = [norm and norm / scale for norm in norms]
-        inputs, step = None, state.clock.step
-        if call.is_main:
-            elements = sum(map(Tensor.numel, _pick(call.tensors, active)))
-            for income in (state.income, track.income):
-                income.add_step(len(active), elements)
-            given = dict(zip(active, norms, strict=True))
-            inputs = state.accumulator.settle(track, step, call.params, call.tensors, given)
-        call.event = LiveStep(
-            optimizer=call.optimizer,
-            track=track,
-            step=step,
-            track_step=track.steps,
-            place=call.place,
-            params=call.params,
-            tensors=call.tensors,
-            active=active,
-            active_params=_pick(call.params, active),
-            grad_norms=norms,
-            grad_scale=scale,
-            inputs=inputs,
+        facts = StepFacts(
+            weakref.ref(call.optimizer),
+            track,
+            state.clock.step,
+            state.clock.microbatch,
+            call.place,
+            call.params,
+            active,
+            _pick(call.params, active),
+            call.is_main,
         )
+        # GradScaler leaves unscaling and skipping to a fused optimizer, through two attributes.
+        for name, fact in (("found_inf", "is_skipped"), ("grad_scale", "grad_scale")):
+            if isinstance(handed := vars(call.optimizer).get(name), Tensor):
+                readback.numbers([handed], functools.partial(_store, facts, fact))
+        arrived = functools.partial(self._gradients_arrived, facts, list(map(id, grads)))
+        measure_norms(readback, _pick(grads, active), arrived)
+        is_in_pass = bool(self._in_pass)
+        if call.is_main:
+            elements = _dense_elements(_pick(grads, active))
+            for income in (state.income, track.income):
+                income.add_step(len(active), elements, is_whole=not is_in_pass)
+        call.event = LiveStep(facts, call.optimizer, call.tensors, track.steps)
         if not is_late:
             self._notify("step_began", call.event)
+            readback.then(self._tell_gradients, facts)
+            if state.stops_at_faults and not is_in_pass:
+                readback.drain()
+
+    def _gradients_arrived(self, facts: StepFacts, grad_ids: list[int], norms: Norms) -> None:
+        track, scale = facts.track, facts.grad_scale
+        facts.grad_norms = [norm and norm / scale for norm in norms] if scale else norms
+        facts.track_step = track.updates
+        if facts.is_main and facts.is_skipped:
+            self._skipped(track, facts.step, facts.place)
+        elif facts.is_main:
+            given = dict(zip(facts.active, facts.grad_norms, strict=True))
+            settle = self._state.accumulator.settle
+            facts.inputs = settle(track, facts.step, facts.params, grad_ids, given)
+
+    def _tell_gradients(self, facts: StepFacts) -> None:
+        if facts.inputs:
+            self._notify("gradients_measured", facts)
 
     @unobserved
     def skip(self, track: Track) -> None:
-        """GradScaler found an overflow."""
+        """GradScaler found an overflow, and has not called the optimizer."""
         state = self._state
-        state.readback.drain()
         state.tracks.announce(track)
-        step, scale = state.clock.step, state.scaling.scale or 1.0
-        state.outbox.emit(
-            SkippedStep(step=step, track=track.id, loss_scale=scale, place=user_place())
-        )
+        state.readback.then(self._skipped, track, state.clock.step, user_place())
+
+    def _skipped(self, track: Track, step: int, place: Place | None) -> None:
+        state = self._state
+        scale = state.scaling.scale or 1.0
+        state.outbox.emit(SkippedStep(step=step, track=track.id, loss_scale=scale, place=place))
         state.accumulator.skip(track)
         self._notify("step_skipped", track)
 
@@ -176,41 +199,30 @@ class Steps:
     def end(self, call: StepCall, main: StepCall | None, is_late: bool) -> None:
         if call.event and not is_late:
             self._notify("step_ended", call.event)
-        if not (main and main.event and main.event.inputs and call.snapshot):
+        if not (main and main.event and call.weighing):
             return
         state, event, track = self._state, main.event, main.track
-        bypass.step_ended(state, track, event.params)
-        if main.closure_calls > 1:
-            state.accumulator.skip(track)
+        self._notify("weights_written", event)
+        bypass.step_ended(state, track, main.params)
+        state.readback.then(self._count, event.facts, main.closure_calls > 1)
         now_s = state.clock.now_s()
-        fields = {
-            "loss": main.event.inputs.loss,
-            "loss_scale": state.scaling.scale,
-            "step_s": None if track.last_step_at is None else now_s - track.last_step_at,
-            "time_s": now_s,
-            "lrs": self._read_setting(event.optimizer, "lr"),
-            "weight_decays": self._read_setting(event.optimizer, "weight_decay"),
-        }
+        step_s = None if track.last_step_at is None else now_s - track.last_step_at
+        lrs = self._read_setting(event.optimizer, "lr")
+        decays = self._read_setting(event.optimizer, "weight_decay")
         track.steps, track.last_step_at, track.bypassed = track.steps + 1, now_s, False
         state.clock.update_done(track)
-        facts = StepFacts(
-            optimizer=weakref.ref(event.optimizer),
-            track=track,
-            step=event.step,
-            track_step=event.track_step,
-            place=event.place,
-            params=event.params,
-            active=event.active,
-            active_params=event.active_params,
-            grad_norms=event.grad_norms,
-            delta_norms=[],
-            weight_norms=[],
-        )
-        sampled = [event.params[call.measured[at]].id for at in call.snapshot.sampled]
-        done = functools.partial(self._report, facts, call.measured, sampled, fields)
-        call.snapshot.measure(_pick(event.tensors, call.measured), done)
+        report = functools.partial(self._report, event.facts, now_s, step_s, lrs, decays)
+        call.weighing.ask(main.params, report)
+        if call.weighing not in self._in_pass.values():
+            call.weighing.finish(state.readback)
+            state.readback.send()
         if self._changes:
-            self._changes.keep(track, _pick(event.params, call.measured), call.snapshot)
+            self._changes.keep(track, call.weighing.params, call.weighing.snapshot)
+
+    def _count(self, facts: StepFacts, has_reevaluated: bool) -> None:
+        facts.track.updates += not facts.is_skipped
+        if has_reevaluated:
+            self._state.accumulator.skip(facts.track)
 
     def _read_setting(self, optimizer: Any, key: str) -> list[float | None]:
         """One value a group. One that is a tensor is filled in when it arrives."""
@@ -226,36 +238,48 @@ class Steps:
     def _report(
         self,
         facts: StepFacts,
-        measured: list[int],
-        sampled: list[int],
-        fields: dict[str, Any],
-        deltas: list[float],
-        weights: list[float],
+        time_s: float,
+        step_s: float | None,
+        lrs: list[float | None],
+        weight_decays: list[float | None],
+        moved: Deltas,
     ) -> None:
-        if deltas and (measured == facts.active or set(measured).issuperset(facts.active)):
-            position = {index: at for at, index in enumerate(measured)}
-            places = [position[index] for index in facts.active]
-            facts.delta_norms.extend(_pick(deltas, places))
-            facts.weight_norms.extend(_pick(weights, places))
+        if facts.inputs is None:
+            return
+        facts.delta_norms, facts.weight_norms = moved.of(facts.active_params)
         self._state.outbox.emit(
             Step(
                 step=facts.step,
                 track=facts.track.id,
                 track_step=facts.track_step,
+                loss=facts.inputs.loss,
                 grad_norm=total(facts.grad_norms),
-                delta_norm=total(deltas) if facts.active or deltas else 0.0,
-                weight_norm=total(weights),
-                delta_estimated=bool(deltas and sampled),
+                delta_norm=total(moved.delta_norms) if facts.active or moved.delta_norms else 0.0,
+                weight_norm=total(moved.weight_norms),
+                delta_estimated=bool(moved.estimated),
+                lrs=lrs,
+                weight_decays=weight_decays,
+                loss_scale=self._state.scaling.scale,
+                step_s=step_s,
+                time_s=time_s,
                 params=[param.id for param in facts.active_params],
                 grad_norms=facts.grad_norms,
                 delta_norms=facts.delta_norms,
                 weight_norms=facts.weight_norms,
-                estimated=sampled if deltas else [],
-                **fields,
+                estimated=moved.estimated,
             )
         )
         bypass.step_measured(facts.track, facts.active_params, [*facts.weight_norms])
         self._notify("step_measured", facts)
+
+
+def _store(facts: StepFacts, name: str, numbers: list[float]) -> None:
+    setattr(facts, name, numbers[0])
+
+
+def _dense_elements(grads: list[Tensor]) -> int:
+    """A step does little with the table behind a sparse gradient, however large that is."""
+    return sum(grad.numel() for grad in grads if not grad.is_sparse)
 
 
 def _pick(items: list[Any], indices: list[int]) -> list[Any]:

@@ -81,7 +81,7 @@ def examined_step(optimizer, set_grads, chance):
     """The comparisons of one real step. Reading begins when the closure returns."""
     match = match_optimizer(optimizer, lambda kind: False, patched=False)
     params = optimizer.param_groups[0]["params"]
-    sample = StepSample(optimizer, match, None, len(params))
+    sample = StepSample(optimizer, match, len(params))
 
     def closure():
         set_grads()

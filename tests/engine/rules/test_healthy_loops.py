@@ -12,11 +12,11 @@ def outcome(loop):
     return [*loop().state_dict().values(), torch.get_rng_state()]
 
 
-@pytest.mark.parametrize("batched", [False, True], ids=["cpu", "batched"])
+@pytest.mark.parametrize("lagged", [False, True], ids=["cpu", "lagged"])
 @pytest.mark.parametrize("loop", LOOPS, ids=lambda loop: loop.__name__)
-def test_stays_quiet_and_changes_nothing(loop, batched):
+def test_stays_quiet_and_changes_nothing(loop, lagged):
     expected = outcome(loop)
-    with watching(batched=batched) as run:
+    with watching(lagged=lagged) as run:
         seen = outcome(loop)
     assert [finding.message for finding in run.findings] == []
     assert run.backwards or run.steps

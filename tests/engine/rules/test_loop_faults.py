@@ -264,11 +264,11 @@ def outputs_collected_late():
             history.append({"output": output})
 
 
-@pytest.mark.parametrize("batched", [False, True], ids=["cpu", "batched"])
+@pytest.mark.parametrize("lagged", [False, True], ids=["cpu", "lagged"])
 @pytest.mark.parametrize(("loop", "rule", "step", "at", "names"), FAULTS)
-def test_one_cause_gives_one_finding(loop, rule, step, at, names, batched):
+def test_one_cause_gives_one_finding(loop, rule, step, at, names, lagged):
     torch.manual_seed(0)
-    with watching(batched=batched) as run:
+    with watching(lagged=lagged) as run:
         loop()
     assert [(finding.rule, finding.step) for finding in run.findings] == [(rule, step)]
     (finding,) = run.findings

@@ -1,8 +1,7 @@
 """The check behind `non-finite`: it notices a NaN or Inf, and has the first one looked into."""
 
+import functools
 import math
-import weakref
-from collections import Counter
 from typing import Any
 
 from msgspec.structs import replace
@@ -11,8 +10,9 @@ from ....records.autograd import NonFinite
 from ...compat import features, modules, nodes
 from ...compat.compiler import is_autograd_compiled
 from ...compat.features import Feature
-from ...graph.layouts import Layout
 from ...tensors.non_finite import level, summarize
+from ...tensors.norms import Norms
+from ...tensors.readable import scalar
 from ...training.accumulation import PendingBackward
 from ...training.check import Check
 from ...training.context import Context
@@ -27,8 +27,7 @@ from ...training.events import (
 )
 from ...training.parameters import Track
 from . import exits
-from .gradient_watch import every_candidate, likely_candidates
-from .passes import PassWatch
+from .passes import Experience, PassWatch
 from .reporter import Reporter
 from .steps import StepWatch, bad_positions
 from .trace_window import TraceWindow
@@ -46,8 +45,7 @@ class NonFiniteCheck(Check):
         reporter = self._reporter = Reporter(context)
         self._steps = StepWatch(reporter)
         self._passes: dict[PendingBackward, PassWatch] = {}
-        self._hooked: weakref.WeakKeyDictionary[Layout, list[int]] = weakref.WeakKeyDictionary()
-        self._hits: Counter[str] = Counter()
+        self._experience = Experience()
         self._close_watches = CLOSELY_WATCHED_BACKWARDS
         self._first_new_node = nodes.next_number()
         self._can_search = features.has(Feature.ORIGINS) and features.has(Feature.SAVED_TENSORS)
@@ -74,82 +72,79 @@ class NonFiniteCheck(Check):
         self._reporter.model_outputs.note(output)
 
     def backward_began(self, backward: LiveBackward) -> None:
-        reporter = self._reporter
-        reporter.backward_place = backward.place
         if self._window:
             self._window.entering()
-        if reporter.is_fallout(backward.params):
-            return
-        watch = PassWatch(reporter.start_search, self._hits, reporter.failed)
-        self._passes[backward.pending] = watch
-        if not self._can_search:
-            return
-        if self._has_bad_root(backward):
-            watch.blame_loss(backward.roots, backward.graph.nodes, backward.layout)
-        else:
+        watch = PassWatch(self._reporter, self._experience, backward.thread)
+        self._passes[backward.facts.pending] = watch
+        if self._can_search and not self._reporter.is_spoilt(backward.facts.params):
+            if not backward.is_scaled and any(scalar(root) is None for root in backward.roots):
+                self.context.read_norms(backward.roots, functools.partial(_note_roots, watch))
             self._hook(watch, backward, backward)
-
-    def _has_bad_root(self, backward: LiveBackward) -> bool:
-        if backward.loss is not None:
-            return not math.isfinite(backward.loss)
-        return not backward.scale and self._is_on_host(backward) and any(map(level, backward.roots))
-
-    def _is_on_host(self, backward: LiveBackward) -> bool:
-        return all(map(self.loop.is_on_host, (backward.tensors or backward.graph.leaves)[:1]))
 
     def _hook(
         self, watch: PassWatch, backward: LiveBackward, running: LiveBackward | NestedBackward
     ) -> None:
-        traced, overflowed = self._reporter.is_traced(backward.step), self._reporter.overflowed
-        scaler_copes = backward.scale is not None and (backward.scale > 1 or not overflowed)
-        if (scaler_copes and not traced) or is_autograd_compiled():
-            return
-        graph, layout = running.graph.nodes, running.layout
-        if traced or overflowed or self._close_watches > 0:
-            positions = every_candidate(graph)
-        elif layout in self._hooked:
-            positions = self._hooked[layout]
+        traced = self._reporter.is_traced(backward.facts.step)
+        overflowed = self._reporter.overflowed
+        scaler_copes = backward.is_scaled and not (overflowed and (self.loop.loss_scale or 1) <= 1)
+        if (traced or not scaler_copes) and not is_autograd_compiled():
+            watch.watch(running, closely=traced or overflowed or self._close_watches > 0)
+
+    def loss_measured(self, backward: LiveBackward) -> None:
+        facts, watch = backward.facts, self._passes[backward.facts.pending]
+        watch.is_fallout = self._reporter.is_fallout(facts.params)
+        if watch.is_fallout or not self._can_search:
+            watch.stop_watching()
+        elif watch.has_bad_root or not math.isfinite(facts.loss or 0.0):
+            watch.stop_watching()
+            watch.loss.search(backward.roots, backward.graph.nodes, backward.layout)
         else:
-            positions = self._hooked[layout] = likely_candidates(graph)
-        watch.watch(graph, layout, positions, self._is_on_host(backward) or traced)
+            watch.explain_bad_inputs(backward)
 
     def backward_nested(self, nested: NestedBackward) -> None:
-        watch = self._passes.get(nested.outer.pending) if self._can_search else None
-        if watch and watch.cause is None:
+        watch = self._passes[nested.outer.facts.pending]
+        if watch.is_fallout or not self._can_search:
+            return
+        if watch.loss.cause is None:
             self._hook(watch, nested.outer, nested)
-        elif watch and watch.awaits_nested_pass and watch.blames(nodes.running_node()):
-            watch.blame_loss(nested.roots, nested.graph.nodes, nested.layout)
+            watch.explain_bad_inputs(nested)
+        elif watch.loss.awaits_nested_pass and watch.loss.blames(nodes.running_node()):
+            watch.loss.search(nested.roots, nested.graph.nodes, nested.layout)
 
     def backward_ended(self, backward: LiveBackward) -> None:
         self._first_new_node = nodes.next_number()
-        if watch := self._passes.get(backward.pending):
-            watch.close()
-            watch.tensors = backward.tensors  # until their norms arrive
+        self._passes[backward.facts.pending].close()
         if self._window:
             self._window.advance()
 
     def backward_failed(self, backward: LiveBackward, error: BaseException) -> None:
         self.backward_ended(backward)
-        watch = self._passes.pop(backward.pending, None)
-        if watch and watch.cause:
-            self._report(watch.cause, backward, "loss", [])
-        elif watch and "nan values" in str(error) and backward.scale is None:  # anomaly detection
-            self._report(watch.interrupted_cause() or _unknown(backward), backward, "gradient", [])
+        found_nan = "nan values" in str(error) and not backward.is_scaled  # by anomaly detection
+        self.context.later(self._failed, backward.facts, found_nan)
+
+    def _failed(self, facts: BackwardFacts, found_nan: bool) -> None:
+        watch = self._passes.pop(facts.pending)
+        if watch.loss.cause:
+            self._report(watch.loss.cause, facts, "loss", [])
+        elif found_nan and not watch.is_fallout:
+            self._report(watch.interrupted_cause() or _unknown(facts), facts, "gradient", [])
 
     def backward_measured(self, facts: BackwardFacts) -> None:
-        reporter, watch = self._reporter, self._passes.pop(facts.pending, None)
+        reporter, watch = self._reporter, self._passes.pop(facts.pending)
         bad = bad_positions(facts.grad_norms)
         params = [facts.params[position].id for position in bad]
-        bad_loss = facts.loss is not None and not math.isfinite(facts.loss)
+        reporter.backward_place = facts.place
         reporter.overflowed = bool(bad) and facts.scale is not None
         self._close_watches -= 1
-        if bad_loss or (bad and watch and watch.cause):
-            unknown = replace(_unknown(facts), phase="forward")
-            self._report((watch.cause or unknown) if watch else None, facts, "loss", params)
+        if not math.isfinite(facts.loss or 0.0) or (bad and watch.loss.cause):
+            cause = watch.loss.cause or replace(_unknown(facts), phase="forward")
+            self._report(None if watch.is_fallout else cause, facts, "loss", params)
         elif reporter.overflowed:
-            if watch and (cause := watch.gradient_cause()):
-                scaled = replace(cause, scaled=True)
+            if found := watch.gradient_cause():
+                scaled = replace(found, scaled=True)
                 reporter.send(scaled, facts.step, facts.microbatch, "gradient", params)
+        elif bad and watch.is_fallout:
+            self._report(None, facts, "gradient", params)
         elif bad:
             self._bad_gradients(facts, watch, bad[0], params)
         else:
@@ -158,25 +153,28 @@ class NonFiniteCheck(Check):
                 self._close_watches = 1
 
     def _bad_gradients(
-        self, facts: BackwardFacts, watch: PassWatch | None, first: int, params: list[int]
+        self, facts: BackwardFacts, watch: PassWatch, first: int, params: list[int]
     ) -> None:
-        cause = watch.gradient_cause() if watch else None
-        if watch and cause is None:
+        cause = watch.gradient_cause()
+        if cause is None:
             if bad_positions(facts.held_norms or ()):
                 return  # it was there before, and is reported if an optimizer is given it
-            gradient: Any = watch.tensors[first].grad
-            output, shared = summarize(gradient, "gradient"), self.loop.world_size > 1
+            gradient, shared = self._gradient_left(facts, first), self.loop.world_size > 1
+            output = summarize(gradient, "gradient")
             unknown = replace(_unknown(facts), output=output, maybe_remote=shared)
             traced = self._reporter.start_search().traced(gradient, unknown)
             cause = traced if traced and traced.certainty == "exact" else unknown
         self._report(cause, facts, "gradient", params)
 
+    def _gradient_left(self, facts: BackwardFacts, position: int) -> Any:
+        """None unless it is still as that backward left it."""
+        param = facts.params[position]
+        is_latest = (self.loop.step, self.loop.microbatch) == (facts.step, facts.microbatch + 1)
+        gradient = getattr((param.master_of or param).tensor(), "grad", None) if is_latest else None
+        return gradient if level(gradient) else None
+
     def _report(
-        self,
-        cause: NonFinite | None,
-        backward: LiveBackward | BackwardFacts,
-        reached: str,
-        params: list[int],
+        self, cause: NonFinite | None, backward: BackwardFacts, reached: str, params: list[int]
     ) -> None:
         step = backward.step
         if cause and cause.phase == "optimizer" and backward.microbatch == 0:
@@ -186,8 +184,10 @@ class NonFiniteCheck(Check):
     def step_began(self, step: LiveStep) -> None:
         if self._window:
             self._window.entering()
-        if step.inputs:
-            self._steps.before(step)
+        self._steps.began(step)
+
+    def gradients_measured(self, facts: StepFacts) -> None:
+        self._steps.given(facts)
 
     def step_ended(self, step: LiveStep) -> None:
         if self._window:
@@ -213,5 +213,9 @@ class NonFiniteCheck(Check):
             self.context.unchecked("trace", f"--trace-step {window.step}: the run ended before it")
 
 
-def _unknown(backward: LiveBackward | BackwardFacts) -> NonFinite:
+def _note_roots(watch: PassWatch, norms: Norms) -> None:
+    watch.has_bad_root = bool(bad_positions(norms))
+
+
+def _unknown(backward: BackwardFacts) -> NonFinite:
     return NonFinite(phase="backward", certainty="unknown", place=backward.place)

@@ -8,7 +8,6 @@ import ast
 import functools
 import re
 import sys
-from collections import Counter
 from collections.abc import Iterator
 from types import TracebackType
 
@@ -21,7 +20,7 @@ from ...script import syntax
 from ...script.frames import Frames, frames_of, users
 from ...script.variables import tensors_in, variables
 from ...tensors.non_finite import level, looks_like_mask
-from .passes import PassWatch
+from .losses import LossSearch
 from .reporter import Reporter
 
 _TESTS = re.compile(r"isnan|isfinite|isinf")
@@ -37,10 +36,8 @@ def look(reporter: Reporter, traceback: TracebackType | None, first_new_node: in
     loop = reporter.loop
     cause = NonFinite(phase="forward", certainty="unknown", culprit="outside")
     if edge := nodes.edge_of(tensor):
-        work = PassWatch(
-            functools.partial(reporter.start_search, frames=frames), Counter(), reporter.failed
-        )
-        work.blame_loss([tensor], walk([edge[0]]).nodes, None)
+        work = LossSearch(functools.partial(reporter.start_search, frames=frames), reporter.failed)
+        work.search([tensor], walk([edge[0]]).nodes, None)
         work.close()
         cause = work.cause or cause
     else:

@@ -1,144 +1,169 @@
 """Watches one backward pass for the node that turns finite gradients into NaN or Inf.
 
-Few nodes are hooked at first. A bad gradient is then followed from node to node, because a
-later `where` or ReLU may drop it: only one that arrives at a leaf counts.
+Hooks take the norms of the gradients at a few nodes, and wait for none. Once the norms have
+arrived, a bad gradient is followed along the graph's edges, because a later `where` or ReLU may
+drop it: only one that arrives at a leaf counts.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from ....records.autograd import NonFinite
-from ...compat import nodes
+from ...compat import nodes, saved
+from ...compat.anomaly import stamp_of
 from ...compat.compiler import never_compiled
 from ...compat.modes import unobserved
 from ...compat.nodes import Node
-from ...graph.ops import DISCARDS, LINEAR, can_fail, is_float16_product
-from ...tensors.non_finite import level
-from ...tensors.readable import floating
+from ...graph.layouts import Layout, Stamp
+from ...tensors.norms import Norms
+from ...tensors.readable import HALF_TYPES, floating
+from ...training.context import Context
+from .candidates import Candidates
 
 Gradients = Sequence[Tensor | None]
-Explain = Callable[[Node, Gradients, Tensor], NonFinite]
 
-# A value that is left out of the loss still meets its zero gradient in the ops that made it,
-# where 0 * NaN is NaN. The first op that multiplies is nearly always this close.
-OPS_BEFORE_A_DISCARD = 4
-_NEVER_SPOIL = LINEAR | DISCARDS | {"accumulate_grad", "add", "sub", "rsub", "sum", "mean", "relu"}
+BATCH_BYTES = 4 << 20  # of gradients that are kept to be measured together
+MAX_EVIDENCE_BYTES = 4 << 20  # of a pass's tensors that are kept until their norms arrive
 
 
-def every_candidate(graph: Sequence[Node]) -> list[int]:
-    return [i for i, node in enumerate(graph) if not nodes.is_leaf(node)]
+@dataclass(slots=True, eq=False)
+class Visit:
+    """One run of a hooked node. It holds no node, which would hold the weights."""
+
+    position: int
+    stamp: Stamp | None
+    is_half: bool  # it works in 16 bits
+    incoming: int  # the count of its first `norms` that are of incoming gradients
+    inputs: dict[str, Any] = field(default_factory=dict)  # these two are only evidence
+    gradients: Gradients = ()
+    norms: Norms = field(default_factory=list)
+
+    @property
+    def bad_edges(self) -> list[int]:
+        return [edge for edge, norm in enumerate(self.norms[self.incoming :]) if _is_bad(norm)]
+
+    @property
+    def was_given_bad(self) -> bool:
+        return any(map(_is_bad, self.norms[: self.incoming]))
 
 
-def likely_candidates(graph: Sequence[Node]) -> list[int]:
-    """The positions of the nodes that are worth a hook on every step."""
-    if any(map(is_float16_product, graph)):  # with no scaler, any product or cast can overflow
-        return [i for i, node in enumerate(graph) if nodes.op(node) not in _NEVER_SPOIL]
-    chosen = {node for node in graph if can_fail(node)}
-    front = [node for node in graph if nodes.op(node) in DISCARDS]
-    distance = dict.fromkeys(front, 0)
-    for node in front:
-        for parent, _ in node.next_functions:
-            if parent is None or parent in distance or distance[node] >= OPS_BEFORE_A_DISCARD:
-                continue
-            distance[parent] = distance[node] + (nodes.op(parent) not in LINEAR)
-            front.append(parent)
-            if nodes.op(parent) not in _NEVER_SPOIL:
-                chosen.add(parent)
-    return [i for i, node in enumerate(graph) if node in chosen]
+def _is_bad(norm: float | None) -> bool:
+    return not math.isfinite(norm or 0.0)
 
 
 class GradientWatch:
-    """For gradients on the CPU, where reading one costs no wait."""
+    """`inputs_of` gives a node's inputs by name, when its gradient is known to be bad."""
 
-    def __init__(self, hooked: list[Node], explain: Explain, fail: Callable[[Exception], None]):
-        self.origin: NonFinite | None = None  # of a bad gradient that reached a leaf
-        self.latest: NonFinite | None = None  # whether it reached one or not
-        self._explain, self._fail = explain, fail
-        self._sources: dict[Node, NonFinite] = {}
-        self._handles = {node: node.register_hook(self._after_node) for node in hooked}
+    def __init__(
+        self,
+        context: Context,
+        graph: Sequence[Node],
+        layout: Layout,
+        candidates: Candidates,
+        inputs_of: Callable[[Node], dict[str, Any]],
+        fail: Callable[[Exception], None],
+    ):
+        self.layout = layout
+        self.exposed: list[int] = []  # the hooked nodes that have saved a NaN or Inf
+        self._context, self._candidates = context, candidates
+        self._inputs_of, self._fail = inputs_of, fail
+        self._bad: list[Visit] = []  # those that gave a bad gradient, in their order
+        self._batch: list[tuple[Visit, Gradients]] = []
+        self._batch_bytes = self._evidence_bytes = 0
+        self._positions = {graph[position]: position for position in candidates.hooked}
+        self._handles = [node.register_hook(self._after_node) for node in self._positions]
+
+    def read_saved(self) -> None:
+        """Fills `exposed` by the time that the loss arrives."""
+        kept = [
+            (position, item)
+            for node, position in self._positions.items()
+            for _, item in saved.flattened(saved.tensors(node))
+            if isinstance(item, Tensor)
+        ]
+        positions = [position for position, _ in kept]
+
+        def arrived(norms: Norms) -> None:
+            bad = (at for at, norm in zip(positions, norms, strict=True) if _is_bad(norm))
+            self.exposed = list(dict.fromkeys(bad))
+
+        if kept:
+            self._context.read_norms([item for _, item in kept], arrived)
 
     def close(self) -> None:
-        for handle in self._handles.values():
-            handle.remove()
-        self._handles.clear()
-        self._sources.clear()
-        vars(self).pop("_explain", None)  # it holds the graph, in a cycle with this watch
+        """Lets go of the graph."""
+        while self._handles:
+            self._handles.pop().remove()
+        self._positions = {}
+        self._measure()
 
     @never_compiled
     def _after_node(self, outgoing: Gradients, incoming: Gradients) -> None:
         try:
-            if self.origin is None:
-                self._inspect(outgoing, incoming)
+            self._visit(outgoing, incoming)
         except Exception as error:  # it would be raised from the script's `backward()`
             self._fail(error)
 
     @unobserved
-    def _inspect(self, outgoing: Gradients, incoming: Gradients) -> None:
-        for gradient in outgoing:
-            if gradient is not None and not _has_finite_sum(gradient):
-                self._follow(nodes.running_node(), outgoing, incoming)
-                return
-
-    def _follow(self, node: Node, outgoing: Gradients, incoming: Gradients) -> None:
-        edges = zip(node.next_functions, outgoing, strict=True)
-        bad = [
-            (edge[0], g) for edge, g in edges if edge[0] is not None and g is not None and level(g)
-        ]
-        if not bad:  # only the sum overflowed
+    def _visit(self, outgoing: Gradients, incoming: Gradients) -> None:
+        given = [values for gradient in outgoing if (values := floating(gradient)) is not None]
+        is_at_hand = all(map(self._context.loop.is_at_hand, given))
+        # The cheapest test there is. A sum can also overflow, so failing it proves nothing.
+        if is_at_hand and all(math.isfinite(abs(values.sum().item())) for values in given):
             return
-        source = self._sources.get(node)
-        if not any(map(level, incoming)):
-            source = self.latest = self._explain(node, incoming, bad[0][1])
-        if source is None:
-            return
-        for parent, _ in bad:
-            if nodes.is_leaf(parent):
-                self.origin = source
-            elif self._sources.setdefault(parent, source) and parent not in self._handles:
-                self._handles[parent] = parent.register_hook(self._after_node)
+        node, gradients = nodes.running_node(), [*incoming, *outgoing]
+        inputs = dict(saved.flattened(saved.tensors(node)))
+        tensors = [t for t in map(floating, (*gradients, *inputs.values())) if t is not None]
+        is_half = any(tensor.dtype in HALF_TYPES for tensor in tensors)
+        visit = Visit(self._positions[node], stamp_of(node), is_half, len(incoming))
+        size = sum(tensor.untyped_storage().nbytes() for tensor in tensors)
+        if is_at_hand or self._evidence_bytes + size <= MAX_EVIDENCE_BYTES:
+            self._evidence_bytes += size
+            inputs = (is_at_hand and self._inputs_of(node)) or inputs
+            visit.inputs = {name: floating(value) for name, value in inputs.items()}
+            visit.gradients = list(map(floating, gradients))
+        self._batch.append((visit, gradients))
+        self._batch_bytes += size
+        if is_at_hand or self._batch_bytes > BATCH_BYTES:
+            self._measure()
 
+    def _measure(self) -> None:
+        batch, self._batch, self._batch_bytes = self._batch, [], 0
+        if batch:
+            arrived = functools.partial(self._arrived, [(v, len(given)) for v, given in batch])
+            self._context.read_norms([g for _, given in batch for g in given], arrived)
 
-def _has_finite_sum(gradient: Tensor) -> bool:
-    """The cheapest test there is. A sum can also overflow, so False proves nothing."""
-    values = floating(gradient)
-    return values is None or math.isfinite(abs(values.sum().item()))
+    def _arrived(self, visits: list[tuple[Visit, int]], norms: Norms) -> None:
+        start = 0
+        for visit, count in visits:
+            visit.norms, start = norms[start : start + count], start + count
+            if visit.bad_edges:
+                self._bad.append(visit)
+                if visit.was_given_bad:
+                    visit.inputs, visit.gradients = {}, ()
 
+    def spoilers(self) -> list[Visit]:
+        """Those that took finite gradients and gave bad ones, in their order."""
+        return [visit for visit in self._bad if not visit.was_given_bad]
 
-class DeferredWatch:
-    """For accelerators: it keeps the largest magnitudes there, to be read only after a fault."""
-
-    def __init__(self, hooked: dict[Node, int], fail: Callable[[Exception], None]):
-        self._positions, self._fail = hooked, fail
-        self._peaks: list[tuple[int, list[Tensor], list[Tensor]]] = []
-        self._handles: list[Any] = [node.register_hook(self._after_node) for node in hooked]
-
-    def close(self) -> None:
-        for handle in self._handles:
-            handle.remove()
-        self._handles, self._positions = [], {}
-
-    @never_compiled
-    def _after_node(self, outgoing: Gradients, incoming: Gradients) -> None:
-        try:
-            position = self._positions[nodes.running_node()]
-            self._peaks.append((position, _peaks(incoming), _peaks(outgoing)))
-        except Exception as error:
-            self._fail(error)
-
-    def spoilers(self) -> list[int]:
-        """The positions of the nodes that took finite gradients and gave bad ones."""
-        return [
-            position
-            for position, incoming, outgoing in self._peaks
-            if any(map(level, outgoing)) and not any(map(level, incoming))
-        ]
-
-
-@unobserved
-def _peaks(gradients: Gradients) -> list[Tensor]:
-    values = (floating(gradient) for gradient in gradients)
-    return [torch.linalg.vector_norm(v, math.inf) for v in values if v is not None and v.numel()]
+    def reaches_leaf(self, spoiler: Visit, surely: bool) -> bool:
+        """`surely`: by a path on which no unwatched node could have dropped it."""
+        _, parents, stoppers, leaves = self._candidates
+        edges: dict[int, list[int]] = dict.fromkeys(self._candidates.hooked, [])
+        edges.update((visit.position, visit.bad_edges) for visit in self._bad)
+        front, seen = [spoiler.position], {None, spoiler.position}
+        for position in front:
+            if position in leaves:
+                return True
+            if surely and position in stoppers and position not in edges:
+                continue
+            onward = parents[position]
+            for edge in edges.get(position, range(len(onward))):
+                if (parent := onward[edge]) is not None and parent not in seen:
+                    seen.add(parent)
+                    front.append(parent)
+        return False

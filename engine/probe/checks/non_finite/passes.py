@@ -1,162 +1,128 @@
-"""Looks into one backward pass: its loss beforehand, and its gradients as they flow."""
+"""Looks into one backward pass: its loss, and its gradients as they flow."""
 
+import functools
+import weakref
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Hashable
 from typing import Any
 
 from msgspec.structs import replace
-from torch import Tensor
 
 from ....records.autograd import NonFinite
-from ...compat import nodes, saved
-from ...compat.compiler import never_compiled, transparent
-from ...compat.modes import unobserved
 from ...compat.nodes import Node
-from ...compat.patches import hide_our_frames, uncounted
 from ...graph.layouts import Layout
-from ...tensors.non_finite import level
-from ...tensors.readable import floating
-from .forward import Blame
-from .gradient_watch import DeferredWatch, Gradients, GradientWatch
+from ...training.events import LiveBackward, NestedBackward
+from .candidates import Candidates, every_candidate, likely_candidates
+from .gradient_watch import GradientWatch, Visit
+from .losses import LossSearch
 from .recompute import Recomputation
-from .search import OriginSearch
+from .reporter import Reporter
 
-# A healthy pass may make and drop a bad gradient at every step, as `sqrt(relu(x))` does.
-MAX_DESCRIBED_HITS = 4
+# A healthy pass may make and drop a bad value at every step, as `sqrt(relu(x))` does. So one op is
+# looked into only this many times.
+MAX_LOOKS = 4
+MAX_OPS_LOOKED_INTO = 200
+MAX_FOLLOWED = 64  # of one pass's bad gradients
 
-StartSearch = Callable[[Sequence[Node], Layout | None], OriginSearch]
+
+class Experience:
+    """What earlier passes have taught."""
+
+    def __init__(self) -> None:
+        self._candidates: weakref.WeakKeyDictionary[Layout, Candidates]
+        self._candidates = weakref.WeakKeyDictionary()
+        self._looks: Counter[Hashable] = Counter()
+
+    def candidates(self, running: LiveBackward | NestedBackward) -> Candidates:
+        if (known := self._candidates.get(running.layout)) is None:
+            known = likely_candidates(running.graph.nodes, running.layout)
+            self._candidates[running.layout] = known
+        return known
+
+    def may_look(self, op: Hashable) -> bool:
+        if op not in self._looks and len(self._looks) >= MAX_OPS_LOOKED_INTO:
+            return False
+        self._looks[op] += 1
+        return self._looks[op] <= MAX_LOOKS
+
+    def inputs_of(self, node: Node) -> dict[str, Any]:
+        """Those that can be recomputed as well as those that it saved. Guesses are left out."""
+        operands = (
+            Recomputation([node]).operands(node) if self.may_look(type(node).__name__) else []
+        )
+        return {o.name: o.value.tensor for o in operands if o.value and not o.value.guesses}
 
 
 class PassWatch:
-    def __init__(
-        self, start_search: StartSearch, hits: Counter[str], fail: Callable[[Exception], None]
-    ):
-        self.cause: NonFinite | None = None  # of a bad loss
-        self.blame: Blame | None = None
-        self.tensors: Sequence[Tensor] = ()  # those that it gave gradients to
-        self._start_search, self._hits, self._fail = start_search, hits, fail
-        self._watches: list[GradientWatch] = []
-        self._deferred: list[tuple[DeferredWatch, Layout]] = []
-        self._undo: list[Callable[[], None]] = []
+    def __init__(self, reporter: Reporter, experience: Experience, thread: int) -> None:
+        self._start_search = functools.partial(reporter.start_search, thread=thread)
+        self.loss = LossSearch(self._start_search, reporter.failed)
+        self.has_bad_root = False  # one that is more than a number
+        self.is_fallout = False
+        self._reporter, self._experience = reporter, experience
+        self._watches: list[GradientWatch] = []  # the outer pass's comes first
+        self._bad_inputs: dict[tuple[GradientWatch, int], NonFinite] = {}  # with their causes
 
-    def blame_loss(
-        self, roots: Sequence[Any], graph: Sequence[Node], layout: Layout | None
-    ) -> None:
-        try:
-            self._blame_loss(roots, graph, layout)
-        except Exception as error:
-            self._fail(error)
-
-    def _blame_loss(
-        self, roots: Sequence[Any], graph: Sequence[Node], layout: Layout | None
-    ) -> None:
-        root = next((root for root in roots if level(root)), None)
-        tensor = floating(root)
-        if root is None or tensor is None:
-            return
-        search = self._start_search(graph, layout)
-        edge = nodes.edge_of(root)
-        if edge is None:
-            self.cause = search.leaf(root, NonFinite(phase="forward", certainty="unknown"))
-            return
-        values = Recomputation([edge[0]], search.variables.in_graph())
-        self.cause, self.blame = search.forward(values, edge, tensor)
-        if self.cause.certainty == "unknown":
-            for frame in values.checkpoints:
-                self._after_recomputing(frame, lambda: self._retry(search, values, edge, tensor))
-
-    def _retry(
-        self, search: OriginSearch, values: Recomputation, edge: nodes.Edge, tensor: Tensor
-    ) -> None:
-        if self.cause is not None and self.cause.certainty == "unknown":
-            values.reveal()
-            cause, found = search.forward(values, edge, tensor)
-            if cause.certainty != "unknown":
-                self.cause, self.blame = cause, found
-
-    def _after_recomputing(self, frame: Any, action: Callable[[], None]) -> None:
-        """A checkpoint hides its block's values until the pass itself recomputes them."""
-
-        @never_compiled
-        def look() -> None:
-            try:
-                unobserved(action)()
-            except Exception as error:
-                self._fail(error)
-
-        def wrap(recompute: Callable[..., Any]) -> Callable[..., Any]:
-            @transparent
-            @uncounted
-            def recompute_and_look(*args: Any) -> Any:
-                try:
-                    return recompute(*args)
-                except BaseException as error:
-                    hide_our_frames(error)
-                    raise
-                finally:  # it usually ends by raising, once it has all that backward needs
-                    look()
-
-            return recompute_and_look
-
-        self._undo.append(saved.wrap_recomputation(frame, wrap))
-
-    @property
-    def awaits_nested_pass(self) -> bool:
-        if self.cause is None or self.cause.certainty != "unknown" or self.blame is None:
-            return False
-        return nodes.is_reentrant_checkpoint(self.blame.node)
-
-    def blames(self, node: Node) -> bool:
-        return self.blame is not None and self.blame.node is node
-
-    def watch(
-        self, graph: Sequence[Node], layout: Layout, positions: list[int], on_host: bool
-    ) -> None:
-        """Hooks the nodes at those positions."""
-        if not positions:
-            return
-        if not on_host:
-            self._deferred.append(
-                (DeferredWatch({graph[i]: i for i in positions}, self._fail), layout)
+    def watch(self, running: LiveBackward | NestedBackward, closely: bool) -> None:
+        graph, layout, reporter = running.graph.nodes, running.layout, self._reporter
+        likely = self._experience.candidates(running)
+        candidates = every_candidate(graph, layout) if closely else likely
+        if candidates.hooked:
+            inputs_of = self._experience.inputs_of
+            self._watches.append(
+                GradientWatch(
+                    reporter.context, graph, layout, candidates, inputs_of, reporter.failed
+                )
             )
+            self._watches[-1].read_saved()
+
+    def explain_bad_inputs(self, running: LiveBackward | NestedBackward) -> None:
+        """A value that the loss has left out may yet spoil a gradient. By the time that shows, the
+        tensors that tell where it came from have gone."""
+        graph, watch = running.graph.nodes, self._watches[-1] if self._watches else None
+        if watch is None or not watch.exposed or watch.layout is not running.layout:
             return
+        search = self._start_search(graph, running.layout)
+        for position in watch.exposed:
+            node = graph[position]
+            if self._experience.may_look((type(node).__name__, search.sites.site(node).place)):
+                try:
+                    if cause := search.bad_input_of(node):
+                        self._bad_inputs[watch, position] = cause
+                except Exception as error:
+                    self._reporter.failed(error)
 
-        def explain(node: Node, incoming: Gradients, outgoing: Tensor) -> NonFinite:
-            self._hits[type(node).__name__] += 1
-            deep = self._hits[type(node).__name__] <= MAX_DESCRIBED_HITS
-            return self._start_search(graph, layout).backward(node, incoming, outgoing, deep)
-
-        self._watches.append(GradientWatch([graph[i] for i in positions], explain, self._fail))
+    def stop_watching(self) -> None:
+        for watch in self._watches:
+            watch.close()
 
     def close(self) -> None:
         """Lets go of the graph."""
-        for watch in self._watches:
-            watch.close()
-        for deferred, _ in self._deferred:
-            deferred.close()
-        while self._undo:
-            self._undo.pop()()
-        self.blame = None
+        self.stop_watching()
+        self.loss.close()
 
     def gradient_cause(self) -> NonFinite | None:
         """Inner passes come first: the outer one sees only that a whole block went bad."""
-        found = [watch.origin for watch in (*self._watches[1:], *self._watches[:1]) if watch.origin]
-        if found:
-            return found[0]
-        suspects = {
-            (layout.classes[position], self._start_search((), layout).sites.site_at(position))
-            for watch, layout in self._deferred[1:] + self._deferred[:1]
-            for position in watch.spoilers()
-        }
-        suspects = {s for s in suspects if not s[0].startswith(("Checkpoint", "Compiled"))}
-        if len({(op, site.place) for op, site in suspects}) != 1:
+        watches = (*self._watches[1:], *self._watches[:1])
+        spoilers = [(w, visit) for w in watches for visit in w.spoilers()[:MAX_FOLLOWED]]
+        for watch, visit in spoilers:
+            if watch.reaches_leaf(visit, surely=True):
+                return self._explain(watch, visit)
+        causes = [self._explain(w, visit) for w, visit in spoilers if w.reaches_leaf(visit, False)]
+        if len({(cause.op, cause.place) for cause in causes}) != 1:
             return None
-        op, site = suspects.pop()
-        cause = NonFinite(phase="backward", certainty="inferred", op=op, module=site.module)
         return (
-            replace(cause, place=site.place) if site.place else replace(cause, certainty="unknown")
+            replace(causes[0], certainty="inferred")
+            if causes[0].certainty == "exact"
+            else causes[0]
         )
 
     def interrupted_cause(self) -> NonFinite | None:
         """For a pass that anomaly detection has stopped at its first NaN."""
-        return next((watch.latest for watch in reversed(self._watches) if watch.latest), None)
+        found = ((w, visit) for w in reversed(self._watches) for visit in w.spoilers()[-1:])
+        return next((self._explain(watch, visit) for watch, visit in found), None)
+
+    def _explain(self, watch: GradientWatch, visit: Visit) -> NonFinite:
+        search = self._reporter.start_search((), watch.layout)
+        earlier = self._bad_inputs.get((watch, visit.position))
+        return search.backward(watch.layout.classes[visit.position], visit, earlier)

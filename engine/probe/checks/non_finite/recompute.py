@@ -167,7 +167,9 @@ class Recomputation:
             shape, dtype = nodes.output_like(edge)
             if nodes.op(node) in _CASTS:
                 tensor, guessed = next(iter(values.values())).tensor, False
-            elif nodes.op(node) in LINEAR:
+            elif nodes.op(node) == "native_dropout":
+                tensor, guessed = self._dropped_out(node, operands[0]), False
+            elif nodes.op(node) in LINEAR and not saved.is_freed(node):
                 tensor, guessed = self._transposed(edge, operands)
             else:
                 tensor, guessed = self._by_schema(edge, values)
@@ -176,6 +178,10 @@ class Recomputation:
             return None
         inherited = [guess for value in values.values() for guess in value.guesses]
         return Value(tensor, tuple(dict.fromkeys([node] * guessed + inherited)))
+
+    def _dropped_out(self, node: Node, given: Any) -> Tensor:
+        kept_share = 1 - saved.settings(node)["p"]
+        return given.value.tensor * _usable(self.saved[node]["result1"]) / kept_share
 
     def _transposed(self, edge: Edge, operands: list[Operand]) -> tuple[Tensor, bool]:
         node = edge[0]

@@ -61,22 +61,27 @@ class Reporter:
         return self.window is not None and self.window.step == step
 
     def start_search(
-        self, graph: Sequence[Node] = (), layout: Layout | None = None, frames: Frames | None = None
+        self,
+        graph: Sequence[Node] = (),
+        layout: Layout | None = None,
+        frames: Frames | None = None,
+        thread: int | None = None,
     ) -> OriginSearch:
         window = self.window
         is_fresh = window is not None and abs(self.loop.step - window.step) <= 1
         inputs = self.model_inputs.addresses() - self.model_outputs.addresses()
         trace = window.trace if window and is_fresh else None
         sites = self.loop.sites_in(graph, layout)
-        return OriginSearch(self.loop, sites, frames or live_frames(), trace, inputs)
+        return OriginSearch(self.loop, sites, frames or live_frames(thread), trace, inputs)
 
     def is_fallout(self, params: Iterable[Param]) -> bool:
         """Whatever is bad here follows from what has been reported."""
         if self._test != self.loop.test:  # each test has faults of its own
             self._test, self._searches, self.ongoing = self.loop.test, 0, False
             self.tainted.clear()
-        if self.ongoing or self._searches >= MAX_SEARCHES:
-            return True
+        return self.ongoing or self._searches >= MAX_SEARCHES or self.is_spoilt(params)
+
+    def is_spoilt(self, params: Iterable[Param]) -> bool:
         return bool(self.tainted) and any(param.id in self.tainted for param in params)
 
     def report(

@@ -20,7 +20,7 @@ from ...tensors.non_finite import Level, level, looks_like_mask, summarize
 from ...tensors.readable import HALF_TYPES, address, floating
 from ...training.context import LoopView
 from .forward import Blame, blame
-from .gradient_watch import Gradients
+from .gradient_watch import Visit
 from .op_trace import OpTrace
 from .recompute import Operand, Recomputation
 from .source import no_graph
@@ -70,7 +70,7 @@ class OriginSearch:
             return no_graph.single_line(no_graph.suspects_of(holders), cause)
         if found.kind != "op" or cause.place is not None:
             return None
-        suspects = self._in_compiled_code(found.node) or no_graph.suspects_of(
+        suspects = self._in_compiled_code(self.sites.site(found.node)) or no_graph.suspects_of(
             self.variables.being(root)
         )
         ops = (cause.op, "div") if cause.op == "reciprocal" else (cause.op,)
@@ -101,23 +101,17 @@ class OriginSearch:
             suspects.add(Suspect("data"))
         return no_graph.verdict(suspects, cause)
 
-    def _in_compiled_code(self, node: Node) -> set[Suspect]:
-        site = self.sites.site(node)
+    def _in_compiled_code(self, site: Site) -> set[Suspect]:
         names = (frame.f_globals for frame, _ in users(self.frames))
         functions = [f for scope in names for f in list(scope.values()) if type(f) is FunctionType]
         code = _compiled_code(site, self.loop.modules_by_id(site.modules), functions)
         return set() if code is None else set(suspects_of_callable(code))
 
-    def _in_compiled_block(self, node: Node, block: NonFinite) -> NonFinite:
+    def _in_compiled_block(self, site: Site, is_half: bool, block: NonFinite) -> NonFinite:
         """In half precision any product may overflow, so the source cannot tell."""
-        if any(metadata.dtype in HALF_TYPES for metadata in nodes.outputs(node)) or any(
-            isinstance(item, Tensor) and item.dtype in HALF_TYPES
-            for _, item in saved.flattened(saved.tensors(node))
-        ):
+        if is_half or self.variables.holds_bad_data():
             return block
-        if self.variables.holds_bad_data():
-            return block
-        suspects = [suspect for suspect in self._in_compiled_code(node) if not suspect.guarded]
+        suspects = [suspect for suspect in self._in_compiled_code(site) if not suspect.guarded]
         return no_graph.single_line(suspects, replace(block, culprit="op")) or block
 
     def traced(self, tensor: Tensor, seen: NonFinite) -> NonFinite | None:
@@ -192,7 +186,9 @@ class OriginSearch:
         block = replace(unknown, culprit="block")
         if nodes.is_compiled(node):
             block = replace(block, op="a compiled region", notes=[])
-            return self._in_compiled_block(node, block) if _all_seen(found) else block
+            typed = [*nodes.outputs(node), *(item for item in held if isinstance(item, Tensor))]
+            is_half, site = any(item.dtype in HALF_TYPES for item in typed), self.sites.site(node)
+            return self._in_compiled_block(site, is_half, block) if _all_seen(found) else block
         if nodes.is_reentrant_checkpoint(node):
             return replace(block, op="a checkpointed block")
         if nodes.is_custom(node) and _all_seen(found):
@@ -258,34 +254,36 @@ class OriginSearch:
         edits = suspects_after(user_place())
         return no_graph.single_line(edits, replace(unknown, culprit="op")) or unknown
 
-    def backward(self, node: Node, incoming: Gradients, outgoing: Tensor, deep: bool) -> NonFinite:
-        """Called from the node's hook, while what it saved is still alive."""
-        site = self.sites.site(node)
-        is_block = nodes.is_compiled(node) or nodes.is_reentrant_checkpoint(node)
+    def bad_input_of(self, node: Node) -> NonFinite | None:
+        """The cause of a NaN or Inf that the node's op was given in the forward pass."""
+        recomputed = Recomputation([node])
+        for operand in () if nodes.is_opaque(node) else recomputed.operands(node):
+            if operand.level and operand.edge and operand.value:
+                return self.forward(recomputed, operand.edge, operand.value.tensor)[0]
+        return None
+
+    def backward(self, kind: str, visit: Visit, earlier: NonFinite | None) -> NonFinite:
+        """For a node of that class which spoilt a gradient. `earlier` is from `bad_input_of`."""
+        site = self.sites.site_at(visit.position, visit.stamp)
+        is_block = kind in (nodes.COMPILED, nodes.REENTRANT_CHECKPOINT)
+        incoming, outgoing = visit.gradients[: visit.incoming], visit.gradients[visit.incoming :]
         cause = NonFinite(
             phase="backward",
             certainty="exact" if site.place and not is_block else "unknown",
             culprit="block" if is_block else "op",
-            op="a compiled region" if nodes.is_compiled(node) else type(node).__name__,
+            op="a compiled region" if kind == nodes.COMPILED else kind,
             module=site.module,
             place=site.place,
+            output=summarize(outgoing[visit.bad_edges[0]], "gradient") if outgoing else None,
         )
-        if not deep:
-            return cause
-        if nodes.is_compiled(node):
-            return self._in_compiled_block(
-                node, replace(cause, output=summarize(outgoing, "gradient"))
-            )
-        recomputed = Recomputation([node])
-        operands = recomputed.operands(node)
+        if kind == nodes.COMPILED:
+            return self._in_compiled_block(site, visit.is_half, cause)
+        names = {"result": "forward result"}
+        given = [s for n, t in visit.inputs.items() if (s := summarize(t, names.get(n, n)))]
         arrived = [s for g in incoming if (s := summarize(g, "incoming gradient"))][:1]
-        result = summarize(recomputed.saved[node].get("result"), "forward result")
-        inputs = [*(_summaries(operands) or filter(None, [result])), *arrived]
-        cause = replace(cause, output=summarize(outgoing, "gradient"), inputs=inputs)
-        bad = [o for o in operands if o.level and o.edge and o.value]
-        if is_block or not bad or bad[0].edge is None or bad[0].value is None:
+        cause = replace(cause, inputs=[*given[:MAX_SHOWN_INPUTS], *arrived])
+        if earlier is None:
             return cause
-        earlier, _ = self.forward(recomputed, bad[0].edge, bad[0].value.tensor)
         note = f"the loss left it out, but its zero gradient met it in {cause.op}"
         if (
             earlier.phase == "forward"

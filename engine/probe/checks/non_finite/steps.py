@@ -22,6 +22,8 @@ from .weights import initial_weight
 
 # Below this norm a gradient's square fits every dtype, so the state cannot overflow.
 SAFE_GRADIENT_NORM = 255.0
+# The look before an optimizer's first step drains the device, and some loops build one a step.
+MAX_FIRST_LOOKS = 256
 
 
 def bad_positions(norms: Sequence[float | None]) -> list[int]:
@@ -31,19 +33,20 @@ def bad_positions(norms: Sequence[float | None]) -> list[int]:
 
 
 class _Stepped(NamedTuple):
-    """The optimizer of a step whose norms have arrived, as it is now."""
+    """The optimizer of a step, as it is now."""
 
     optimizer: Any
     params: list[Param]
     tensors: list[Tensor]
     place: Place | None
+    has_its_gradients: bool  # no later backward has begun
 
 
 class _FirstStep:
     cause: NonFinite | None = None  # what was bad before it
 
 
-def _state(step: LiveStep | _Stepped, index: int) -> Iterator[tuple[str, Tensor]]:
+def _state(step: _Stepped, index: int) -> Iterator[tuple[str, Tensor]]:
     """The state with a value for each element. Other entries may start at Inf on purpose."""
     weight = step.tensors[index]
     for name, value in getattr(step.optimizer, "state", {}).get(weight, {}).items():
@@ -57,14 +60,17 @@ class StepWatch:
     def __init__(self, reporter: Reporter) -> None:
         self._reporter = reporter
         self._masks: set[int] = set()  # parameters that hold -inf by design, as a CRF's do
+        self._first_looks = 0
 
-    def before(self, step: LiveStep) -> None:
-        bad = [step.active[position] for position in bad_positions(step.grad_norms)]
-        if bad:
+    def began(self, step: LiveStep) -> None:
+        if step.facts.is_main and not step.calls and self._first_looks < MAX_FIRST_LOOKS:
+            self._first_looks += 1
+            self._note_start(step)
+
+    def given(self, step: StepFacts) -> None:
+        if bad := [step.active[position] for position in bad_positions(step.grad_norms)]:
             is_new = not self._reporter.is_fallout(step.params)
             self._report(self._in_gradient(step, bad[0]) if is_new else None, step, "gradient", bad)
-        elif step.track_step == 0:
-            self._note_start(step)
 
     def measured(self, step: StepFacts) -> None:
         reporter, bad = self._reporter, self._bad_weights(step)
@@ -78,15 +84,26 @@ class StepWatch:
             reporter.tainted.update(step.params[i].id for i in bad)
 
     def _report(
-        self, cause: NonFinite | None, step: LiveStep | StepFacts, reached: str, bad: list[int]
+        self, cause: NonFinite | None, step: StepFacts, reached: str, bad: list[int]
     ) -> None:
-        microbatch = max(self._reporter.loop.microbatch - 1, 0)
+        microbatch = max(step.microbatches - 1, 0)
         params = [step.params[index].id for index in bad]
         self._reporter.report(cause, step.step, microbatch, reached, params)
 
-    def _in_gradient(self, step: LiveStep, index: int) -> NonFinite:
+    def _now(self, step: StepFacts) -> _Stepped | None:
+        """None if the optimizer has been deleted since."""
+        optimizer, loop = step.optimizer(), self._reporter.loop
+        tensors = tensors_of(getattr(optimizer, "param_groups", ()))
+        if len(tensors) < len(step.params):
+            return None
+        is_current = (loop.step, loop.microbatch) == (step.step, step.microbatches)
+        return _Stepped(optimizer, step.params, tensors, step.place, is_current)
+
+    def _in_gradient(self, step: StepFacts, index: int) -> NonFinite:
         """No backward pass has been blamed for it."""
-        gradient: Any = step.tensors[index].grad
+        now = self._now(step)
+        gradient: Any = now.tensors[index].grad if now and now.has_its_gradients else None
+        gradient = gradient if level(gradient) else None
         cause = NonFinite(
             phase="optimizer",
             certainty="unknown",
@@ -104,23 +121,24 @@ class StepWatch:
 
     def _note_start(self, step: LiveStep) -> None:
         """Before a track's first step: what is bad already is not the optimizer's doing."""
-        held = [(i, "", floating(step.tensors[i])) for i in step.active]
-        held += [(i, name, value) for i in step.active for name, value in _state(step, i)]
-
-        def arrived(norms: Norms) -> None:
-            for index, name, tensor in (held[position] for position in bad_positions(norms)):
-                param = step.params[index]
-                if name:
-                    cause = replace(_in_state(step, index, name, tensor), phase="input")
-                elif looks_like_mask(tensor):
-                    self._masks.add(param.id)
-                    continue
-                else:
-                    cause = replace(initial_weight(param, step.tensors[index]), reached="weight")
-                first = step.track.state(_FirstStep)
-                first.cause = first.cause or cause
-
-        self._reporter.context.read_norms([tensor for _, _, tensor in held], arrived)
+        facts = step.facts
+        before = _Stepped(step.optimizer, facts.params, step.tensors, facts.place, True)
+        held = [(i, "", floating(step.tensors[i])) for i in facts.active]
+        held += [(i, name, value) for i in facts.active for name, value in _state(before, i)]
+        norms: Norms = []
+        self._reporter.context.read_norms([tensor for _, _, tensor in held], norms.extend)
+        self._reporter.context.wait()  # the step will overwrite the evidence
+        for index, name, tensor in (held[position] for position in bad_positions(norms)):
+            param = facts.params[index]
+            if name:
+                cause = replace(_in_state(before, index, name, tensor), phase="input")
+            elif looks_like_mask(tensor):
+                self._masks.add(param.id)
+                continue
+            else:
+                cause = replace(initial_weight(param, step.tensors[index]), reached="weight")
+            first = facts.track.state(_FirstStep)
+            first.cause = first.cause or cause
 
     def _bad_weights(self, step: StepFacts) -> list[int]:
         """Indices into `step.params`."""
@@ -137,15 +155,13 @@ class StepWatch:
             return cause
         if not bad_weights and max(filter(None, step.grad_norms), default=0) < SAFE_GRADIENT_NORM:
             return None
-        optimizer = step.optimizer()
-        tensors = tensors_of(getattr(optimizer, "param_groups", ()))
-        if len(tensors) < len(step.params):  # the optimizer has been deleted since
+        stepped = self._now(step)
+        if stepped is None:
             gone = NonFinite(reached="weight", phase="optimizer", certainty="unknown")
             return replace(gone, culprit="weight", place=step.place) if bad_weights else None
-        stepped = _Stepped(optimizer, step.params, tensors, step.place)
         if bad_weights:
             cause = _in_weight(stepped, bad_weights[0])
-            traced = self._reporter.start_search().traced(tensors[bad_weights[0]], cause)
+            traced = self._reporter.start_search().traced(stepped.tensors[bad_weights[0]], cause)
             if traced is None or traced.certainty != "exact" or traced.op is None:
                 return cause
             return replace(
@@ -159,8 +175,8 @@ class StepWatch:
         return None
 
 
-def _by_step(step: LiveStep | _Stepped, index: int) -> NonFinite:
-    gradient = summarize(step.tensors[index].grad, "gradient")
+def _by_step(step: _Stepped, index: int) -> NonFinite:
+    gradient = summarize(step.tensors[index].grad, "gradient") if step.has_its_gradients else None
     return NonFinite(
         reached="weight",
         phase="optimizer",
@@ -189,7 +205,7 @@ def _in_weight(step: _Stepped, index: int) -> NonFinite:
     )
 
 
-def _in_state(step: LiveStep | _Stepped, index: int, name: str, tensor: Tensor | None) -> NonFinite:
+def _in_state(step: _Stepped, index: int, name: str, tensor: Tensor | None) -> NonFinite:
     cause = _by_step(step, index)
     return replace(
         cause, reached="optimizer state", culprit="state", output=summarize(tensor, name)

@@ -53,7 +53,7 @@ class AutomaticTwins(Check):
         self._pairs = 0
 
     def step_began(self, step: LiveStep) -> None:
-        if step.inputs is None or step.track_step or self._pairs > MAX_PAIRS:
+        if not step.facts.is_main or step.calls or self._pairs > MAX_PAIRS:
             return
         picks = [i for i, tensor in enumerate(step.tensors) if tensor.numel()]
         picks = [i for i in picks if step.tensors[i].requires_grad] or picks
@@ -63,21 +63,19 @@ class AutomaticTwins(Check):
         if not picks:
             return
         shapes = [tensor.shape for tensor in step.tensors]
-        labels = [step.params[index].name for index in picks]
-        model = step.params[picks[0]].model
-        trail = _Trail(step.track.name, shapes, picks, labels, model)
-        self._trails[step.track.id] = trail
+        labels = [step.facts.params[index].name for index in picks]
+        model = step.facts.params[picks[0]].model
+        trail = _Trail(step.facts.track.name, shapes, picks, labels, model)
+        self._trails[step.facts.track.id] = trail
         if len(self._trails) > MAX_FOLLOWED:
             self._drop(next(iter(self._trails)))
-        self._read(step.track.id, step.tensors, functools.partial(self._started, trail))
+        self._read(step.facts.track.id, step.tensors, functools.partial(self._started, trail))
 
-    def step_measured(self, facts: StepFacts) -> None:
-        """Not `step_ended`: a wrapper may move the weights again once its optimizer has."""
-        trail = self._trails.get(facts.track.id)
-        if trail and facts.track_step < FOLLOWED_STEPS:
-            self._trails.move_to_end(facts.track.id)
-            done = functools.partial(self._stepped, trail, facts.step, facts.track_step)
-            self._read(facts.track.id, facts.track.tensors(), done)
+    def weights_written(self, step: LiveStep) -> None:
+        track = step.facts.track.id
+        if (trail := self._trails.get(track)) and trail.steps < FOLLOWED_STEPS:
+            self._trails.move_to_end(track)
+            self._read(track, step.tensors, functools.partial(self._stepped, trail, step.facts))
 
     def _read(
         self, track: int, tensors: list[Tensor], done: Callable[[list[Values]], None]
@@ -122,8 +120,13 @@ class AutomaticTwins(Check):
                 self._trails.move_to_end(track)
             return
 
-    def _stepped(self, trail: _Trail, step: int, track_step: int, pieces: list[Values]) -> None:
-        if trail.samples is None or track_step != trail.steps:
+    def _stepped(self, trail: _Trail, facts: StepFacts, pieces: list[Values]) -> None:
+        step, track_step = facts.step, facts.track_step
+        if (
+            trail.samples is None
+            or facts.is_skipped
+            or not track_step == trail.steps < FOLLOWED_STEPS
+        ):
             return
         np.concatenate(pieces, out=trail.samples[track_step])
         trail.steps += 1

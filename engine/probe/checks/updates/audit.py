@@ -171,7 +171,9 @@ def _failed_rows(batch: Batch, comparison: Comparison) -> list[Row]:
 def _element(row: Row, sampled: int) -> list[int] | None:
     if not isinstance(row.selection, Stride) or not row.shape:
         return None
-    return [int(index) for index in np.unravel_index(row.selection.position(sampled), row.shape)]
+    dims = row.dims or range(len(row.shape))
+    permuted = np.unravel_index(row.selection.position(sampled), [row.shape[dim] for dim in dims])
+    return [int(index) for _, index in sorted(zip(dims, permuted, strict=True))]
 
 
 def _group_check(group: int, parts: list[Judged]) -> GroupCheck:

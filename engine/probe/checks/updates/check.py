@@ -13,7 +13,7 @@ from ...script.frames import is_user_file
 from ...tensors.readback import Values
 from ...training.check import Check
 from ...training.context import Context
-from ...training.events import LiveStep
+from ...training.events import LiveStep, StepFacts
 from .audit import Audit, Moment
 from .budget import RUN_ALLOWANCE, TRACK_ALLOWANCE, Budget
 from .step_sample import StepSample
@@ -53,13 +53,13 @@ class UpdateCheck(Check):
         self._updates = self._checked_updates = 0
 
     def step_began(self, step: LiveStep) -> None:
-        watches, key = step.track.state(_Watches), _key(step)
+        watches, key = step.facts.track.state(_Watches), _key(step)
         if key not in watches:
-            pace = self.context.pace(step.track, allowance=TRACK_ALLOWANCE)
+            pace = self.context.pace(step.facts.track, allowance=TRACK_ALLOWANCE)
             watches[key] = _Watch(Budget(pace, self._allowance, self._chance))
         watch = watches[key]
         watch.sample = None
-        if watch.refused or not step.active:
+        if watch.refused or not step.facts.active:
             return
         try:
             self._read_before(step, watch)
@@ -68,8 +68,8 @@ class UpdateCheck(Check):
 
     def _read_before(self, step: LiveStep, watch: _Watch) -> None:
         self._refuse_races(step, watch)
-        optimizer, active = step.optimizer, step.active
-        ids = [param.id for param in step.params]
+        optimizer, active = step.optimizer, step.facts.active
+        ids = [param.id for param in step.facts.params]
         sizes = [len(group["params"]) for group in optimizer.param_groups]
         regrouped = ids != watch.ids or sizes != watch.sizes
         if regrouped:
@@ -86,7 +86,7 @@ class UpdateCheck(Check):
         chosen = watch.budget.choose(active, watch.elements, regrouped)
         if not chosen:
             return
-        sample = StepSample(optimizer, watch.audit.examiner.match, step.grad_scale, len(chosen))
+        sample = StepSample(optimizer, watch.audit.examiner.match, len(chosen))
         for index in (active[position] for position in chosen):
             group = watch.group_of[index]
             sample.before(optimizer, index, group, step.tensors[index], self._chance)
@@ -98,9 +98,9 @@ class UpdateCheck(Check):
     def _refuse_races(self, step: LiveStep, watch: _Watch) -> None:
         """In Hogwild training, another thread's step lands between our two readings."""
         thread = threading.get_ident()
-        if thread == watch.thread and len(step.params[0].tracks) <= 1:
+        if thread == watch.thread and len(step.facts.params[0].tracks) <= 1:
             return
-        for track in {step.track, *step.params[0].tracks}:
+        for track in {step.facts.track, *step.facts.params[0].tracks}:
             for other in track.state(_Watches).values():
                 if other.thread != thread and other.thread in sys._current_frames():
                     other.refused = True
@@ -108,7 +108,7 @@ class UpdateCheck(Check):
         watch.thread = thread
 
     def step_ended(self, step: LiveStep) -> None:
-        watch = step.track.state(_Watches)[_key(step)]
+        watch = step.facts.track.state(_Watches)[_key(step)]
         sample, watch.sample = watch.sample, None
         if sample is None:
             return
@@ -118,14 +118,25 @@ class UpdateCheck(Check):
         except Unmatched as reason:
             self._refuse(watch, _moment(step), str(reason))
             return
-        arrived = functools.partial(self._judge, watch, sample, _moment(step, watch.ids))
+        arrived = functools.partial(
+            self._judge, watch, sample, step.facts, _moment(step, watch.ids)
+        )
         self.context.read(sample.close_after(), arrived)
 
     def _judge(
-        self, watch: _Watch, sample: StepSample, moment: Moment, arrays: list[Values]
+        self,
+        watch: _Watch,
+        sample: StepSample,
+        facts: StepFacts,
+        moment: Moment,
+        arrays: list[Values],
     ) -> None:
         if watch.audit is None or watch.refused:
             return
+        if facts.is_skipped:
+            watch.checked_updates -= len(sample.rows)
+            return
+        sample.grad_scale = facts.grad_scale
         try:
             result = watch.audit.judge(sample, arrays, moment)
         except Unmatched as reason:
@@ -175,13 +186,13 @@ class UpdateCheck(Check):
 def _moment(step: LiveStep, ids: list[int] | None = None) -> Moment:
     groups = step.optimizer.param_groups
     return Moment(
-        step=step.step,
-        track=step.track.id,
-        track_step=step.track_step,
+        step=step.facts.step,
+        track=step.facts.track.id,
+        track_step=step.calls,
         optimizer=type(step.optimizer).__name__,
         group_names=[str(group.get("name", index)) for index, group in enumerate(groups)],
         ids=ids or [],
-        place=step.place,
+        place=step.facts.place,
     )
 
 

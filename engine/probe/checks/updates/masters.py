@@ -50,13 +50,13 @@ class MasterWeightCheck(Check):
 
     def step_began(self, step: LiveStep) -> None:
         """By now the model has had its chance to take over the last step."""
-        track_step, followed = step.track_step, step.track.state(_Followed)
+        track_step, followed = step.calls, step.facts.track.state(_Followed)
         followed.pace = followed.pace or self.context.pace(
-            step.track, share=0.0, free_turns=FIRST_STEPS, at_least_every=LATER_INTERVAL
+            step.facts.track, share=0.0, free_turns=FIRST_STEPS, at_least_every=LATER_INTERVAL
         )
-        if step.inputs is None or not followed.pace.due(TENSORS_A_LOOK):
+        if not step.facts.is_main or not followed.pace.due(TENSORS_A_LOOK):
             return
-        linked = [index for index, param in enumerate(step.params) if param.master_of]
+        linked = [index for index, param in enumerate(step.facts.params) if param.master_of]
         if not linked:
             return
         # Stay with one batch of tensors for long enough to see them stand still.
@@ -65,8 +65,10 @@ class MasterWeightCheck(Check):
         for index in linked[turn * TENSORS_A_LOOK :][:TENSORS_A_LOOK]:
             if pair := _pair(step, index, gather):
                 pairs.append(pair)
-        seen, now = followed.seen, (step.step, track_step)
-        arrived = functools.partial(self._judge, seen, pairs, step.track.id, now, step.place)
+        seen, now = followed.seen, (step.facts.step, track_step)
+        arrived = functools.partial(
+            self._judge, seen, pairs, step.facts.track.id, now, step.facts.place
+        )
         self.context.read(gather.tensors(), arrived)
 
     def _judge(
@@ -104,7 +106,7 @@ class MasterWeightCheck(Check):
 
 
 def _pair(step: LiveStep, index: int, gather: Gather) -> _Pair | None:
-    param = step.params[index]
+    param = step.facts.params[index]
     tensor = param.master_of.module_tensor() if param.master_of else None
     master, model = dense_real(step.tensors[index]), None if tensor is None else dense_real(tensor)
     if master is None or model is None or master.shape != model.shape or not master.numel():

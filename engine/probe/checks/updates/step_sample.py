@@ -13,6 +13,7 @@ from ....oracles.examiner import Observed
 from ....oracles.matching import COUNT_NAMES, Match, Unmatched
 from ....oracles.rounding import PRECISIONS, Array, Precision, Rounded, coarsest
 from ...compat.tensors import local_shard
+from ...tensors.memory_order import dims_by_memory
 from ...tensors.readable import dtype_name, scalar
 from ...tensors.sampling import (
     SAMPLE_ELEMENTS,
@@ -74,6 +75,7 @@ class Row:
     device: str
     precision: Precision
     selection: Stride | Rows
+    dims: tuple[int, ...] | None  # a `Stride` runs over this permutation, if there is one
     before: Side = field(default_factory=Side)
     after: Side = field(default_factory=Side)
 
@@ -88,15 +90,13 @@ class Batch:
 class StepSample:
     """Call `before` for each chosen parameter and `close_before`, then the same for after."""
 
-    def __init__(
-        self, optimizer: Any, match: Match, grad_scale: float | None, count: int = 1
-    ) -> None:
+    def __init__(self, optimizer: Any, match: Match, count: int = 1) -> None:
         """`count` is the number of parameters that will be read."""
         self.match = match
         self._size = max(FEWEST_ELEMENTS, min(SAMPLE_ELEMENTS, MAX_ELEMENTS // count))
         self.rows: list[Row] = []
         self._gather = Gather()
-        self._grad_scale = grad_scale
+        self.grad_scale: float | None = None  # if the gradients were read while still scaled
         self._settings: dict[int, dict[str, Any]] = {}
         # Shallow copies, looked into only to explain a mismatch.
         self._groups = [{**group, "params": None} for group in optimizer.param_groups]
@@ -122,9 +122,9 @@ class StepSample:
             return
         if group not in self._settings:
             self._settings[group] = self._read_settings(optimizer, group)
-        selection = (
-            Rows(grad, chance) if grad.is_sparse else Stride.over(weight.shape, chance, self._size)
-        )
+        dims = None if grad.is_sparse else dims_by_memory(weight)
+        shape = [weight.shape[dim] for dim in dims] if dims else weight.shape
+        selection = Rows(grad, chance) if grad.is_sparse else Stride.over(shape, chance, self._size)
         row = Row(
             param,
             group,
@@ -135,6 +135,7 @@ class StepSample:
             weight.device.type,
             _precision(weight),
             selection,
+            dims,
         )
         self._sample(row, row.before, GRAD, grad)
         self._read(optimizer, row, row.before, tensor)
@@ -156,6 +157,9 @@ class StepSample:
     def close_after(self) -> list[torch.Tensor]:
         """What `batches` needs on the host."""
         tensors, self._before = [*self._before, *self._gather.tensors()], []
+        for row in self.rows:
+            if isinstance(row.selection, Rows):
+                row.selection.close()
         return tensors
 
     def _read_settings(self, optimizer: Any, group: int) -> dict[str, Any]:
@@ -193,7 +197,8 @@ class StepSample:
         if (precision := _precision(tensor)) is not row.precision:
             row.precision = coarsest((row.precision, precision))
         if not tensor.is_sparse:
-            side.samples[key] = self._gather.add(row.selection.view(tensor))
+            ordered = tensor.permute(row.dims) if row.dims else tensor
+            side.samples[key] = self._gather.add(row.selection.view(ordered))
         elif isinstance(row.selection, Rows):
             side.samples[key] = row.selection.add_sparse(tensor, self._gather)
         else:
@@ -249,13 +254,13 @@ class StepSample:
         settings = {key: resolved(v, old) for key, v in self._settings[first.group].items()}
         grad, meddled = before.pop(GRAD), ""
         kept = after.pop(GRAD, ())  # absent if step() cleared it
-        if self._watch_meddling and not (self._grad_scale or np.array_equal(kept, grad.value)):
+        if self._watch_meddling and not (self.grad_scale or np.array_equal(kept, grad.value)):
             meddled = "changes the gradients inside step()"
         for key, value in self._settings_after.get(first.group, {}).items():
             if key not in _SELF_UPDATING and resolved(value, new) != settings[key]:
                 raise Unmatched(f"it changes its {key} inside step()")
-        if self._grad_scale is not None:
-            grad = grad / self._grad_scale
+        if self.grad_scale is not None:
+            grad = grad / self.grad_scale
         inputs = Inputs(
             weight=before.pop(WEIGHT),
             grad=grad,

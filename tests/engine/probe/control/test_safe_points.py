@@ -22,10 +22,10 @@ def pauses(run):
     return [(pause.step, pause.microbatch, pause.point) for pause in run.of(Paused)]
 
 
-@pytest.mark.parametrize("batched", [False, True])
-def test_each_target_pauses_where_it_says(batched):
+@pytest.mark.parametrize("lagged", [False, True])
+def test_each_target_pauses_where_it_says(lagged):
     targets = iter([Go(backward_calls=4), Go(track=0), Go(condition="loss > 20"), Go()])
-    with watching(go=Go(step=0), on_pause=lambda _: [next(targets)], batched=batched) as run:
+    with watching(go=Go(step=0), on_pause=lambda _: [next(targets)], lagged=lagged) as run:
         train(mlp())
     assert pauses(run) == [(0, 3, "step"), (1, 1, "backward"), (1, 3, "step"), (3, 1, "backward")]
     assert run.of(Paused)[0].place.file == __file__
@@ -43,15 +43,15 @@ def test_a_step_ends_after_all_its_tracks_and_comparisons():
     assert done == [0, 1, "paused", 2]
 
 
-@pytest.mark.parametrize("batched", [False, True])
-def test_a_nan_pauses_before_the_optimizer_writes(batched):
+@pytest.mark.parametrize("lagged", [False, True])
+def test_a_nan_pauses_before_the_optimizer_writes(lagged):
     model, finite = mlp(), []
 
     def look(_):
         finite.append(bool(model[0].weight.isfinite().all()))
         return [Go()]
 
-    with watching(on_pause=look, await_verdicts=True, batched=batched) as run:
+    with watching(on_pause=look, await_verdicts=True, lagged=lagged) as run:
         train(model, bad_step=2)
     assert finite == [True]
     assert (run.of(Paused)[0].step, run.of(Paused)[0].reason) == (2, "finding")

@@ -25,11 +25,11 @@ def trained(**options):
     return run, model[0].weight
 
 
-@pytest.mark.parametrize("batched", [False, True])
+@pytest.mark.parametrize("lagged", [False, True])
 @pytest.mark.parametrize("hook", ["__init__", "forward_began", "backward_began", "step_measured"])
-def test_a_check_that_raises_is_listed_and_changes_nothing(hook, batched):
+def test_a_check_that_raises_is_listed_and_changes_nothing(hook, lagged):
     broken = type("Broken", (Check,), {"name": "broken", hook: lambda *_: 1 / 0})
-    run, weight = trained(checks=(broken, *CHECKS), batched=batched)
+    run, weight = trained(checks=(broken, *CHECKS), lagged=lagged)
     assert torch.equal(weight, trained()[1])
     assert len(run.steps) == 10
     assert [text for text in run.unchecked if "broken: switched off" in text]

@@ -20,7 +20,7 @@ from engine.records.loop import Logged, ManualUpdate, SkippedStep
 from tests.support.models import loss_of, mlp, sgd, train_step
 from tests.support.watching import watching
 
-both_paths = pytest.mark.parametrize("batched", [False, True], ids=["cpu", "batched"])
+both_paths = pytest.mark.parametrize("lagged", [False, True], ids=["cpu", "lagged"])
 
 
 def norm(tensors):
@@ -38,10 +38,10 @@ def change(before, model):
 @both_paths
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
 @pytest.mark.parametrize("width", [8, 5000], ids=["packed", "mixed"])
-def test_accumulated_and_clipped_step(batched, dtype, width):
+def test_accumulated_and_clipped_step(lagged, dtype, width):
     model = nn.Sequential(nn.Linear(4, width), nn.Linear(width, 1)).to(dtype)
     losses, grad_norms = [], []
-    with watching(batched=batched) as run:
+    with watching(lagged=lagged) as run:
         optimizer = sgd(model, lr=0.5, weight_decay=0.1)
         for _ in range(2):
             loss = model(torch.randn(8, 4, dtype=dtype)).square().mean()
@@ -78,9 +78,9 @@ def test_a_weight_too_large_to_pack_has_exact_norms(layout, size):
 
 
 @both_paths
-def test_a_large_weight_has_an_estimated_delta_and_exact_norms(batched):
+def test_a_large_weight_has_an_estimated_delta_and_exact_norms(lagged):
     model = nn.Linear(1024, 512)
-    with watching(batched=batched) as run:
+    with watching(lagged=lagged) as run:
         optimizer = sgd(model)
         model(torch.randn(64, 1024)).square().mean().backward()
         model.weight.grad.data.mul_(3)  # leaves the version counter alone
@@ -113,9 +113,9 @@ def test_norms_of_awkward_tensors(tensor, expected):
 
 @both_paths
 @pytest.mark.parametrize("fused", [False, True])
-def test_the_scale_is_taken_out_and_skipped_attempts_are_left_out(batched, fused):
+def test_the_scale_is_taken_out_and_skipped_attempts_are_left_out(lagged, fused):
     model = mlp()
-    with watching(batched=batched) as run:
+    with watching(lagged=lagged) as run:
         optimizer = torch.optim.Adam(model.parameters(), fused=fused)
         scaler = torch.amp.GradScaler("cpu", init_scale=1024.0)
         for overflows in (True, False):
@@ -129,7 +129,8 @@ def test_the_scale_is_taken_out_and_skipped_attempts_are_left_out(batched, fused
             scaler.update()
     (step,) = run.steps
     assert [(r.step, r.loss_scale) for r in run.of(SkippedStep)] == [(0, 1024.0)]
-    assert (step.step, step.loss_scale) == (0, 512.0)
+    # Steps are counted from calls, and GradScaler calls a fused optimizer even to skip.
+    assert (step.step, step.track_step, step.loss_scale) == (int(fused), 0, 512.0)
     for record in (step, run.backwards[1]):
         assert (record.loss, record.grad_norm) == pytest.approx((loss.item(), true_norm), rel=1e-5)
 
@@ -242,7 +243,7 @@ def test_nothing_is_kept_alive_or_attached():
 
 
 @both_paths
-def test_no_graph_outlives_its_backward(batched):
+def test_no_graph_outlives_its_backward(lagged):
     class Marker:
         pass
 
@@ -255,7 +256,7 @@ def test_no_graph_outlives_its_backward(batched):
     model = mlp()
     gc.disable()
     try:
-        with watching(batched=batched):
+        with watching(lagged=lagged):
             alive = [backward(model)() is not None for _ in range(4)]
     finally:
         gc.enable()

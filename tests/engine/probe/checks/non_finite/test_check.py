@@ -79,16 +79,16 @@ def test_searches_are_capped():
     assert [finding.count for finding in non_finite(run)] == [faults]
 
 
-@pytest.mark.parametrize("batched", [False, True])
+@pytest.mark.parametrize("lagged", [False, True])
 @pytest.mark.parametrize("value", [-1.0, 0.0])
-def test_the_run_pauses_before_the_optimizer_writes(value, batched):
+def test_the_run_pauses_before_the_optimizer_writes(value, lagged):
     model, finite = positive_model(), []
 
     def on_pause(_):
         finite.append(bool(model[0].weight.isfinite().all()))
         return [Go()]
 
-    with watching(await_verdicts=True, on_pause=on_pause, batched=batched) as run:
+    with watching(await_verdicts=True, on_pause=on_pause, lagged=lagged) as run:
         train(model, batches(3, 0, value))
     assert [(pause.step, pause.reason) for pause in run.of(Paused)] == [(0, "finding")]
     assert finite == [True]

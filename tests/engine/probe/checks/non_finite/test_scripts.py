@@ -72,7 +72,7 @@ def test_the_fixed_script_is_quiet(script):
 @pytest.mark.parametrize("name", ["norm_by_hand", "rmse_zero", "checkpoint_reentrant_backward"])
 def test_origins_are_found_when_values_arrive_late_as_from_an_accelerator(name):
     script = FOLDER / f"{name}.py"
-    finding = only_finding(script, batched=True)
+    finding = only_finding(script, lagged=True)
     assert finding.certainty != "unknown"
     assert origin_of(script).mismatch(finding) is None
 

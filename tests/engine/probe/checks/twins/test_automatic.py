@@ -24,10 +24,10 @@ def trainer(lr, seed=0):
     return step
 
 
-@pytest.mark.parametrize("batched", [False, True])
+@pytest.mark.parametrize("lagged", [False, True])
 @pytest.mark.parametrize("order", ["abababab", "aaaabbbb", "abbbbaaa"])
-def test_distance_by_track_step_in_any_order(order, batched):
-    with watching(checks=UPDATE_CHECKS, batched=batched) as run:
+def test_distance_by_track_step_in_any_order(order, lagged):
+    with watching(checks=UPDATE_CHECKS, lagged=lagged) as run:
         steps = {"a": trainer(0.1), "b": trainer(0.3)}
         for which in order:
             steps[which]()

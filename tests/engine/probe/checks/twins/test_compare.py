@@ -79,9 +79,9 @@ def test_twins_that_differ(actual, expected, text):
     assert text in str(failure.value)
 
 
-@pytest.mark.parametrize("batched", [False, True])
-def test_the_first_step_and_tensor_that_parted(batched):
-    with watching(checks=UPDATE_CHECKS, batched=batched, await_verdicts=True, go=Go()) as run:
+@pytest.mark.parametrize("lagged", [False, True])
+def test_the_first_step_and_tensor_that_parted(lagged):
+    with watching(checks=UPDATE_CHECKS, lagged=lagged, await_verdicts=True, go=Go()) as run:
         model = make_model()
         optimizer = optim.SGD(model.parameters())
         for step in range(6):

@@ -81,8 +81,8 @@ def test_stochastic_rounding_loses_nothing():
     assert not run.findings and not run.unchecked
 
 
-def train_masters(copies_back, steps=30, lr=0.05, batched=False):
-    with watching(checks=UPDATE_CHECKS, batched=batched) as run:
+def train_masters(copies_back, steps=30, lr=0.05, lagged=False):
+    with watching(checks=UPDATE_CHECKS, lagged=lagged) as run:
         model = make_model(dtype=torch.bfloat16)
         masters = [p.detach().float().requires_grad_() for p in model.parameters()]
         optimizer = optim.SGD(masters, lr=lr)
@@ -97,9 +97,9 @@ def train_masters(copies_back, steps=30, lr=0.05, batched=False):
     return run
 
 
-@pytest.mark.parametrize("batched", [False, True])
-def test_a_model_that_never_follows_its_masters(batched):
-    (finding,) = train_masters(lambda step, index: False, batched=batched).findings
+@pytest.mark.parametrize("lagged", [False, True])
+def test_a_model_that_never_follows_its_masters(lagged):
+    (finding,) = train_masters(lambda step, index: False, lagged=lagged).findings
     assert (finding.rule, finding.step) == ("update-lost", 1)
     assert finding.subjects == ["0.weight", "0.bias", "2.weight", "2.bias"]
 

@@ -54,9 +54,9 @@ def test_slips_show_in_16_bits(slip, dtype):
     assert [SLIPS[slip] in finding.message for finding in run.findings] == [True]
 
 
-@pytest.mark.parametrize("batched", [False, True])
-def test_the_finding_holds_the_numbers(batched):
-    with watching(checks=UPDATE_CHECKS, batched=batched) as run:
+@pytest.mark.parametrize("lagged", [False, True])
+def test_the_finding_holds_the_numbers(lagged):
+    with watching(checks=UPDATE_CHECKS, lagged=lagged) as run:
         model = make_model()
         optimizer = own_adamw("first lr")(two_groups(model))
         backward(model)
@@ -286,10 +286,10 @@ def test_a_parameter_listed_twice_is_an_error():
     assert "listed twice" in finding.message
 
 
-@pytest.mark.parametrize("batched", [False, True])
+@pytest.mark.parametrize("lagged", [False, True])
 @pytest.mark.parametrize("fused", [False, True])
-def test_grad_scaler(fused, batched):
-    with watching(checks=UPDATE_CHECKS, batched=batched) as run:
+def test_grad_scaler(fused, lagged):
+    with watching(checks=UPDATE_CHECKS, lagged=lagged) as run:
         model = make_model()
         optimizer = optim.AdamW(model.parameters(), fused=fused)
         scaler = torch.amp.GradScaler("cpu", init_scale=2.0**20)

@@ -1,0 +1,40 @@
+"""Views of a tensor in the order of its memory, and lists that one kernel can take at once."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+
+@functools.lru_cache(maxsize=1024)
+def _dense_order(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...] | None:
+    order, expected = sorted(range(len(shape)), key=lambda dim: -strides[dim]), 1
+    for dim in reversed(order):
+        if shape[dim] > 1 and strides[dim] != expected:
+            return None
+        expected *= shape[dim]
+    return tuple(order)
+
+
+def dims_by_memory(tensor: Tensor) -> tuple[int, ...] | None:
+    """The permutation that makes it contiguous. None if it is already, or has gaps or repeats."""
+    return None if tensor.is_contiguous() else _dense_order(tensor.shape, tensor.stride())
+
+
+def flat_view(tensor: Tensor) -> Tensor | None:
+    """All its elements, with no copy even if it is transposed or channels-last."""
+    if tensor.is_contiguous():
+        return tensor.view(-1)
+    return tensor.as_strided((tensor.numel(),), (1,)) if dims_by_memory(tensor) else None
+
+
+def by_kind(tensors: Sequence[Any]) -> list[list[int]]:
+    """The indices of those that are not None, in groups. A foreach op takes a launch for each
+    tensor if its list mixes devices or dtypes, or has one with gaps."""
+    kinds: dict[tuple[Any, ...], list[int]] = {}
+    for index, tensor in enumerate(tensors):
+        if tensor is not None:
+            is_dense = tensor.is_contiguous() or bool(dims_by_memory(tensor))
+            kinds.setdefault((tensor.dtype, tensor.device, is_dense), []).append(index)
+    return list(kinds.values())

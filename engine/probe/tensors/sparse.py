@@ -1,0 +1,51 @@
+"""Reads sparse gradients without `coalesce`, which makes the host wait for an accelerator."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ..compat.tensors import sparse_indices, sparse_values
+
+SAMPLED_ROWS = 256
+
+
+def row_numbers(sparse: Tensor) -> Tensor:
+    """For each entry, its place among the sparse dimensions, flattened."""
+    indices = sparse_indices(sparse)
+    numbers = indices[0]
+    for dim in range(1, sparse.sparse_dim()):
+        numbers = numbers * sparse.shape[dim] + indices[dim]
+    return numbers.contiguous()
+
+
+def summed_entries(sparse: Tensor) -> Tensor:
+    """Its values with duplicates added up, followed by zeros in their place."""
+    values = sparse_values(sparse)
+    if sparse.is_coalesced() or len(values) < 2 or not sparse.sparse_dim():
+        return values
+    numbers, order = row_numbers(sparse).sort()
+    targets = torch.empty_like(order)
+    targets[order] = (numbers.diff(prepend=numbers[:1]) != 0).cumsum(0)
+    return torch.zeros_like(values).index_add_(0, targets, values)
+
+
+class NamedRows:
+    """A sample of the rows that a sparse gradient names."""
+
+    def __init__(self, grad: Tensor) -> None:
+        named = row_numbers(grad)
+        self._width = math.prod(grad.shape[grad.sparse_dim() :])
+        self._rows = rows = named[:: max(len(named) // SAMPLED_ROWS, 1)].sort().values
+        # A row that is named k times is k times as likely to be picked, and moves only once.
+        slots = torch.searchsorted(rows, named).clamp_(max=len(rows) - 1)
+        mentions = torch.zeros_like(rows).index_add_(0, slots, (rows[slots] == named).long())
+        share = len(rows) / max(len(named), 1)
+        self._factors = (mentions[torch.searchsorted(rows, rows)] * share).rsqrt()
+
+    def view(self, table: Tensor) -> Tensor:
+        return table.reshape(-1, self._width).index_select(0, self._rows).view(-1)
+
+    def standing_for_all(self, change: Tensor) -> Tensor:
+        """Scales the change of the sample so that its norm estimates that of the whole table's."""
+        return change.view(-1, self._width) * self._factors[:, None]

@@ -4,6 +4,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import PurePath
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -12,6 +13,7 @@ from ..records.run import Finding, Unchecked
 from .superseding import ALL, Cause, Scope
 
 MAX_FINDINGS_A_RULE = 200  # further causes add to the count of the rule's last finding
+LATE_CAUSE_STEPS = 32  # a rule may need this long to be sure of a cause whose symptom shows at once
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,15 @@ class Ignore:
 
     def matches(self, text: str) -> bool:
         return text == self.glob or fnmatchcase(text, self.glob)  # names may hold brackets
+
+
+class _Symptom(NamedTuple):
+    """A finding that a cause may yet hide."""
+
+    key: Hashable
+    finding: Finding
+    scope: Scope
+    reported_at: int  # the step
 
 
 class Ledger:
@@ -37,13 +48,14 @@ class Ledger:
         self._announced_counts: list[int] = []
         self._causes: dict[str, dict[tuple[int, int], Cause]] = {}  # by rule, then by id and rank
         self._steps: dict[int, int] = {}  # the latest of each rank
-        self._fresh: list[tuple[Hashable, Finding, Scope]] = []  # those that began in that step
+        self._fresh: list[_Symptom] = []
+        self._hidden: set[int] = set()  # the ids of those withdrawn because a cause explains them
         self._unchecked: set[str] = set()  # the keys that have been shown
 
     def reach_step(self, rank: int, step: int) -> None:
         if step > self._steps.get(rank, 0):
             self._steps[rank] = step
-            self._fresh = [entry for entry in self._fresh if entry[1].step >= step]
+            self._fresh = [s for s in self._fresh if step - s.reported_at <= LATE_CAUSE_STEPS]
 
     def add(self, key: Hashable, finding: Finding, scope: Scope) -> None:
         kept = self._without_ignored(finding)
@@ -53,13 +65,20 @@ class Ledger:
         index = self._enter(key, kept)
         causes = self._causes.setdefault(kept.rule, {})
         causes.setdefault((index, kept.rank), Cause()).extend(scope.explains)
-        # Within a step, a symptom may be seen before its cause.
-        for entry in [entry for entry in self._fresh if kept.rule in entry[2].superseded_by]:
-            if self._is_superseded(*entry[1:]):
-                self._fresh.remove(entry)
-                self.withdraw(entry[1].rule, entry[0], entry[1].rank)
+        self._hide_symptoms(kept)
         if index == known and scope.superseded_by:
-            self._fresh.append((key, kept, scope))
+            reported_at = max(self._steps.get(kept.rank, 0), kept.step)
+            self._fresh.append(_Symptom(key, self.by_id[index], scope, reported_at))
+
+    def _hide_symptoms(self, cause: Finding) -> None:
+        """Those seen before their cause: in this very step, or since the cause began."""
+        for symptom in [s for s in self._fresh if cause.rule in s.scope.superseded_by]:
+            key, finding, scope, reported_at = symptom
+            is_timely = reported_at >= self._steps.get(cause.rank, 0) or finding.step >= cause.step
+            if is_timely and self._is_superseded(finding, scope):
+                self._fresh.remove(symptom)
+                self._hidden.add(finding.id)
+                self.withdraw(finding.rule, key, finding.rank)
 
     def _is_superseded(self, finding: Finding, scope: Scope) -> bool:
         now = self._steps.get(finding.rank, 0)
@@ -99,6 +118,9 @@ class Ledger:
         elif not (first := self.by_id[ids[key]]).withdrawn:
             self._repeat(first, kept, ranks)
             return first.id
+        elif first.id not in self._hidden:
+            kept = _recurrence(first, kept)
+        self._hidden.discard(ids[key])
         self._announce(replace(kept, id=ids[key], ranks=ranks, count=kept.count or 1))
         return ids[key]
 
@@ -142,3 +164,12 @@ class Ledger:
             return None
         left = [s for s in finding.subjects if not any(i.matches(s) for i in ignores)]
         return None if finding.subjects and not left else replace(finding, subjects=left)
+
+
+def _recurrence(first: Finding, again: Finding) -> Finding:
+    """A fault that clears and comes back, as once an epoch, dates from its first time."""
+    if (first.subjects, first.remedy) != (again.subjects, again.remedy) or first.step >= again.step:
+        return again
+    note = f"it comes and goes: first from step {first.step}, and now from step {again.step}"
+    count = first.count + (again.count or 1)
+    return replace(again, step=first.step, count=count, evidence=[*again.evidence, note])

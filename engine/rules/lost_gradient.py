@@ -1,4 +1,7 @@
+from msgspec.structs import replace
+
 from ..bounded import BoundedDict
+from ..records.base import Place
 from ..records.evidence import DiscardedGradient
 from ..records.loop import Step
 from ..records.names import MAX_TRACKS
@@ -33,6 +36,8 @@ Clear the gradients once a step, and step on what is left over at the end of an 
         super().__init__(context)
         self._runs: BoundedDict[int, tuple[DiscardedGradient, DiscardedGradient]]  # first and last
         self._runs = BoundedDict(MAX_TRACKS)
+        # By track and line: the step at which that line first cleared an unused gradient.
+        self._began: BoundedDict[tuple[int, Place | None], int] = BoundedDict(MAX_TRACKS)
         self._starved: Step | None = None  # the latest step that had no gradient at all
 
     def observe(self, record: DiscardedGradient | Step) -> None:
@@ -42,13 +47,16 @@ Clear the gradients once a step, and step on what is left over at the end of an 
             first, last = self._runs.get(record.track, (record, record))
             first = first if record.track_step <= last.track_step + 1 else record
             self._runs[record.track] = (first, record)
+            began = self._began.setdefault((record.track, record.cleared_at), record.step)
             if record.used is None:
                 if not record.inspected or not record.track_step:
                     self._report(record, "Call step() after backward().")
             elif record.track_step - first.track_step + 1 >= STEPS_IN_A_ROW:
                 self._report(first, "Call zero_grad() once a step, before its first backward.")
             elif record.same_site and record.count < record.used and not record.inspected:
-                self._report(record, "Step on the leftover microbatches, or carry them over.")
+                # Leftovers vary by epoch, and the earlier ones may have looked like skips.
+                remedy = "Step on the leftover microbatches, or carry them over."
+                self._report(replace(record, step=began), remedy)
 
     def _has_other_cause(self, record: DiscardedGradient) -> bool:
         starved = self._starved

@@ -42,13 +42,14 @@ False, which also saves computing its gradient.
         self._streaks: dict[int, _Streak] = {}
         self._reported: dict[str, set[int]] = {}  # by model
         self._backward: Backward | None = None
+        self._left_at: dict[int, int] = {}  # the step from which no backward reaches a parameter
         self._step: Step | None = None
         self._unstepped: dict[int, list[int]] = {}  # by track: first step, backwards
         self._stepped: set[int] = set()
 
     def observe(self, record: Backward | Step | SkippedStep | ManualUpdate) -> None:
         if isinstance(record, Backward):
-            self._backward = record
+            self._note_reach(record)
             for track in set(record.tracks) - self._stepped:
                 self._unstepped.setdefault(track, [record.step, 0])[1] += 1
         elif isinstance(record, ManualUpdate):
@@ -60,10 +61,18 @@ False, which also saves computing its gradient.
                 self._step = record
                 self._clear(record.params)
         if (
-            len(self._streaks) > MAX_PARAMS
+            len(self._streaks) + len(self._left_at) > MAX_PARAMS
             or len(self._stepped) + len(self._unstepped) > MAX_TRACKS
         ):
             self._streaks, self._unstepped, self._stepped = {}, {}, set()
+            self._left_at.clear()
+
+    def _note_reach(self, backward: Backward) -> None:
+        last, self._backward = self._backward, backward
+        if last and last.params != backward.params:
+            self._left_at.update(dict.fromkeys(last.params, backward.step))
+            for param in backward.params:
+                self._left_at.pop(param, None)
 
     def _measured(self, record: ManualUpdate) -> None:
         fed = self._step is not None and self._step.step >= record.step
@@ -115,19 +124,24 @@ False, which also saves computing its gradient.
             f"Nothing applies the gradients of {self.listed(params)}.",
             place=(track and track.place) or record.place,
             params=params,
-            explains=Explained(self._replaced()),
+            explains=Explained(self._replaced(self._streaks[params[0]].first_step)),
             evidence=evidence,
             remedy=remedy,
         )
 
-    def _replaced(self) -> frozenset[int]:
-        """The optimizer's parameters that the loose ones may have taken the place of: those that
-        are in no model, or all of them if it is given no gradient."""
+    def _replaced(self, since: int) -> frozenset[int]:
+        """The optimized parameters that the loose ones may have taken the place of: those that left
+        the graph as these joined it, and those in no model that runs. All of an optimizer's, if it
+        is given no gradient."""
         step, infos = self._step, self.names.params
         held = self.names.params_of(step.track) if step else frozenset()
         if step and not step.params:
             return held
-        return frozenset(param for param in held if param in infos and not infos[param].model)
+        reached = self._backward.params if self._backward else ()
+        running = {infos[param].model for param in reached if param in infos} - {""}
+        stranded = {p for p in held if p in infos and infos[p].model not in running}
+        left = {param for param, at in self._left_at.items() if abs(at - since) <= 1}
+        return frozenset(stranded.difference(reached) | left)
 
     def _clear(self, moved: list[int]) -> None:
         for model, params in list(self._reported.items()):

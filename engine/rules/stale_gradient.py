@@ -6,7 +6,7 @@ class StaleGradient(Rule):
     name = "stale-gradient"
     summary = "a gradient was applied twice"
     reads = (ReusedGradient,)
-    superseded_by = ("non-finite",)
+    superseded_by = ("non-finite", "not-optimized")
     explanation = """\
 `backward()` adds to `.grad`, and `step()` does not clear it. This rule fires when a step is given a
 gradient that an earlier step has already used:

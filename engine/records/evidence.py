@@ -82,3 +82,23 @@ class LiveGraphs(Record, frozen=True, kw_only=True, tag="live_graphs"):
     steps: int
     holders: list[str]  # the script's variables that hold them, where found
     place: Place | None = None
+
+
+class RewrittenWeights(Record, frozen=True, kw_only=True, tag="rewritten_weights"):
+    """One of several ranks began a step with other weights than its last step had left."""
+
+    step: int
+    track: int
+    params: list[int]  # a few, chosen alike on every rank
+    left: list[float | None]  # their norms
+    found: list[float | None]
+
+
+class RewrittenGradients(Record, frozen=True, kw_only=True, tag="rewritten_gradients"):
+    """One of several ranks began a microbatch with other gradients than the last one had left."""
+
+    step: int
+    microbatch: int
+    params: list[int]  # the first few of them
+    norms: list[float]  # as this backward found them, free of the scale
+    place: Place | None = None  # of this backward

@@ -1,24 +1,30 @@
-import math
 from dataclasses import dataclass
-from typing import Any
 
+from ..bounded import BoundedDict
+from ..records.evidence import RewrittenGradients, RewrittenWeights
 from ..records.loop import Params, Step, Track
-from ..records.names import Names
-from ..records.run import Hello
+from ..records.names import MAX_TRACKS, Names
+from ..records.run import Hello, RunEnded, Severity
 from .base import MAX_SUBJECTS, Context, Rule
+from .replicas import TOLERANCES, Pair, RankReader, Ranks, Reading, is_same_gradient
 from .superseding import ALL
 
-# Equal tensors give equal norms but for the order of summation, which may differ by machine.
-TOLERANCES = {"weight": 2e-5, "update": 1e-3, "gradient": 1e-3}
 LOCKSTEP_STEPS = 5  # equal updates from different losses, after which ranks count as replicas
+LOCAL_STEPS = 32  # that ranks may take on gradients of their own, before they first come together
 MAX_WAITING = 1024  # steps by which one rank may be ahead of another
 
 
 @dataclass(slots=True)
-class _Reading:
-    record: Step
-    norms: dict[str, tuple[float, float, float]]  # by name: weight, update, gradient
-    ids: dict[str, int]
+class _Parting:
+    """How one track's replicas have been apart. Counts are in the track's own steps."""
+
+    first: Pair | None = None  # since they were last together
+    severity: Severity = "error"
+    steps: int = 0  # since then
+    reported: int = 0  # of those steps
+    ranks: frozenset[int] = frozenset()  # that the finding names
+    together_at: int = 0
+    longest: int = 0  # of the earlier times apart, each of which ended
 
 
 class RankDivergence(Rule):
@@ -26,17 +32,23 @@ class RankDivergence(Rule):
     summary = "replicas that must be equal are not"
     severity = "error"
     across_ranks = True
-    reads = (Hello, Params, Track, Step)
+    reads = (Hello, Params, Track, Step, RewrittenWeights, RewrittenGradients)
     superseded_by = ("non-finite",)
     explanation = f"""\
 After an optimizer step, a parameter differs between ranks that hold replicas of it. Each rank now
 trains a model of its own. Usual causes are a forward that bypasses the DDP wrapper, `no_sync()`
-around a step's last microbatch, and clipping, a schedule or a step on only some ranks.
+around a step's last microbatch, loss scales that differ, and clipping, a schedule or a step on only
+some ranks.
 
 Replicas are the parameters of a DDP module and replicated DTensors. Without those, they are the
-parameters of ranks whose updates agreed for {LOCKSTEP_STEPS} steps while their losses differed. The
-ranks' weight and update norms are compared, so no collective is added. Shards, buffers, gradients
-under `no_sync()`, DDP's `join()` and its local SGD hook are left alone.
+parameters of ranks whose updates agreed for {LOCKSTEP_STEPS} steps while their losses differed.
+Ranks that never agreed get a warning if they average their gradients by hand, but before a step's
+last microbatch or under different loss scales. Norms are compared, so no collective is added.
+
+Local SGD, whose replicas keep coming back together, is healthy. So ranks that step on gradients of
+their own are reported after {LOCAL_STEPS} steps or at the end, and the finding is withdrawn if
+their weights are made equal again. Shards, buffers, gradients under `no_sync()` and DDP's `join()`
+are left alone.
 
 Call the wrapper, and do the same to the gradients and the optimizer on every rank.
 """
@@ -44,27 +56,33 @@ Call the wrapper, and do the same to the gradients and the optimizer on every ra
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._world_size = 1
-        self._ranks: dict[int, Names] = {}
-        self._waiting: dict[tuple[Any, ...], _Reading] = {}
+        self._ranks: dict[int, RankReader] = {}
+        self._waiting: dict[tuple[Ranks, int, int], Reading] = {}
         self._lockstep: dict[tuple[int, int], int | None] = {}  # None: they never were
+        self._partings: BoundedDict[tuple[Ranks, int], _Parting] = BoundedDict(MAX_TRACKS)
 
-    def observe(self, record: Hello | Params | Track | Step) -> None:
+    def observe(
+        self, record: Hello | Params | Track | Step | RewrittenWeights | RewrittenGradients
+    ) -> None:
         if isinstance(record, Hello):
             self._world_size = max(self._world_size, record.world_size)
             return
-        names = self._ranks.setdefault(record.rank, Names())
-        names.observe(record)
-        if isinstance(record, Step) and not record.track_step and self._world_size > 1:
-            self._note_undeclared(record, names)
-        if not isinstance(record, Step) or (
-            len(self._ranks) == 1 and not _has_peers(record, names)
-        ):
+        reader = self._ranks.get(record.rank) or self._ranks.setdefault(record.rank, RankReader())
+        reader.names.observe(record)
+        if isinstance(record, RewrittenWeights | RewrittenGradients):
+            reader.note(record)
+        elif isinstance(record, Step):
+            self._stepped(record, reader)
+
+    def _stepped(self, step: Step, reader: RankReader) -> None:
+        if not step.track_step and self._world_size > 1:
+            self._note_undeclared(step, reader.names)
+        if len(self._ranks) == self._world_size == 1 and not _has_peers(step, reader.names):
             return
-        for ranks, reading in _readings(record, names).items():
-            key = (ranks, record.track, record.track_step)
-            first = self._waiting.setdefault(key, reading)
-            if first is not reading and first.record.rank != record.rank:
-                self._compare(ranks, *sorted((first, reading), key=lambda r: r.record.rank))
+        for ranks, reading in reader.read(step).items():
+            first = self._waiting.setdefault((ranks, step.track, step.track_step), reading)
+            if first.record.rank != step.rank:
+                self._compare(ranks, Pair(first, reading))
         while len(self._waiting) > MAX_WAITING or self._holds_too_much():
             del self._waiting[next(iter(self._waiting))]
 
@@ -81,40 +99,84 @@ Call the wrapper, and do the same to the gradients and the optimizer on every ra
         oldest = next(iter(self._waiting.values()), None)
         return oldest is not None and len(oldest.norms) * len(self._waiting) > 64 * MAX_WAITING
 
-    def _compare(self, ranks: tuple[int, ...], a: _Reading, b: _Reading) -> None:
-        shared = {
-            name: (norms, b.norms[name]) for name, norms in a.norms.items() if name in b.norms
-        }
-        differing = {name: pair for name, pair in shared.items() if _differ(*pair)}
-        if not ranks:  # not known to be replicas
-            key = (max(a.record.rank, b.record.rank), a.record.track)
-            agreed = self._lockstep.get(key, 0)
-            if agreed is None or agreed < LOCKSTEP_STEPS:
-                moved = bool(shared and a.record.delta_norm) and a.record.loss != b.record.loss
-                self._lockstep[key] = None if differing or agreed is None else agreed + moved
-                return
-        if not differing:
+    def _compare(self, ranks: Ranks, pair: Pair) -> None:
+        now = pair.a.record.track_step
+        parting = self._partings.setdefault((ranks, pair.a.record.track), _Parting())
+        if now < parting.together_at:  # a third rank's record, which has come late
             return
-        name, (left, right) = next(iter(differing.items()))
-        more = f" and {len(differing) - 1} more" if len(differing) > 1 else ""
-        rank_a, rank_b = a.record.rank, b.record.rank
-        track = self._ranks[rank_a].tracks.get(a.record.track)
+        if parting.first and pair.came_together():
+            for rank in parting.ranks:
+                self.context.findings.withdraw(self.name, _key(parting), rank)
+            longest = max(parting.longest, now - parting.first.a.record.track_step)
+            parting = _Parting(together_at=now, longest=longest)
+            self._partings[ranks, pair.a.record.track] = parting
+        are_replicas = bool(ranks) or self._were_in_lockstep(pair)
+        if not pair.differing:
+            return
+        if parting.first is None:
+            if not (are_replicas or pair.averaged_early() or _averaged_while_scaled(pair)):
+                return
+            parting.first, parting.severity = pair, "error" if are_replicas else "warning"
+        parting.steps = max(parting.steps, now - parting.first.a.record.track_step + 1)
+        parting.ranks |= {pair.a.record.rank, pair.b.record.rank}
+        # Ranks that share their gradients are not doing local SGD.
+        is_clear = not parting.longest and (
+            parting.first.gradient_ratio() or parting.first.averaged_early()
+        )
+        if is_clear or parting.steps > max(LOCAL_STEPS, 2 * parting.longest):
+            self._report(parting, parting.first)
+
+    def _were_in_lockstep(self, pair: Pair) -> bool:
+        a, b = pair.a.record, pair.b.record
+        agreed = self._lockstep.get((b.rank, b.track), 0)
+        if agreed is not None and agreed >= LOCKSTEP_STEPS:
+            return True
+        moved = bool(pair.shared and a.delta_norm) and a.loss != b.loss
+        self._lockstep[b.rank, b.track] = (
+            None if pair.differing or agreed is None else agreed + moved
+        )
+        return False
+
+    def finish(self, end: RunEnded) -> None:
+        for parting in self._partings.values():
+            if parting.first and parting.steps > max(parting.reported, 2 * parting.longest):
+                self._report(parting, parting.first)
+
+    def _report(self, parting: _Parting, pair: Pair) -> None:
+        name, (left, right) = next(iter(pair.differing.items()))
+        more = f" and {len(pair.differing) - 1} more" if len(pair.differing) > 1 else ""
+        rank_a, rank_b = pair.a.record.rank, pair.b.record.rank
+        message = f"Ranks {rank_a} and {rank_b} hold different values of {name}{more}."
+        track = self._ranks[rank_a].names.tracks.get(pair.a.record.track)
+        place = track.place if track else None
+        if early := pair.averaged_early():
+            place = early.place or place
+            message += f" Their gradients were averaged before microbatch {early.microbatch + 1}."
+        if scales := pair.scales:
+            message += f" Their loss scales differ: {scales[0]:g} and {scales[1]:g}."
         self.report(
-            "replicas",
-            min(a.record.step, b.record.step),
-            f"Ranks {rank_a} and {rank_b} hold different values of {name}{more}.",
-            place=track.place if track else None,
-            params=[a.ids[name] for name in differing if name in a.ids],
+            _key(parting),
+            pair.step,
+            message,
+            place=place,
+            params=[pair.a.ids[name] for name in pair.differing if name in pair.a.ids],
             concerns=ALL,  # a NaN on any rank
-            subjects=list(differing)[:MAX_SUBJECTS],
+            subjects=list(pair.differing)[:MAX_SUBJECTS],
+            severity=parting.severity,
             rank=rank_a,
-            ranks=[rank_a, rank_b],
+            ranks=sorted(parting.ranks),
+            count=parting.steps - parting.reported,
             evidence=[
                 f"{what} norm of {name}: {x:.7g} on rank {rank_a}, {y:.7g} on rank {rank_b}"
                 for what, x, y in zip(TOLERANCES, left, right, strict=True)
             ],
-            remedy=_remedy(left[2], right[2]),
+            remedy=_remedy(pair),
         )
+        parting.reported = parting.steps
+
+
+def _key(parting: _Parting) -> tuple[Severity, int]:
+    return parting.severity, parting.together_at
 
 
 def _has_peers(record: Step, names: Names) -> bool:
@@ -122,39 +184,27 @@ def _has_peers(record: Step, names: Names) -> bool:
     return info is not None and len(info.replica_ranks) > 1
 
 
-def _readings(record: Step, names: Names) -> dict[tuple[int, ...], _Reading]:
-    """By the ranks that hold replicas; the empty key has those that nothing declares."""
-    readings: dict[tuple[int, ...], _Reading] = {}
-    columns = zip(record.params, record.weight_norms, record.delta_norms, record.grad_norms)  # noqa: B905
-    for param, weight, delta, gradient in columns:
-        info = names.params.get(param)
-        if info and len(info.replica_ranks) != 1 and (info.replica_ranks or not info.shard_ranks):
-            reading = readings.setdefault(tuple(info.replica_ranks), _Reading(record, {}, {}))
-            name = names.param(param)
-            reading.norms[name], reading.ids[name] = (weight, delta, gradient or 0.0), param
-    track = names.tracks.get(record.track)
-    if not record.params and track and record.weight_norm and record.delta_norm is not None:
-        # A recording has thinned the columns away, and kept the totals.
-        infos = (names.params.get(param) for group in track.groups for param in group.params)
-        groups = {tuple(info.replica_ranks) for info in infos if info}
-        if len(groups) == 1 and len(ranks := groups.pop()) > 1:
-            totals = (record.weight_norm, record.delta_norm, record.grad_norm or 0.0)
-            readings[ranks] = _Reading(record, {f"the weights of {track.name}": totals}, {})
-    return readings
+def _averaged_while_scaled(pair: Pair) -> bool:
+    """The gradients were equal until each rank divided them by a scale of its own."""
+    scales, ratio = pair.scales, pair.gradient_ratio()
+    return bool(scales and ratio and is_same_gradient(ratio, scales[1] / scales[0]))
 
 
-def _differ(left: tuple[float, ...], right: tuple[float, ...]) -> bool:
-    """Adam's first update has the same norm for any gradient, and a small rate barely moves the
-    weight's. So where the gradients differ, any difference at all counts."""
-    if left[:2] == right[:2] or not all(map(math.isfinite, left + right)):
-        return False
-    pairs = zip(left, right, TOLERANCES.values(), strict=True)
-    return any(not math.isclose(x, y, rel_tol=tolerance) for x, y, tolerance in pairs)
-
-
-def _remedy(left_gradient: float, right_gradient: float) -> str:
-    if math.isclose(left_gradient, right_gradient, rel_tol=TOLERANCES["gradient"]):
+def _remedy(pair: Pair) -> str:
+    ratio = pair.gradient_ratio()
+    if pair.averaged_early():
+        return "Average the gradients after the step's last backward, just before step()."
+    if pair.scales and (ratio or pair.a.record.step != pair.b.record.step):
+        return (
+            "Keep one loss scale on all ranks: start or resume every scaler alike, and share the "
+            "gradients before unscaling, so that all ranks skip the same steps."
+        )
+    if ratio and is_same_gradient(ratio, 1.0):
         return "The gradients agree: look for a rate, a step or a write that differs by rank."
+    if ratio:
+        return (
+            f"The gradients differ by a factor of {ratio:.4g}: clip or scale alike on every rank."
+        )
     return (
         "The gradients differ: call the DDP wrapper, keep a step's last backward out of "
         "no_sync(), and clip on every rank."

@@ -8,6 +8,7 @@ from .graph_leak import GraphLeakCheck
 from .lost_gradient import LostGradientCheck
 from .no_gradient import NoGradientCheck
 from .non_finite.check import NonFiniteCheck
+from .replicas import ReplicaCheck
 from .saved_tensors import SavedTensorCheck
 from .scaled_clip import ScaledClipCheck
 from .schedule_free import ScheduleFreeCheck
@@ -30,5 +31,6 @@ CHECKS: tuple[type[Check], ...] = (
     EvalModeCheck,
     ScheduleFreeCheck,
     GraphLeakCheck,
+    ReplicaCheck,
     DeviceMemoryCheck,
 )

@@ -26,8 +26,12 @@ def start(rank, **placement):
     ]
 
 
-def step(rank, number, head=1.0, lr=0.1):
-    columns = {"grad_norms": [3.0, 3.0], "delta_norms": [0.1, 0.1], "weight_norms": [1.0, head]}
+def step(rank, number, head=1.0, lr=0.1, gradient=3.0):
+    columns = {
+        "grad_norms": [3.0, gradient],
+        "delta_norms": [0.1, 0.1],
+        "weight_norms": [1.0, head],
+    }
     totals = {"loss": 1.0 + rank, "grad_norm": 1.0, "delta_norm": lr, "lrs": [lr]}
     counts = {"step": number, "track": 0, "track_step": number}
     return Step(rank=rank, params=[0, 1], **counts, **totals, **columns)

@@ -58,6 +58,11 @@ def check_device(device: str, nproc: int | None) -> None:
     match = re.fullmatch(r"cpu|auto|mps|cuda(?::(0|[1-9][0-9]{0,3}))?", device)
     if not match:
         raise Refusal(f"--device {device}: choose cpu, cuda, cuda:N, mps or auto")
+    if match[1] and (nproc or 1) > 1:
+        raise Refusal(
+            f"--device {device} would put all {nproc} ranks on one GPU. Use --device cuda, and "
+            "choose among the GPUs with CUDA_VISIBLE_DEVICES"
+        )
     kind = device.partition(":")[0]
     if kind in ("cpu", "auto"):
         return

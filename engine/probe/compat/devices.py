@@ -12,6 +12,7 @@ from .patches import Patches
 
 parse_to = private("_C._nn._parse_to", Feature.REDIRECTION)  # what `Module.to` asks
 _deserializers = private("serialization._package_registry", Feature.OPTIONAL)
+when_cuda_starts = private("cuda._lazy_call", Feature.OPTIONAL, lambda action: action())
 _FIRST_DESERIALIZER = 1  # torch's own for the CPU has priority 10, and that for CUDA 20
 
 

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from ...records.inspection import TensorView
 from ..compat.tensors import local_shard
+from ..tensors.pieces import pieces
 from ..tensors.readable import dtype_name, local
 
 PIECE_ELEMENTS = 2**18  # 2 MiB in float64
@@ -45,7 +46,7 @@ def _plain(tensor: Any) -> torch.Tensor:
         tensor = shard
     if tensor.is_nested:
         return torch.cat([part.reshape(-1) for part in tensor.unbind()] or [torch.empty(0)])
-    if tensor.is_quantized:
+    if tensor.is_quantized and tensor.qscheme() != torch.per_tensor_affine:  # it cannot be sliced
         return tensor.dequantize()
     if tensor.is_mkldnn:
         return tensor.to_dense()
@@ -54,19 +55,15 @@ def _plain(tensor: Any) -> torch.Tensor:
 
 def _pieces(tensor: torch.Tensor) -> Iterator[Values]:
     """Flat, in order. Each is several whole rows, or lies within one."""
-    if tensor.numel() <= PIECE_ELEMENTS:
-        piece = tensor.cpu().resolve_conj().resolve_neg()
+    for view in pieces(tensor, PIECE_ELEMENTS):
+        piece = (
+            (view.dequantize() if view.is_quantized else view).cpu().resolve_conj().resolve_neg()
+        )
         if piece.is_complex():
             values = piece.to(torch.complex128).numpy().ravel()
             yield np.where(np.isnan(values), np.nan, np.abs(values))
         else:
             yield piece.to(torch.float64).numpy().ravel()
-    elif rows := PIECE_ELEMENTS // (tensor.numel() // len(tensor)):
-        for start in range(0, len(tensor), rows):
-            yield from _pieces(tensor[start : start + rows])
-    else:
-        for row in range(len(tensor)):
-            yield from _pieces(tensor[row])
 
 
 def _described(view: TensorView, stored: torch.Tensor, heat: Values) -> TensorView:

@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..compat import devices
 from ..compat.patches import Patches, hide_our_frames, uncounted
-from .devices import chosen_device
+from .devices import chosen_device, has_gpus
 
 _Tensor = torch.Tensor
 _TO, _PARSE_TO = _Tensor.to, devices.parse_to
@@ -55,7 +55,7 @@ def redirect_cuda(
 ) -> None:
     """It lasts until the patches are undone: a script that has lost its runner still needs its
     device. An error here is not caught, since the script would run on the wrong device."""
-    if request is None or (request in ("cuda", "auto") and torch.cuda.is_available()):
+    if request in (None, "cuda") or (request == "auto" and has_gpus()):
         return  # the script's own choice among the GPUs stands
     _CudaRedirect(chosen_device(request), patches, unchecked).install()
 
@@ -78,7 +78,7 @@ class _CudaRedirect:
         self._redirect_generators()
         devices.restore_storages_with(self._patches, self._restore)
         if target.type == "cuda":
-            torch.cuda.set_device(target)
+            devices.when_cuda_starts(functools.partial(torch.cuda.set_device, target))
             for name in ("set_device", "synchronize"):
                 self._redirect_argument(torch.cuda, name, 0)
         else:
@@ -159,7 +159,7 @@ class _CudaRedirect:
             "set_device": lambda device: None,
             "reset_peak_memory_stats": lambda *_, **__: None,
         }
-        if not torch.cuda.is_available():  # or else torch itself needs the real ones
+        if not has_gpus():  # or else torch itself needs the real ones
             stand_ins["current_device"] = lambda: 0
             stand_ins["get_device_name"] = lambda device=None: str(target)
             patches.set(torch.cuda.device, "__enter__", lambda self: None)

@@ -50,6 +50,7 @@ def refusal(work, monkeypatch):
         ("run train.py --seed -1", "'--seed'"),
         ("run train.py --max-steps 0", "'--max-steps'"),
         ("run train.py --format xml", "'text', 'jsonl', 'github'"),
+        ("run train.py --device cuda:0 --nproc 2", "would put all 2 ranks on one GPU"),
         ("run train.py --device tpu", "choose cpu, cuda, cuda:N, mps or auto"),
         ("run train.py --break-when 'los > 3'", "--break-when: unknown name 'los'"),
         ("run train.py --break-when 'loss >'", "not a condition"),

@@ -7,13 +7,12 @@ never met. An Inf that a later op turned into NaN is the first cause, unless it 
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-import torch
 from torch import Tensor
 
 from ...compat import nodes
 from ...compat.nodes import Edge, Node
 from ...graph.ops import ADDS_MASK, FILLS, LINEAR, SINGULAR, SOFTMAXES, can_fail
-from ...tensors.non_finite import Level, level, looks_like_mask
+from ...tensors.non_finite import Level, level, looks_like_mask, same_places
 from .recompute import Operand, Recomputation, Value
 
 _MASK_ARGUMENTS = ("attn_mask", "attn_bias")
@@ -105,7 +104,7 @@ def _settle(
     doubts = (
         again.guesses if again else tuple(g for o in operands if o.value for g in o.value.guesses)
     )
-    if again and torch.equal(again.tensor.isfinite(), value.tensor.isfinite()):
+    if again and same_places(again.tensor, value.tensor):
         return here
     if op.endswith("_norm") and level(values.saved.get(node, {}).get("result2")):
         return here  # one over the spread

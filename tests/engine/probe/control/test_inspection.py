@@ -97,3 +97,10 @@ def test_a_large_tensor_costs_little_memory_and_no_random_numbers():
     assert sum(view.histogram) == 8_000_000
     assert peak_bytes < 16 * 2**20
     assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_quantized_tensor_reads_like_its_values():
+    tensor = torch.quantize_per_tensor(random_tensor(3, LONG), 0.1, 0, torch.qint8)
+    view, expected = view_tensor("w", tensor), view_tensor("w", tensor.dequantize())
+    assert (view.histogram, view.heat) == (expected.histogram, expected.heat)

@@ -83,3 +83,17 @@ def test_a_mixed_precision_gpu_loop_runs_and_says_what_is_switched_off():
 def test_nothing_is_redirected_without_the_flag():
     with watching(), pytest.raises((AssertionError, RuntimeError), match="CUDA|NVIDIA"):
         torch.ones(2).cuda()
+
+
+@pytest.mark.parametrize("device", ["cuda", "cuda:1", "auto", "cpu"])
+def test_the_driver_is_not_started_before_the_script_uses_it(monkeypatch, device):
+    started, waiting = [], []
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "_queued_calls", waiting)
+    for name in ("is_available", "set_device", "_lazy_init"):
+        monkeypatch.setattr(torch.cuda, name, lambda *args: started.append(args))
+    with watching(device=device):
+        assert started == []
+        for call, _ in waiting:  # as torch does once it has started the driver
+            call()
+        assert started == [(torch.device("cuda:1"),)] * (device == "cuda:1")

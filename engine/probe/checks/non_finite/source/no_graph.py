@@ -10,7 +10,7 @@ from torch import Tensor
 from .....records.autograd import NonFinite
 from ....script.frames import Frames, is_user_file, users
 from ....script.variables import tensors_in, variables
-from ....tensors.non_finite import bad_rows, level, looks_like_mask, summarize
+from ....tensors.non_finite import bad_rows, level, looks_like_mask, same_places, summarize
 from ....tensors.readable import floating
 from .slicing import Suspect
 from .suspects import suspects_of_variable
@@ -48,7 +48,7 @@ class Variables:
     def holding(self, tensor: Tensor) -> list[Variable]:
         """Those that hold this tensor, or else are bad in the same places, as a cast of it is."""
         bad = list(self._bad())
-        tests = (_same_memory, _same_places, _spreads_to)
+        tests = (_same_memory, same_places, _spreads_to)
         matches = ([v for v, values in bad if test(values, tensor)] for test in tests)
         return next(filter(None, matches), [])
 
@@ -57,7 +57,7 @@ class Variables:
         for variable in self.all if tensor.dtype == torch.float16 else ():
             values = floating(variable.tensor)
             fits = values is not None and values.numel() == tensor.numel() and not level(values)
-            if fits and values is not None and _same_places(values.half(), tensor):
+            if fits and values is not None and same_places(values, tensor, torch.float16):
                 return variable
         return None
 
@@ -90,15 +90,9 @@ def _same_memory(a: Tensor, b: Tensor) -> bool:
     return a.numel() == b.numel() and a.device == b.device and a.data_ptr() == b.data_ptr()
 
 
-def _same_places(a: Tensor, b: Tensor) -> bool:
-    if a.numel() != b.numel():
-        return False
-    return torch.equal(a.isfinite().flatten().cpu(), b.isfinite().flatten().cpu())
-
-
 def _same_rows(a: Tensor, b: Tensor) -> bool:
-    rows = bad_rows(a).cpu()
-    return not rows.all() and torch.equal(rows, bad_rows(b).cpu())
+    rows = bad_rows(a)
+    return not rows.all() and torch.equal(rows, bad_rows(b))
 
 
 def _broadcasts(shape: Sequence[int], to: Sequence[int]) -> bool:
@@ -109,7 +103,7 @@ def _broadcasts(shape: Sequence[int], to: Sequence[int]) -> bool:
 def _spreads_to(values: Tensor, output: Tensor) -> bool:
     if _broadcasts(values.shape, output.shape):
         values = values.expand(output.shape)
-    return _same_places(values, output) or _same_rows(values, output)
+    return same_places(values, output) or _same_rows(values, output)
 
 
 def suspects_of(holders: list[Variable]) -> set[Suspect]:

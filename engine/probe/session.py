@@ -140,6 +140,7 @@ class Probe:
     @unobserved
     def _end_script(self, ending: Exit) -> None:
         self.state.readback.drain()
+        self.state.scaling.release()
         self.state.tracks.settle()  # which names the modules, if no backward has yet
         self._checks.notify("script_ended", ending)
         self.connection.link.flush()

@@ -32,7 +32,7 @@ class TensorSummary(Part, frozen=True, kw_only=True):
 
 # "op": made from finite values. "mask": an op met a deliberate -inf. "block": somewhere inside
 # code that the graph shows as one node. "outside": in a tensor computed with no graph.
-# "scale": GradScaler's overflow, which the script did not let it skip.
+# "scale": a loss scale's overflow, for which no step was skipped.
 Culprit = Literal["op", "mask", "block", "outside", "data", "weight", "update", "state", "scale"]
 
 
@@ -57,7 +57,7 @@ class NonFinite(Record, frozen=True, kw_only=True, tag="non_finite"):
     inputs: list[TensorSummary] = []
     notes: list[str] = []
     repeat: bool = False  # it follows from the last one, and was not looked into
-    scaled: bool = False  # under a GradScaler, which will skip the step
+    scaled: bool = False  # under a loss scale, so the step may yet be skipped
     traced: bool = False  # in the step of --trace-step
     maybe_remote: bool = False  # no cause on this rank, whose gradients are shared with others
 

@@ -73,7 +73,7 @@ class Backward(Columnar, frozen=True, kw_only=True, tag="backward"):
     saved_bytes: int | None
     saved_at_least: bool = False  # part of the graph hides what it saves
     tracks: list[int] = []  # those whose parameters it reached
-    loss_scale: float | None = None  # GradScaler's; non-finite gradients are then no fault
+    loss_scale: float | None = None  # with one, non-finite gradients need be no fault
     time_s: float = 0.0  # since this process began to train, pauses left out
     params: list[int] = []
     grad_norms: list[float | None] = []
@@ -151,7 +151,7 @@ class ManualUpdate(Columnar, frozen=True, kw_only=True, tag="manual_update"):
 
 
 class SkippedStep(StepRecord, frozen=True, kw_only=True, tag="skipped_step"):
-    """GradScaler found an overflow and left the weights alone. It is no optimizer step."""
+    """A loss scale overflowed, and the weights were left alone. It is no optimizer step."""
 
     PUBLIC = True
     METRICS = (Metric("skipped", "", field="loss_scale"), LOSS_SCALE)

@@ -16,18 +16,21 @@ from .wording import origins, remedies
 
 # No gradient that float32 can train on needs so small a scale to fit float16.
 COLLAPSED_SCALE = 2.0**-10
-# A run that ends on this many skips in a row, at a scale below 1, was not going to recover.
+# A run that ends on this many skips in a row, at a scale of 1 or less or at one that no longer
+# falls, was not going to recover.
 FINAL_SKIPS = 8
+STUCK_SKIPS = 100  # at one scale, after which the end is not waited for
 
 
 @dataclass
 class Skips:
-    """The steps that GradScaler has skipped on one track since its last update."""
+    """The steps that a loss scale has skipped on one track since its last update."""
 
     first: SkippedStep
     last: SkippedStep
     count: int = 0
     counted: int = 0
+    at_last_scale: int = 0
 
 
 class NonFiniteRule(Rule):
@@ -44,8 +47,8 @@ The origin is `exact` if the op was seen to take finite values and give bad ones
 is the only explanation that fits, and otherwise `unknown`. The finding then gives the
 `--trace-step` command that repeats the run and checks every op of that step.
 
-Masks of -inf, NaN labels that are left out of the loss, and gradient overflows that GradScaler
-absorbs are healthy. A GradScaler that keeps skipping until its scale collapses is reported.
+Masks of -inf, NaN labels that are left out of the loss, and gradient overflows that a loss scale
+absorbs are healthy. Steps that keep being skipped until the scale collapses or sticks are reported.
 """
 
     def __init__(self, context: Context) -> None:
@@ -73,7 +76,8 @@ absorbs are healthy. A GradScaler that keeps skipping until its scale collapses 
 
     def finish(self, end: RunEnded) -> None:
         for skips in self._skips.values():
-            if skips.count >= FINAL_SKIPS and skips.last.loss_scale < 1:
+            is_low = skips.count >= FINAL_SKIPS and skips.last.loss_scale <= 1
+            if is_low or skips.at_last_scale >= FINAL_SKIPS:
                 self._collapsed(skips)
         if self._remote and not self.context.findings.has(self.name):
             self._spoiled(replace(self._remote, maybe_remote=False))
@@ -111,18 +115,21 @@ absorbs are healthy. A GradScaler that keeps skipping until its scale collapses 
 
     def _skipped(self, skip: SkippedStep) -> None:
         skips = self._skips.setdefault(skip.track, Skips(skip, skip))
-        skips.last = skip
+        is_same = skip.loss_scale == skips.last.loss_scale
+        skips.last, skips.at_last_scale = skip, skips.at_last_scale * is_same + 1
         skips.count += 1
-        if skip.loss_scale <= COLLAPSED_SCALE:
+        if skip.loss_scale <= COLLAPSED_SCALE or skips.at_last_scale >= STUCK_SKIPS:
             self._collapsed(skips)
 
     def _collapsed(self, skips: Skips) -> None:
         explained = self._cause is not None and self._counted_step >= skips.first.step
         if explained or skips.counted == skips.count:
             return
+        first, last = skips.first.loss_scale, skips.last.loss_scale
+        fate = f"stayed at {last:g}" if first == last else f"collapsed from {first:g} to {last:g}"
         message = (
-            f"GradScaler skipped {skips.count} steps in a row and its scale collapsed from "
-            f"{skips.first.loss_scale:g} to {skips.last.loss_scale:g}, so nothing is being learnt."
+            f"The script skipped {skips.count} steps in a row and its loss scale {fate}, "
+            "so nothing is being learnt."
         )
         cause = self._under_scaler
         if cause is not None:

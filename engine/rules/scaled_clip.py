@@ -12,14 +12,14 @@ class ScaledClipping(Rule):
     severity = "error"
     reads = (ScaledClip,)
     explanation = """\
-`clip_grad_norm_` or `clip_grad_value_` shrank gradients that still carried GradScaler's scale.
+`clip_grad_norm_` or `clip_grad_value_` shrank gradients that still carried the loss scale.
 Unscaling then divides the clipped gradients again, so the real limit is thousands of times lower
 than the one written, and moves with the scale.
 
 It stays quiet if the clip changed nothing, or if the limit allows for the scale, as in
 `max_norm * scaler.get_scale()`.
 
-Call `scaler.unscale_(optimizer)` before clipping.
+Unscale before clipping: with GradScaler, call `scaler.unscale_(optimizer)`.
 """
 
     def observe(self, record: ScaledClip) -> None:
@@ -36,5 +36,5 @@ Call `scaler.unscale_(optimizer)` before clipping.
             place=record.place,
             subjects=[optimizer],
             evidence=[f"gradient norm {record.norm_before:.3g} became {record.norm_after:.3g}"],
-            remedy="Call scaler.unscale_(optimizer) before clipping.",
+            remedy="Unscale before clipping, as with scaler.unscale_(optimizer).",
         )

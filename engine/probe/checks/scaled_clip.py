@@ -1,5 +1,6 @@
-"""Finds gradients that were clipped while GradScaler's scale was still on them."""
+"""Finds gradients that were clipped while the loss scale was still on them."""
 
+import math
 import weakref
 from dataclasses import dataclass
 
@@ -70,7 +71,9 @@ class ScaledClipCheck(Check):
         given = zip(step.active_params, step.grad_norms, strict=False)
         pairs = [(left[param], norm) for param, norm in given if param in left]
         before, after = total(a for a, _ in pairs), total(b for _, b in pairs)
-        if before and after is not None and after < SHRUNK * before:
+        # Only GradScaler is seen to unscale. Elsewhere it must show in the norm that is left.
+        most = math.inf if latest.by_grad_scaler else (clip.limit or 0) / scale / SHRUNK
+        if before and after is not None and after < min(SHRUNK * before, most):
             self.context.emit(
                 ScaledClip(
                     step=step.step,

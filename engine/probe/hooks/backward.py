@@ -37,7 +37,8 @@ class BackwardHook:
     def _before(self, args: list[Any], kwargs: dict[str, Any]) -> _Pass:
         backward, undo = None, []
         if kwargs.get("accumulate_grad"):
-            event = self._patches.guard.run(self._open, args[0], args[4] if len(args) > 4 else ())
+            inputs = args[4] if len(args) > 4 else ()
+            event = self._patches.guard.run(self._open, args[0], args[1], inputs)
             if event and event.layout.checkpoints:
                 undo = self._stamp_recomputations(event)
             if isinstance(event, LiveBackward):
@@ -46,7 +47,7 @@ class BackwardHook:
         return _Pass(backward, len(args) > 3 and bool(args[3]), undo)
 
     def _open(
-        self, roots: Sequence[Any], inputs: Sequence[Any]
+        self, roots: Sequence[Any], seeds: Sequence[Any], inputs: Sequence[Any]
     ) -> LiveBackward | NestedBackward | None:
         state, outer = self._state, self._backwards.running.get(threading.get_ident())
         if is_recording():
@@ -61,7 +62,7 @@ class BackwardHook:
         reach = self._backwards.reach_of(roots, inputs)
         begins_step = state.clock.backward_begins_step(reach.params, reach.tracks)
         enter_step(state, self._safe_point, begins_step)
-        return self._backwards.begin(reach, self._steps.is_reevaluating)
+        return self._backwards.begin(reach, seeds, self._steps.is_reevaluating)
 
     def _stamp_recomputations(
         self, event: LiveBackward | NestedBackward

@@ -1,15 +1,20 @@
 """Follows GradScaler: which losses it scales, which gradients it unscales, which steps it skips."""
 
+import functools
+import sys
 from typing import Any
 
 import torch
 
+from ..compat.imports import after_import
 from ..compat.modes import is_recording, unobserved
 from ..compat.patches import Observer, Patches
 from ..compat.training_calls import loss_scale
 from ..training.state import LoopState
 from ..training.steps import Steps
 from .safe_point import SafePoint
+
+_SHARDED = "torch.distributed.fsdp.sharded_grad_scaler"  # its scaler overrides some methods
 
 
 def install(patches: Patches, state: LoopState, steps: Steps, safe_point: SafePoint) -> None:
@@ -28,7 +33,7 @@ def install(patches: Patches, state: LoopState, steps: Steps, safe_point: SafePo
                 zip(losses, scaled, strict=True) if is_many else [(losses, scaled)]
             ):
                 if isinstance(product, torch.Tensor):
-                    state.scaling.mark(loss, product, scale)
+                    state.scaling.mark(loss, product, scale, by_grad_scaler=True)
 
     @unobserved
     def before_unscale(args: list[Any], kwargs: dict[str, Any]) -> None:
@@ -46,6 +51,18 @@ def install(patches: Patches, state: LoopState, steps: Steps, safe_point: SafePo
             steps.skip(track)
             safe_point("backward")
 
-    patches.observe(torch.amp.GradScaler, "scale", Observer(before_scale, after_scale))
-    patches.observe(torch.amp.GradScaler, "unscale_", Observer(before_unscale))
-    patches.observe(torch.amp.GradScaler, "step", Observer(before_step, after_step))
+    observers = {
+        "scale": Observer(before_scale, after_scale),
+        "unscale_": Observer(before_unscale),
+        "step": Observer(before_step, after_step),
+    }
+
+    def observe(scaler: type) -> None:
+        for name in observers.keys() & vars(scaler).keys():
+            patches.observe(scaler, name, observers[name])
+
+    def observe_sharded() -> None:
+        observe(sys.modules[_SHARDED].ShardedGradScaler)
+
+    observe(torch.amp.GradScaler)
+    after_import(_SHARDED, functools.partial(patches.guard.enter, observe_sharded))

@@ -25,6 +25,7 @@ class PendingBackward:
     params: set[int] | None = None  # those left with a gradient other than zero, once known
     fed: list[Track] = field(default_factory=list)
     was_clipped: bool = False
+    clip_limit: float | None = None
     cleared_at: Place | None = None  # the first `zero_grad` after it, if no step came before that
     is_spoilt: bool = False  # by a NaN or an error, so the script is right to drop it
     moved_weights: bool | None = False  # with no step, before the next backward; None if unknown

@@ -19,7 +19,6 @@ from ..graph.saved_bytes import Held, SavedBytes, count_saved, weight_bytes
 from ..graph.walk import Graph, walk
 from ..script.frames import user_place
 from ..tensors.norms import Norms, measure_norms, total
-from ..tensors.readable import scalar
 from . import bypass
 from .accumulation import PendingBackward
 from .events import BackwardFacts, LiveBackward, NestedBackward
@@ -104,7 +103,7 @@ class Backwards:
         return list(tracks)
 
     @unobserved
-    def begin(self, reach: Reach, reevaluation: bool) -> LiveBackward:
+    def begin(self, reach: Reach, seeds: Sequence[Any], reevaluation: bool) -> LiveBackward:
         state, graph, place = self._state, reach.graph, reach.place
         step, readback = state.clock.step, state.readback
         pending = PendingBackward(step, None, place, reevaluation, reach.reaches_inputs)
@@ -114,7 +113,9 @@ class Backwards:
         adds = bool(set(map(type, grads)) - {type(None)})
         if adds:
             measure_norms(readback, grads, functools.partial(setattr, facts, "held_norms"))
-        is_scaled = self._read_loss(reach, facts)
+        reached = (list(reach.tracks), list(reach.params))  # before a nested pass adds to them
+        state.scaling.read_loss(facts, reach.roots, seeds, graph.nodes)
+        readback.then(self._open, facts, *reached)
         state.scaling.unscaled.clear()
         bypass.backward_began(state, reach.tracks, state.gradients_were_cleared or not adds)
         state.latest_backward, state.gradients_were_cleared = pending, False
@@ -125,7 +126,7 @@ class Backwards:
         saved_bytes, held = count_saved(graph.nodes)
         thread = threading.get_ident()
         backward = self.running[thread] = LiveBackward(
-            facts, thread, reach.roots, graph, layout, saved_bytes, reach.tensors, is_scaled, adds
+            facts, thread, reach.roots, graph, layout, saved_bytes, reach.tensors, adds
         )
         self._notify("backward_began", backward)
         readback.send()
@@ -134,6 +135,9 @@ class Backwards:
         if not is_late:
             self.await_losses()
         return backward
+
+    def _open(self, facts: BackwardFacts, tracks: list[Track], params: list[Param]) -> None:
+        self._state.accumulator.open(facts.pending, tracks, params, facts.held_norms)
 
     def _can_hold(self, backward: LiveBackward, held: Held) -> bool:
         """A checkpoint shows its block's values only to a search that is ready when it reruns."""
@@ -152,37 +156,6 @@ class Backwards:
             backward, held = self._awaiting_loss.pop(0)
             with saved.standing_in(held):
                 self._notify("loss_measured", backward)
-
-    def _read_loss(self, reach: Reach, facts: BackwardFacts) -> bool:
-        """True if it is scaled."""
-        scaled = self._state.scaling.find(reach.graph.nodes)
-        roots: list[Any] = list(map(scalar, reach.roots))
-        roots = [] if any(root is None for root in roots) else roots
-        factors = [factor for factor in scaled or () if factor is not None]
-        reached = (list(reach.tracks), list(reach.params))  # before a nested pass adds to them
-        dtype = roots[0].dtype if roots else None
-        arrived = functools.partial(self._loss_arrived, facts, reached, len(roots), dtype)
-        self._state.readback.numbers([*roots, *factors], arrived)
-        return scaled is not None
-
-    def _loss_arrived(
-        self,
-        facts: BackwardFacts,
-        reached: tuple[list[Track], list[Param]],
-        roots: int,
-        dtype: Any,
-        numbers: list[float],
-    ) -> None:
-        loss: float | None = sum(numbers[:roots]) if roots else None
-        scale, unscaled = numbers[roots] if numbers[roots:] else None, numbers[roots + 1 :]
-        if loss is not None and scale:
-            loss /= scale
-            if math.isinf(loss) and unscaled and math.isfinite(unscaled[0]):
-                overflowed = abs(unscaled[0] * scale) > torch.finfo(dtype).max
-                loss = None if overflowed else loss  # only GradScaler's own product did
-        facts.loss = facts.pending.loss = loss
-        facts.scale = self._state.scaling.scale = scale
-        self._state.accumulator.open(facts.pending, *reached, facts.held_norms)
 
     @unobserved
     def nest(self, outer: LiveBackward, roots: Sequence[Any]) -> NestedBackward:
@@ -234,11 +207,10 @@ class Backwards:
             readback.drain()
 
     def _report(self, facts: BackwardFacts, kept: SavedBytes, time_s: float, norms: Norms) -> None:
-        if scale := facts.scale:
-            norms = [None if norm is None else norm / scale for norm in norms]
-        facts.grad_norms.extend(norms)
+        norms = self._state.scaling.unscaled_norms(facts, norms)
         grad_norm = total(norms)
-        self._state.outbox.emit(
+        self._state.scaling.send(
+            facts,
             Backward(
                 step=facts.step,
                 microbatch=facts.microbatch,
@@ -247,11 +219,11 @@ class Backwards:
                 saved_bytes=kept.total,
                 saved_at_least=bool(kept.blind_spots),
                 tracks=[track.id for track in facts.tracks],
-                loss_scale=scale,
+                loss_scale=facts.scale,
                 time_s=time_s,
                 params=[param.id for param in facts.params],
                 grad_norms=norms,
-            )
+            ),
         )
         facts.pending.params = {param.id for param in itertools.compress(facts.params, norms)}
         facts.pending.is_spoilt |= not math.isfinite(grad_norm or 0.0)

@@ -47,7 +47,7 @@ class Calls:
 
     def loop_call(self, call: LoopCall) -> None:
         if isinstance(call, Clip) and (latest := self._state.latest_backward):
-            latest.was_clipped = True
+            latest.was_clipped, latest.clip_limit = True, call.limit
         self._notify("loop_call", call)
 
 

@@ -40,6 +40,7 @@ class BackwardFacts:
     place: Place | None
     params: list[Param]  # these two grow if a nested pass reaches more
     tracks: list[Track]
+    by_grad_scaler: bool = False  # it has scaled the loss
     # With the loss:
     loss: float | None = None  # free of the scale
     scale: float | None = None  # the loss scale, if there is one
@@ -58,7 +59,6 @@ class LiveBackward(NamedTuple):
     layout: Layout
     saved: SavedBytes
     tensors: list[Tensor]  # those that receive the gradients of `facts.params`
-    is_scaled: bool
     adds_to_gradients: bool  # some `.grad` is there already
 
 

@@ -53,7 +53,7 @@ class LoopState:
         self.accumulator = Accumulator()
         self.latest_backward: PendingBackward | None = None
         self.gradients_were_cleared = False  # by a `zero_grad` since that backward
-        self.scaling = Scaling()
+        self.scaling = Scaling(readback, outbox.emit, may_hold=not self.stops_at_faults)
         self.sites = Sites(self.catalog.module_label)
         self.test: str | None = None  # the pytest test that is running
         # The ids of the modules that have been called since this step's first backward, and of

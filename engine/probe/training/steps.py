@@ -63,6 +63,7 @@ class Steps:
         self._changes = changes
         self._thread = _Thread()
         self._in_pass: dict[int, Weighing] = {}  # by the thread that called the pass
+        state.scaling.on_skip = self._skipped
 
     @property
     def is_reevaluating(self) -> bool:
@@ -167,6 +168,7 @@ class Steps:
         if facts.is_main and facts.is_skipped:
             self._skipped(track, facts.step, facts.place)
         elif facts.is_main:
+            self._state.scaling.step_given(facts)
             given = dict(zip(facts.active, facts.grad_norms, strict=True))
             settle = self._state.accumulator.settle
             facts.inputs = settle(track, facts.step, facts.params, grad_ids, given)
@@ -177,7 +179,7 @@ class Steps:
 
     @unobserved
     def skip(self, track: Track) -> None:
-        """GradScaler found an overflow, and has not called the optimizer."""
+        """A scaler has found an overflow, and has not called the optimizer."""
         state = self._state
         state.tracks.announce(track)
         state.readback.then(self._skipped, track, state.clock.step, user_place())
@@ -185,6 +187,7 @@ class Steps:
     def _skipped(self, track: Track, step: int, place: Place | None) -> None:
         state = self._state
         scale = state.scaling.scale or 1.0
+        state.scaling.step_skipped(track)
         state.outbox.emit(SkippedStep(step=step, track=track.id, loss_scale=scale, place=place))
         state.accumulator.skip(track)
         self._notify("step_skipped", track)

@@ -49,7 +49,7 @@ def message(cause: NonFinite, weight: str | None) -> str:
     if cause.culprit == "update":
         return f"{op} wrote {kind} into {weight or 'a weight'}, from finite gradients."
     if cause.culprit == "scale":
-        return "Scaled gradients overflowed, and the optimizer stepped without its GradScaler."
+        return "Scaled gradients overflowed, and the optimizer's step was not skipped."
     if cause.culprit == "mask":
         return f"{op} gave {kind} from a -inf mask{inside}, and {reached}."
     phase = "before the update" if cause.phase == "optimizer" else f"in the {cause.phase} pass"

@@ -104,7 +104,8 @@ _BY_CULPRIT = {
     "preprocessing that made them.",
     "weight": "Initialise it: torch.empty and torch.Tensor(...) hold whatever was in memory. If it "
     "was loaded, check the checkpoint.",
-    "scale": "Call scaler.step(optimizer) and scaler.update() in place of optimizer.step().",
+    "scale": "Skip such a step and lower the scale. With GradScaler, call scaler.step(optimizer) "
+    "and scaler.update() in place of optimizer.step().",
     "state": "The gradient's square does not fit the state's dtype, or a loaded state was bad. "
     "Clip the gradients, and keep weights and state in float32.",
 }

@@ -16,7 +16,7 @@ MARKS = (
     ("?", "could not be checked"),
     ("–  0", "missing; exactly zero"),
     ("~  ≥", "an estimate; at least"),
-    ("▿", "GradScaler skipped the step"),
+    ("▿", "the loss scale skipped the step"),
     ("● ■ ▲", "tell overlaid lines apart"),
     ("▶", "the script stands here"),
 )

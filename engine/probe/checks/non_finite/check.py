@@ -27,6 +27,7 @@ from ...training.events import (
 )
 from ...training.parameters import Track
 from . import exits
+from .overflows import is_put_down_to_scale, noted
 from .passes import Experience, PassWatch
 from .reporter import Reporter
 from .steps import StepWatch, bad_positions
@@ -77,7 +78,9 @@ class NonFiniteCheck(Check):
         watch = PassWatch(self._reporter, self._experience, backward.thread)
         self._passes[backward.facts.pending] = watch
         if self._can_search and not self._reporter.is_spoilt(backward.facts.params):
-            if not backward.is_scaled and any(scalar(root) is None for root in backward.roots):
+            if not backward.facts.by_grad_scaler and any(
+                scalar(root) is None for root in backward.roots
+            ):
                 self.context.read_norms(backward.roots, functools.partial(_note_roots, watch))
             self._hook(watch, backward, backward)
 
@@ -86,7 +89,9 @@ class NonFiniteCheck(Check):
     ) -> None:
         traced = self._reporter.is_traced(backward.facts.step)
         overflowed = self._reporter.overflowed
-        scaler_copes = backward.is_scaled and not (overflowed and (self.loop.loss_scale or 1) <= 1)
+        scaler_copes = backward.facts.by_grad_scaler and not (
+            overflowed and (self.loop.loss_scale or 1) <= 1
+        )
         if (traced or not scaler_copes) and not is_autograd_compiled():
             watch.watch(running, closely=traced or overflowed or self._close_watches > 0)
 
@@ -119,7 +124,9 @@ class NonFiniteCheck(Check):
 
     def backward_failed(self, backward: LiveBackward, error: BaseException) -> None:
         self.backward_ended(backward)
-        found_nan = "nan values" in str(error) and not backward.is_scaled  # by anomaly detection
+        found_nan = (
+            "nan values" in str(error) and not backward.facts.by_grad_scaler
+        )  # by anomaly detection
         self.context.later(self._failed, backward.facts, found_nan)
 
     def _failed(self, facts: BackwardFacts, found_nan: bool) -> None:
@@ -134,13 +141,15 @@ class NonFiniteCheck(Check):
         bad = bad_positions(facts.grad_norms)
         params = [facts.params[position].id for position in bad]
         reporter.backward_place = facts.place
-        reporter.overflowed = bool(bad) and facts.scale is not None
+        reporter.overflowed = bool(bad) and is_put_down_to_scale(facts, watch)
+        reporter.overflow_cause = None
         self._close_watches -= 1
         if not math.isfinite(facts.loss or 0.0) or (bad and watch.loss.cause):
             cause = watch.loss.cause or replace(_unknown(facts), phase="forward")
             self._report(None if watch.is_fallout else cause, facts, "loss", params)
         elif reporter.overflowed:
             if found := watch.gradient_cause():
+                reporter.overflow_cause = None if facts.by_grad_scaler else noted(found, facts)
                 scaled = replace(found, scaled=True)
                 reporter.send(scaled, facts.step, facts.microbatch, "gradient", params)
         elif bad and watch.is_fallout:

@@ -41,6 +41,7 @@ class Visit:
     inputs: dict[str, Any] = field(default_factory=dict)  # these two are only evidence
     gradients: Gradients = ()
     norms: Norms = field(default_factory=list)
+    is_opaque: bool = False  # it may work in 16 bits within
 
     @property
     def bad_edges(self) -> list[int]:
@@ -120,6 +121,7 @@ class GradientWatch:
         tensors = [t for t in map(floating, (*gradients, *inputs.values())) if t is not None]
         is_half = any(tensor.dtype in HALF_TYPES for tensor in tensors)
         visit = Visit(self._positions[node], stamp_of(node), is_half, len(incoming))
+        visit.is_opaque = nodes.is_opaque(node)
         size = sum(tensor.untyped_storage().nbytes() for tensor in tensors)
         if is_at_hand or self._evidence_bytes + size <= MAX_EVIDENCE_BYTES:
             self._evidence_bytes += size

@@ -117,6 +117,11 @@ class PassWatch:
             else causes[0]
         )
 
+    def spoilers(self) -> list[Visit]:
+        """The nodes whose bad gradient has surely reached a leaf."""
+        found = ((w, visit) for w in self._watches for visit in w.spoilers()[:MAX_FOLLOWED])
+        return [visit for watch, visit in found if watch.reaches_leaf(visit, surely=True)]
+
     def interrupted_cause(self) -> NonFinite | None:
         """For a pass that anomaly detection has stopped at its first NaN."""
         found = ((w, visit) for w in reversed(self._watches) for visit in w.spoilers()[-1:])

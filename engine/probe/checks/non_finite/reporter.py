@@ -46,7 +46,8 @@ class Reporter:
         self.window: TraceWindow | None = None
         self.ongoing = False  # no backward has been healthy since the last report
         self.tainted: set[int] = set()  # parameters whose weights are bad
-        self.overflowed = False  # the last backward did, under a GradScaler
+        self.overflowed = False  # the last backward did, under a loss scale
+        self.overflow_cause: NonFinite | None = None  # where, in case no step is skipped for it
         self.backward_place: Place | None = None  # of the last one
         self.model_inputs, self.model_outputs = RecentStorages(), RecentStorages()
         self._searches = 0

@@ -112,7 +112,8 @@ class StepWatch:
             output=summarize(gradient, "gradient"),
         )
         if self._reporter.overflowed:
-            return replace(cause, phase="backward", certainty="inferred", culprit="scale")
+            unskipped = replace(cause, phase="backward", certainty="inferred", culprit="scale")
+            return self._reporter.overflow_cause or unskipped
         traced = self._reporter.start_search().traced(gradient, cause)
         if traced is None or traced.certainty != "exact":
             edits = suspects_after(self._reporter.backward_place, step.place)

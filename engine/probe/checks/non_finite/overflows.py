@@ -1,0 +1,30 @@
+"""Tells the overflow of a loss scale from a NaN that any scale would have met."""
+
+from msgspec.structs import replace
+
+from ....records.autograd import NonFinite
+from ...tensors.norms import total
+from ...training.events import BackwardFacts
+from .gradient_watch import Visit
+from .passes import PassWatch
+
+FAR_FROM_OVERFLOW = 1e20  # a gradient norm, in float32
+
+
+def is_put_down_to_scale(backward: BackwardFacts, watch: PassWatch) -> bool:
+    """For a pass with bad gradients: they are no fault, unless an optimizer is given them."""
+    if backward.scale is None or backward.by_grad_scaler:
+        return backward.by_grad_scaler
+    if not backward.tracks and backward.scale <= 1:  # no skipped step would show the collapse
+        return False
+    return not any(map(_is_singular, watch.spoilers()))
+
+
+def _is_singular(visit: Visit) -> bool:
+    given = total(visit.norms[: visit.incoming]) or 0.0
+    return not (visit.is_half or visit.is_opaque) and given < FAR_FROM_OVERFLOW
+
+
+def noted(cause: NonFinite, backward: BackwardFacts) -> NonFinite:
+    note = f"the loss was multiplied by {backward.scale:g}, and the step was not skipped"
+    return replace(cause, notes=[*cause.notes, note])

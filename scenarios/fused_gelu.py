@@ -94,7 +94,7 @@ def main() -> None:
             loss.backward()
             gradients = {f"{key}.grad": value.grad for key, value in layer.named_parameters()}
             seen[name] = {"output": output, "loss": loss, "x.grad": x.grad, **gradients}
-        engine.compare("fused vs plain", seen["fused"], seen["plain"], rtol=1e-4, atol=1e-6)
+        engine.compare("fused vs plain", seen["fused"], seen["plain"], rtol=1e-4)
         for optimizer in optimizers.values():
             optimizer.step()
         if step % 10 == 0 or step == STEPS - 1:

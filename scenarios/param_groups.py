@@ -119,7 +119,9 @@ def train(
                 for name, p in parameters.items():
                     p.copy_(masters[name])
 
-        engine.compare("optimizer vs by hand", {case: masters}, {case: expected})
+        # Both sides have the same gradients, so TF32 would be no excuse for a difference.
+        by_optimizer, by_hand = {case: masters}, {case: expected}
+        engine.compare("optimizer vs by hand", by_optimizer, by_hand, rtol=1e-5, atol=1e-6)
         if half:
             engine.compare("model vs master weights", {case: model}, {case: masters})
     return total_loss

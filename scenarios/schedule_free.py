@@ -30,7 +30,7 @@ except ImportError:
 BETA = 0.9
 DECAY = 0.1
 # The forms round differently, and each one's gradient is taken at its own weights.
-TOLERANCE = {"rtol": 1e-4, "atol": 1e-5}
+TOLERANCE = {"rtol": 1e-3}  # the default atol grows by itself where TF32 is on
 COMPILED_STEPS = 4  # the step count is a Python number, so each step is compiled anew
 
 Builder = Callable[[Any], Any]

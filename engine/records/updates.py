@@ -108,6 +108,7 @@ class Twin(StepRecord, frozen=True, kw_only=True, tag="twin"):
     params: list[int] = []  # those out of tolerance
     tensors: int = 0  # how many were compared
     tensors_off: int = 0
+    products: str = ""  # "tf32" or "bf16", if the worst tensor's device may multiply in that
     place: Place | None = None
 
     def identity(self) -> Hashable:

@@ -43,6 +43,11 @@ Tracks that are paired only because they start from equal weights never raise th
             evidence.append(
                 f"{record.tensors_off} of {record.tensors} tensors are out of tolerance"
             )
+        if record.products:
+            evidence.append(
+                f"this device may multiply float32 in {record.products.upper()}: the default "
+                "tolerances allow for that, and those that you pass are not widened"
+            )
         self.report(
             record.name,
             record.step,

@@ -20,6 +20,7 @@ Outcome = Literal["agrees", "differs", "unclear"]
 
 # Steps relative to each element; the larger ones get past rounding inside the function.
 STEPS = (1e-6, 1e-4, 1e-3, 1e-2)
+STEPS_OVER_ROUNDED_PRODUCTS = (1e-2, 3e-2, 1e-1)
 TOLERANCE_FLOAT64 = 1e-4
 TOLERANCE_COARSE = 2e-2
 # A disagreement must be this many times the uncertainty, and show in this many directions.
@@ -37,16 +38,25 @@ class Slope:
     from_differences: float = math.nan
 
 
+@dataclass(frozen=True)
+class Arithmetic:
+    is_float64: bool  # in the inputs and the outputs
+    product_eps: float  # if the factors of its products are rounded, as to TF32; otherwise 0
+
+
 def _dot(a: Tensor, b: Tensor) -> float:
     product = (a.conj() * b).real.cpu()
     return product.double().sum().item()
 
 
 class Slopes:
-    def __init__(self, function: Function, generator: torch.Generator, precise: bool) -> None:
+    def __init__(self, function: Function, generator: torch.Generator, arithmetic: Arithmetic):
         self._function = function
         self._generator = generator
+        self._product_eps = arithmetic.product_eps
+        precise = arithmetic.is_float64 and not self._product_eps
         self._tolerance = TOLERANCE_FLOAT64 if precise else TOLERANCE_COARSE
+        self._steps = STEPS_OVER_ROUNDED_PRODUCTS if self._product_eps else STEPS
 
     def random_like(self, tensor: Tensor) -> Tensor:
         dtype = torch.complex128 if tensor.is_complex() else torch.float64
@@ -72,6 +82,10 @@ class Slopes:
         ]
         base = [y.detach().clone() for y in outputs]
         gradient = gradients(outputs, leaves, [w.clone() for w in weights])[index]
+        rounding = _rounding(weights, base)
+        if self._product_eps:  # as if each input had been rounded
+            sizes = torch.where((gradient * point[index]).isfinite(), gradient * point[index], 0)
+            rounding += self._product_eps / 4 * math.sqrt(_dot(sizes, sizes))
         found = []
         for size in DIRECTION_SIZES:
             direction = self._direction(point[index], size)
@@ -86,7 +100,7 @@ class Slopes:
                 return sum(map(_dot, weights, changes))
 
             terms = torch.where(direction != 0, gradient.conj() * direction, 0)
-            found.append(self._judge(terms, rise, _rounding(weights, base)))
+            found.append(self._judge(terms, rise, rounding))
         differing = [slope for slope in found if slope.outcome == "differs"]
         if len(differing) >= NEEDED_DISAGREEMENTS:
             return differing[0]
@@ -97,7 +111,7 @@ class Slopes:
         claimed = _dot(torch.ones_like(terms), terms)
         spread = math.sqrt(_dot(terms, terms))  # the size of the sum, had nothing cancelled
         estimates = []
-        for step in STEPS:
+        for step in self._steps:
             right, left = rise(step) / step, -rise(-step) / step
             central = (rise(step / 2) - rise(-step / 2)) / step
             doubt = abs(right - left) + abs((right + left) / 2 - central) + rounding / step

@@ -15,7 +15,8 @@ from ...compat.tensors import tree_leaves, tree_map_only
 from ...graph.walk import walk
 from ...tensors.randomness import random_states_kept
 from ...tensors.readable import dtype_name
-from .slopes import TOLERANCE_COARSE, Function, Slope, Slopes, gradients
+from .products import product_eps
+from .slopes import TOLERANCE_COARSE, Arithmetic, Function, Slope, Slopes, gradients
 
 _UNIFORM_UPSTREAM = 0.37  # any value but 1
 
@@ -104,14 +105,18 @@ class Trial:
             return Result(unclear="it returns no floating-point tensor with a gradient")
         if not all(map(_repeats, outputs, again)):
             return Result(unclear="two calls with the same inputs and seeds gave different outputs")
+        ones = [torch.ones_like(y) for y in outputs]
         try:
-            gradients(outputs, leaves, [torch.ones_like(y) for y in outputs])
+            gradients(outputs, leaves, ones)
         except Exception as error:
             raise BackwardFailed(f"{type(error).__name__}: {error}") from error
-        precise = all(torch.finfo(t.dtype).bits == 64 for t in (*point, *outputs))
-        self._compare(self._call, point, self._names, 1, precise, result)
+        arithmetic = Arithmetic(
+            all(torch.finfo(t.dtype).bits == 64 for t in (*point, *outputs)),
+            product_eps(point, lambda: gradients(self._call(leaves), leaves, ones)),
+        )
+        self._compare(self._call, point, self._names, 1, arithmetic, result)
         if second_order and not result.mismatches:
-            self._compare_second_order(point, outputs, precise, result)
+            self._compare_second_order(point, outputs, arithmetic, result)
         return result
 
     def _call(self, point: Sequence[Tensor]) -> list[Tensor]:
@@ -129,10 +134,10 @@ class Trial:
         point: list[Tensor],
         names: list[str],
         order: int,
-        precise: bool,
+        arithmetic: Arithmetic,
         result: Result,
     ) -> None:
-        slopes = Slopes(function, self._generator, precise)
+        slopes = Slopes(function, self._generator, arithmetic)
         for index, name in enumerate(names):
             slope = slopes.compare(point, index) if point[index].numel() else Slope("agrees")
             if slope.outcome == "unclear":
@@ -148,7 +153,7 @@ class Trial:
                 result.mismatches.append(mismatch)
 
     def _compare_second_order(
-        self, point: list[Tensor], outputs: list[Tensor], precise: bool, result: Result
+        self, point: list[Tensor], outputs: list[Tensor], arithmetic: Arithmetic, result: Result
     ) -> None:
         count = len(point)
 
@@ -156,7 +161,7 @@ class Trial:
             inputs = values[:count]
             return gradients(self._call(inputs), inputs, [u.clone() for u in values[count:]], True)
 
-        draw = Slopes(backward, self._generator, precise).random_like
+        draw = Slopes(backward, self._generator, arithmetic).random_like
         wider = [*point, *(draw(y) for y in outputs)]
         try:
             first = backward([tensor.detach().requires_grad_() for tensor in wider])
@@ -165,7 +170,7 @@ class Trial:
                 result.first_order_only = True
                 return
             names = [*self._names, *["grad_output"] * len(outputs)]
-            self._compare(backward, wider, names, 2, precise, result)
+            self._compare(backward, wider, names, 2, arithmetic, result)
         except (
             RuntimeError,
             TypeError,

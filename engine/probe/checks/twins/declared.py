@@ -7,16 +7,18 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import nn
 
 from ....records.updates import TensorDistance, Twin
 from ....records.wording import describe_distance
 from ...compat.modes import unobserved
 from ...compat.tensors import local_shard
 from ...script.frames import user_place
+from ...tensors.precision import PRODUCTS, Product, product_format
 from ...tensors.readable import PLAIN_CLASSES, local
 from ...training.context import Context, LoopView
 from . import distance
-from .distance import Distance, default_tolerance, nan_first
+from .distance import Distance, nan_first
 from .pairs import Pair, pair_up
 
 MAX_LISTED_TENSORS = 8  # a record a step; the worst few say where to look
@@ -31,6 +33,7 @@ class _Entry:
     params: list[int]
     chunks: list[torch.Tensor]
     distance: Distance = _UNMEASURED
+    products: str = ""
 
     def summary(self) -> TensorDistance:
         return TensorDistance(
@@ -85,14 +88,35 @@ def raise_if_apart(twin: Twin | None) -> None:
 def _entries(
     loop: LoopView | None, pairs: list[Pair], rtol: float | None, atol: float | None
 ) -> list[_Entry]:
-    entries = [_entry(loop, pair, rtol, atol) for pair in pairs]
+    kinds = _products_in_use(loop, pairs)
+    entries = [_entry(loop, pair, rtol, atol, kinds) for pair in pairs]
     for entry in entries:  # only now, so that all the work is queued before the first wait
         if not entry.note:
             entry.distance = Distance.of_chunks([chunk.tolist() for chunk in entry.chunks])
     return entries
 
 
-def _entry(loop: LoopView | None, pair: Pair, rtol: float | None, atol: float | None) -> _Entry:
+def _products_in_use(loop: LoopView | None, pairs: list[Pair]) -> Sequence[Product]:
+    """cuDNN has TF32 on by default, which must not blunt a run that never calls it."""
+    tensors = [t for pair in pairs for t in (pair.actual, pair.expected) if t is not None]
+    models = loop.called_models if loop else []
+    if not models or not product_format(tensor.device for tensor in tensors):
+        return PRODUCTS
+    tensors += [weight for model in models for weight in nn.Module.parameters(model)]
+    layers = (layer for model in models for layer in nn.Module.modules(model))
+    may_call_it = any(t.dim() > 2 for t in tensors) or any(
+        isinstance(m, nn.RNNBase) for m in layers
+    )
+    return PRODUCTS if may_call_it else ("matmul",)
+
+
+def _entry(
+    loop: LoopView | None,
+    pair: Pair,
+    rtol: float | None,
+    atol: float | None,
+    kinds: Sequence[Product],
+) -> _Entry:
     owners = pair.owners or [t for t in (pair.actual, pair.expected) if t is not None]
     params = [param for t in owners if loop and (param := loop.find(t))]
     name = pair.name or (params[0].name if params else "the tensor")
@@ -101,9 +125,9 @@ def _entry(loop: LoopView | None, pair: Pair, rtol: float | None, atol: float | 
     entry = _Entry(name, pair.note, [param.id for param in params if param.info], [])
     if pair.actual is not None and pair.expected is not None:
         actual, expected = _local(name, pair.actual, pair.expected)
-        default_rtol, default_atol = default_tolerance(actual.dtype, expected.dtype)
-        rtol, atol = default_rtol if rtol is None else rtol, default_atol if atol is None else atol
-        entry.chunks = distance.measure(actual, expected, rtol, atol)
+        singles = (t for t in (actual, expected) if t.dtype.to_real() == torch.float32)
+        entry.products = product_format((tensor.device for tensor in singles), kinds)
+        entry.chunks = distance.measure(actual, expected, rtol, atol, entry.products)
     return entry
 
 
@@ -134,5 +158,6 @@ def _twin(name: str, entries: list[_Entry], **fields: Any) -> Twin:
         params=[*dict.fromkeys(p for entry in parted for p in entry.params)][:MAX_HIGHLIGHTED],
         tensors=len(entries),
         tensors_off=len(parted),
+        products=ranked[0].products,
         **fields,
     )

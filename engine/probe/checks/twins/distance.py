@@ -6,6 +6,9 @@ from typing import NamedTuple
 
 import torch
 
+from ...tensors.pieces import pieces
+from ...tensors.precision import EPS
+
 CHUNK_ELEMENTS = 1 << 20  # bounds the temporary memory at some tens of MB
 
 # (rtol, atol). Twins sum in different orders and the difference builds up over a run, so float32's
@@ -17,6 +20,16 @@ DEFAULT_TOLERANCES = {
     torch.bfloat16: (1.6e-2, 1e-5),
 }
 EIGHT_BIT_TOLERANCE = (0.25, 1e-3)
+# Where products are rounded, an element's error is that of the terms which were summed into it,
+# however far they cancelled. So it may be off by this many eps of the largest value around.
+ROUNDED_PRODUCT_EPS = 4
+MASK_SIZE = 9e3  # -1e4 is the smallest in common use
+
+
+class _Tolerance(NamedTuple):
+    rtol: float
+    atol: float
+    of_largest: float  # the share of a chunk's largest value that is added to `atol`
 
 
 class Distance(NamedTuple):
@@ -53,28 +66,43 @@ def default_tolerance(*dtypes: torch.dtype) -> tuple[float, float]:
 
 
 def measure(
-    actual: torch.Tensor, expected: torch.Tensor, rtol: float, atol: float
+    actual: torch.Tensor,
+    expected: torch.Tensor,
+    rtol: float | None,
+    atol: float | None,
+    products: str,
 ) -> list[torch.Tensor]:
-    """For each chunk, the four numbers of a `Distance`."""
+    """For each chunk, the four numbers of a `Distance`.
+
+    `products` is the format, if any, that they may have been multiplied in. It widens the defaults.
+    """
+    default_rtol, default_atol = default_tolerance(actual.dtype, expected.dtype)
+    slack = ROUNDED_PRODUCT_EPS * EPS.get(products, 0.0)
+    tolerance = _Tolerance(
+        max(default_rtol, slack) if rtol is None else rtol,
+        default_atol if atol is None else atol,
+        slack if atol is None else 0.0,
+    )
     if actual.is_cpu != expected.is_cpu:  # a copy to the accelerator does not wait for it
         device = expected.device if actual.is_cpu else actual.device
         device = torch.device("cpu") if device.type == "mps" else device  # it has no float64
     else:
         device = actual.device
-    first, second = (_flat(tensor) for tensor in (actual, expected))
+    first, second = (_dense(tensor) for tensor in (actual, expected))
     dtype = _working_dtype(first.dtype, second.dtype, device)
+    chunks = zip(pieces(first, CHUNK_ELEMENTS), pieces(second, CHUNK_ELEMENTS), strict=True)
     return [
-        _measure_chunk(a.to(device), b.to(device), dtype, rtol, atol)
-        for a, b in zip(first.split(CHUNK_ELEMENTS), second.split(CHUNK_ELEMENTS), strict=True)
+        _measure_chunk(a.to(device).reshape(-1), b.to(device).reshape(-1), dtype, tolerance)
+        for a, b in chunks
         if a.numel()
     ]
 
 
-def _flat(tensor: torch.Tensor) -> torch.Tensor:
+def _dense(tensor: torch.Tensor) -> torch.Tensor:
     tensor = tensor.detach()
     if tensor.is_quantized:
         tensor = tensor.dequantize()
-    return (tensor if tensor.layout == torch.strided else tensor.to_dense()).reshape(-1)
+    return tensor if tensor.layout == torch.strided else tensor.to_dense()
 
 
 def _working_dtype(a: torch.dtype, b: torch.dtype, device: torch.device) -> torch.dtype:
@@ -84,7 +112,7 @@ def _working_dtype(a: torch.dtype, b: torch.dtype, device: torch.device) -> torc
 
 
 def _measure_chunk(
-    actual: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype, rtol: float, atol: float
+    actual: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype, tolerance: _Tolerance
 ) -> torch.Tensor:
     a, b = actual.to(dtype), expected.to(dtype)
     if actual.dtype == expected.dtype == torch.int64:  # beyond 2^53 they would round together
@@ -92,7 +120,9 @@ def _measure_chunk(
     else:
         gap = (a - b).abs().masked_fill(a == b, 0)  # equal infinities, as in a mask, agree
     size = b.abs().nan_to_num(posinf=0.0)
-    allowed = atol + rtol * size
+    allowed = tolerance.atol + tolerance.rtol * size
+    if tolerance.of_largest:  # a mask of huge finite values must not hide the rest
+        allowed += tolerance.of_largest * size.masked_fill(size > MASK_SIZE, 0).max()
     equal = gap == 0
     over, worst = (gap / allowed).masked_fill(equal, 0).max(dim=0, keepdim=True)
     relative = (gap / size).masked_fill(equal, 0).max()

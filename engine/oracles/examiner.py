@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from . import line_slips, slips
 from .base import WEIGHT, Form, Inputs, Outputs
-from .matching import Match, Unmatched
+from .matching import Departs, Match
 from .rounding import FLOAT32, Array, Rounded, lift
 
 # On top of the error bound, for kernels that we could not test. The worst error seen on the CPU
@@ -94,7 +94,7 @@ class Examiner:
         """Against the first form that fits. `thorough` also rules out the later ones that do not,
         so that a slip cannot pass as a form which an earlier step has disproved.
 
-        Raises `Unmatched` if the step disproves the slip that a doubtful class was accused of.
+        Raises `Departs` if the step disproves the slip that a doubtful class was accused of.
         """
         comparison = self._compare(observed, thorough)
         if self._suspects and observed.moved.any() and not observed.meddled:
@@ -114,8 +114,8 @@ class Examiner:
         if self._upheld >= LATER_BATCHES:
             self._suspects = []
 
-    def _departure(self, doubt: str) -> Unmatched:
-        return Unmatched(f"it departs from {self.match.oracle.name}'s rule, and {doubt}")
+    def _departure(self, doubt: str) -> Departs:
+        return Departs(f"it departs from {self.match.oracle.name}'s rule, and {doubt}")
 
     def _compare(self, observed: Observed, thorough: bool) -> Comparison:
         first = self._under(self._forms[0], observed)
@@ -143,7 +143,7 @@ class Examiner:
     ) -> str:
         """The slip that reproduces the elements `rows` of the tensors that failed, or "".
 
-        `stepped`: some weight of the optimizer has moved. Raises `Unmatched` where
+        `stepped`: some weight of the optimizer has moved. Raises `Departs` where
         the difference may be meant.
         """
         doubt = self.match.doubt or observed.meddled

@@ -48,6 +48,10 @@ class Unmatched(Exception):
     """The optimizer cannot be checked. The message says why, and follows its name."""
 
 
+class Departs(Unmatched):
+    """Its rule differs in a way that may be meant, so what seemed a slip in it was none."""
+
+
 @dataclass(frozen=True)
 class Match:
     oracle: Oracle

@@ -23,6 +23,7 @@ class UpdateChecked(StepRecord, frozen=True, kw_only=True, tag="update_check"):
     groups: list[GroupCheck]
     checked_updates: int = 0  # updates of one parameter in one step, so far on this track
     updates: int = 0  # of how many
+    is_variant: bool = False  # its class has proved to follow a rule of its own
 
     @property
     def worst_error_ratio(self) -> float | None:

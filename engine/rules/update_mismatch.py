@@ -4,8 +4,6 @@ from ..records.updates import UpdateChecked
 from ..records.updates import UpdateMismatch as Mismatch
 from .base import Context, Rule
 
-DEPARTS = "it departs from"  # how an oracle begins its reason for giving up on a class
-
 
 class UpdateMismatch(Rule):
     name = "update-mismatch"
@@ -37,7 +35,7 @@ If your class differs on purpose, give it an oracle with `engine.register_oracle
         if isinstance(record, Mismatch):
             self._accused.setdefault(record.optimizer, record.track)
             self._mismatched(record)
-        elif self._accused and any(group.reason.startswith(DEPARTS) for group in record.groups):
+        elif record.is_variant:
             for optimizer in [name for name, t in self._accused.items() if t == record.track]:
                 del self._accused[optimizer]
                 self.withdraw(optimizer)

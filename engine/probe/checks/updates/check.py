@@ -7,7 +7,7 @@ import threading
 from typing import Any
 
 from ....oracles.examiner import Examiner
-from ....oracles.matching import Unmatched, match_optimizer
+from ....oracles.matching import Departs, Unmatched, match_optimizer
 from ....records.updates import GroupCheck, UpdateChecked
 from ...script.frames import is_user_file
 from ...tensors.readback import Values
@@ -140,7 +140,7 @@ class UpdateCheck(Check):
         try:
             result = watch.audit.judge(sample, arrays, moment)
         except Unmatched as reason:
-            self._refuse(watch, moment, str(reason))
+            self._refuse(watch, moment, str(reason), isinstance(reason, Departs))
             return
         except Exception as error:  # a registered oracle, or odd settings: the others go on
             self._refuse(watch, moment, f"its oracle failed ({type(error).__name__}: {error})")
@@ -162,7 +162,7 @@ class UpdateCheck(Check):
             self.context.emit(result.mismatch)
             self.context.alarm()
 
-    def _refuse(self, watch: _Watch, moment: Moment, reason: str) -> None:
+    def _refuse(self, watch: _Watch, moment: Moment, reason: str, is_variant: bool = False) -> None:
         watch.refused = True
         since = f" from step {moment.step} on" if moment.track_step else ""
         text = f"the updates of {moment.optimizer}{since}: {reason}"
@@ -171,7 +171,11 @@ class UpdateCheck(Check):
             GroupCheck(group=group, state="unchecked", reason=reason)
             for group in range(len(moment.group_names))
         ]
-        self.context.emit(UpdateChecked(step=moment.step, track=moment.track, groups=groups))
+        self.context.emit(
+            UpdateChecked(
+                step=moment.step, track=moment.track, groups=groups, is_variant=is_variant
+            )
+        )
 
     def process_ended(self) -> None:
         checked, updates = self._checked_updates, self._updates

@@ -20,7 +20,7 @@ from .control.connection import Connection
 from .control.link import RunnerLink
 from .control.questions import Questions
 from .control.safe_points import SafePoints
-from .hooks import forward, grad_scaler, loop_calls
+from .hooks import deepspeed, forward, grad_scaler, loop_calls
 from .hooks.backward import BackwardHook
 from .hooks.optimizers import OptimizerHook
 from .script import syntax
@@ -79,6 +79,7 @@ class Probe:
         OptimizerHook(state, steps, safe_point).install(patches)
         forward.install(patches, state, calls, self.switch_off)
         grad_scaler.install(patches, state, steps, safe_point)
+        deepspeed.install(patches, state, steps, safe_point)
         loop_calls.install(patches, calls, writes.note_written, with_functions=settings.gradcheck)
         never_compiled(writes.audit)
         old_saved.observe_pack_hooks(patches, self.connection.unchecked)

@@ -8,7 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from .base import Record
-from .loop import Backward, Params, Step
+from .loop import Backward, Params, Step, Track
 from .run import Unchecked
 
 MAX_WAITING = 2_000  # records of one rank; past this its partners are taken to be gone
@@ -27,6 +27,7 @@ class ShardCombiner:
     def __init__(self, elsewhere: bool = False) -> None:
         self._elsewhere = elsewhere
         self._partners: dict[int, dict[int, list[int]]] = {}  # rank, parameter: shard ranks
+        self._of_track: dict[tuple[int, int], set[int]] = {}  # rank, track: the same for them all
         self._waiting: dict[int, deque[Record]] = {}
         self._local: dict[tuple[int, tuple[Any, ...]], Backward | Step] = {}
 
@@ -39,6 +40,9 @@ class ShardCombiner:
                 self._partners.setdefault(record.rank, {}).update(sharded)
         if record.rank not in self._partners:
             return [record]
+        if isinstance(record, Track):
+            held = [param for group in record.groups for param in group.params]
+            self._of_track[record.rank, record.track] = self._ranks(record.rank, held)
         waiting = self._waiting.setdefault(record.rank, deque())
         if isinstance(record, Backward | Step):
             self._local[record.rank, _key(record)] = record
@@ -61,28 +65,54 @@ class ShardCombiner:
                 ready.append(whole)
         return ready
 
+    def _ranks(self, rank: int, params: Sequence[int]) -> set[int]:
+        return {other for param in params for other in self._partners[rank].get(param, ())}
+
     def _whole(self, record: Record, force: bool) -> Record | None:
         if not isinstance(record, Backward | Step):
             return record
-        partners, key = self._partners[record.rank], _key(record)
-        ranks = {rank for param in record.params for rank in partners.get(param, ())}
-        shards = {rank: self._local.get((rank, key)) for rank in ranks}
+        ranks, key = self._ranks(record.rank, record.params), _key(record)
+        if isinstance(record, Step):
+            ranks |= self._of_track.get((record.rank, record.track), set())
+        if not ranks:
+            return record
+        shards = {rank: shard for rank in ranks if (shard := self._local.get((rank, key)))}
+        if len(shards) < len(ranks) and not force:
+            return None
+        # Under FSDP1, a step lists only the parameters of which its rank holds a part.
+        may_differ = isinstance(record, Step)
+        if len(shards) == len(ranks):
+            if may_differ or all(shard.params == record.params for shard in shards.values()):
+                return _combined(record, shards, self._partners[record.rank])
         columns = [column for column in _TOTALS if hasattr(record, column)]
-        changes: dict[str, Any] = {}
-        if any(shard is None or shard.params != record.params for shard in shards.values()):
-            if not force and None in shards.values():
-                return None
-            changes = {_TOTALS[c]: None for c in columns} | {c: [] for c in columns}
-            return replace(record, params=[], **changes)
-        for column in columns if shards else ():
-            changes[column] = [
-                _norm([getattr(shards[rank], column)[index] for rank in partners[param]])
-                if param in partners
-                else getattr(record, column)[index]
-                for index, param in enumerate(record.params)
-            ]
-            changes[_TOTALS[column]] = _norm(changes[column])
-        return replace(record, **changes)
+        missing: dict[str, Any] = {_TOTALS[c]: None for c in columns} | {c: [] for c in columns}
+        return replace(record, params=[], **missing)
+
+
+def _combined(
+    record: Backward | Step, shards: dict[int, Backward | Step], partners: dict[int, list[int]]
+) -> Record:
+    elsewhere = {param for shard in shards.values() for param in shard.params if param in partners}
+    params = record.params
+    if not elsewhere.issubset(params):
+        params = sorted(elsewhere.union(params))
+    changes: dict[str, Any] = {"params": params}
+    for column in (column for column in _TOTALS if hasattr(record, column)):
+        own, *others = (
+            dict(zip(each.params, getattr(each, column), strict=False))
+            for each in (record, *shards.values())
+        )
+        by_rank = dict(zip(shards, others, strict=True))
+        norms = [
+            _norm([by_rank[rank].get(param) for rank in partners[param]])
+            if param in partners
+            else own.get(param)
+            for param in params
+        ]
+        is_measured = all(getattr(each, column) or not each.params for each in shards.values())
+        changes[column] = norms if is_measured else []
+        changes[_TOTALS[column]] = _norm(changes[column])
+    return replace(record, **changes)
 
 
 def _key(record: Backward | Step) -> tuple[Any, ...]:

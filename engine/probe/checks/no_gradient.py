@@ -3,6 +3,7 @@
 from collections.abc import Sequence, Set
 
 from ...records.evidence import IdleParams
+from ..compat.tensors import is_in_flat_parameter
 from ..training.check import Check
 from ..training.events import BackwardFacts, LiveStep, StepFacts
 from ..training.parameters import Param
@@ -20,6 +21,9 @@ class NoGradientCheck(Check):
         self._reached = facts.params
 
     def step_began(self, step: LiveStep) -> None:
+        if not step.calls and any(map(is_in_flat_parameter, step.tensors)):
+            text = "idle parameters within an FSDP1 unit, which gets one gradient for them all"
+            self.context.unchecked("fsdp1", text)
         trainable = [tensor.requires_grad for tensor in step.tensors]
         self.context.later(self._judge, step.facts, trainable, self.loop.called_modules())
 
@@ -37,6 +41,7 @@ class NoGradientCheck(Check):
                 for index, param in enumerate(step.params)
                 if param.id not in reached
                 and trainable[index]
+                and not param.is_flat
                 and norms.get(index, 0) == 0
                 and (index not in norms or step.track.reached)
             ]

@@ -86,7 +86,7 @@ class StaleGradientCheck(Check):
                 repeated.append(param.id)
         if carried:
             self._emit(step, carried, "not cleared", last.carried_at)
-        elif repeated and not step.active_params[0].master_of:
+        elif repeated and not any(p.master_of or p.is_flat for p in step.active_params):
             self._emit(step, repeated, "no backward", step.place)
 
     def _report_foreign(self, step: StepFacts, used: list[PendingBackward]) -> None:
@@ -132,6 +132,9 @@ def _mark(grad: Any) -> Mark:
 
 
 def _kept(param: Param, norm: float, applied: dict[Param, float | None]) -> bool:
-    """A model's own gradient is not the one that its master weight was given."""
+    """A model's own gradient is not the one that its master weight was given, and FSDP1 makes new
+    views of the same gradient."""
     before = applied.get(param)
+    if param.is_swapped:
+        return norm == before
     return bool(param.master_of and before and abs(norm - before) <= 1e-2 * before)

@@ -117,7 +117,11 @@ def is_a(module: nn.Module, base: str) -> bool:
 
 
 def fsdp_pairs(module: Any) -> Iterator[tuple[Tensor | None, Tensor, Any, str]]:
-    """For an FSDP2 unit: each parameter's unsharded stand-in, shard, module and attribute."""
+    """For an FSDP unit: each parameter's unsharded stand-in, shard, module and attribute. Under
+    FSDP1 with `use_orig_params`, they all have one stand-in, the flat parameter."""
+    if (handle := _fsdp1_handle(module)) and (flat := handle.flat_param)._params:
+        for shard, where in zip(flat._params, flat._param_infos, strict=True):
+            yield flat, shard, where.module, where.param_name
     if not hasattr(type(module), "_get_fsdp_state"):
         return
     state = module._get_fsdp_state()
@@ -126,6 +130,19 @@ def fsdp_pairs(module: Any) -> Iterator[tuple[Tensor | None, Tensor, Any, str]]:
         where = param._module_info
         stand_in = getattr(param, "_unsharded_param", None)
         yield stand_in, param.sharded_param, where.module, where.param_name
+
+
+def fsdp1_shards(module: nn.Module) -> tuple[Any, list[Tensor]]:
+    """For an FSDP1 unit: the process group across which it is sharded, and its shards."""
+    handle = _fsdp1_handle(module)
+    if handle is None or not handle.uses_sharded_strategy:
+        return None, []
+    return handle.process_group, [handle.flat_param, *(handle.flat_param._params or ())]
+
+
+def _fsdp1_handle(module: nn.Module) -> Any:
+    handle = vars(module).get("_handle")
+    return handle if type(handle).__name__ == "FlatParamHandle" else None
 
 
 def replicas_part_by_design(ddp: nn.Module) -> bool:

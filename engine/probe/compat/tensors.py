@@ -33,6 +33,11 @@ def local_shard(tensor: Tensor) -> Tensor | None:
     return getattr(tensor, "_local_tensor", None)
 
 
+def is_in_flat_parameter(tensor: Tensor) -> bool:
+    """It is one of FSDP1's flat parameters, or a part of one."""
+    return bool(getattr(tensor, "_fsdp_flattened", False))
+
+
 def concatenated(tensors: Sequence[Tensor]) -> Tensor:
     """A flat copy of two or more tensors, end to end."""
     if _flatten is None:

@@ -26,10 +26,14 @@ def all_modules() -> list[nn.Module]:
 def _children(module: nn.Module, unregistered: bool) -> Iterator[tuple[str, nn.Module]]:
     for name, child in modules.children(module).items():
         if child is not None:
-            hidden = name in modules.WRAPPED or (name == "module" and isinstance(module, _PARALLEL))
+            hidden = name in modules.WRAPPED or (name == "module" and _is_parallel(module))
             yield "" if hidden else name, child
     if unregistered:
         yield from _in_plain_containers(module, nn.Module)
+
+
+def _is_parallel(module: nn.Module) -> bool:
+    return isinstance(module, _PARALLEL) or type(module).__name__ == "DeepSpeedEngine"
 
 
 def _in_plain_containers(module: nn.Module, kind: type) -> Iterator[tuple[str, Any]]:
@@ -55,7 +59,7 @@ def submodules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
 
 
 def own_parameters(module: nn.Module) -> Iterator[tuple[str, Tensor, nn.Module]]:
-    """Each with its name and the module that holds it: an FSDP2 unit lists its children's too."""
+    """Each with its name and the module that holds it: an FSDP unit lists its children's too."""
     for name, tensor in modules.parameters(module).items():
         if tensor is not None:
             yield name, tensor, module

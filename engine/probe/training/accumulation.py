@@ -157,7 +157,7 @@ class Accumulator:
 def _drop_cleared(track: Track, params: list[Param], held_norms: Norms) -> None:
     own = [(p, norm) for p, norm in zip(params, held_norms, strict=False) if track in p.tracks]
     # A model's gradients may be cleared as soon as they are copied for its master weights.
-    cleared = {param.id for param, norm in own if not norm and not param.master_of}
+    cleared = {param.id for param, norm in own if not (norm or param.master_of or param.flat)}
     if not cleared:
         return
     kept = {param.id for param, _ in own} - cleared

@@ -13,12 +13,12 @@ from torch import Tensor, nn
 from ...bounded import BoundedDict
 from ...records.base import Record
 from ...records.loop import ParamInfo, Params
-from ..compat.modules import fsdp_pairs
+from ..compat.modules import fsdp1_shards, fsdp_pairs
 from ..script import naming
 from ..script.variables import variable_names
 from ..tensors.readable import dtype_name
 from .parameters import Model, Param, Track
-from .placement import ddp_replicas, shard_and_replica_ranks
+from .placement import ddp_replicas, ranks_of, shard_and_replica_ranks
 from .scheduler import Income, Pace
 
 FREE_SEARCHES = 10  # after these, a script that keeps making models must wait its turn
@@ -32,7 +32,7 @@ class Catalog:
         self.roots: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._emit = emit
         self._params: dict[int, Param] = {}
-        self._stand_ins: dict[int, weakref.ref[nn.Module]] = {}  # FSDP2's, with their units
+        self._stand_ins: dict[int, weakref.ref[nn.Module]] = {}  # FSDP's, with their units
         self._modules: dict[int, tuple[weakref.ref[nn.Module], str, Model]] = {}
         self._watched: dict[int, Model] = {}
         self._labels: BoundedDict[str, int] = BoundedDict(MAX_LABELS)
@@ -47,11 +47,13 @@ class Catalog:
 
     def find(self, tensor: Tensor) -> Param | None:
         param = self._params.get(id(tensor))
-        if param is None or param.tracks:
+        if param is None or (param.tracks and not param.flat):
             return param
+        if param.is_swapped:
+            return param if param.module() is not None else None
         if param.owner:
             return param if param.module_tensor() is tensor else None
-        if param.master_of:  # its optimizer has gone, so the id may be another tensor's by now
+        if param.master_of or param.is_flat:  # its optimizer has gone, so the id may be reused
             return None
         return param if param.layout[:1] in ((), (tensor.shape,)) else None
 
@@ -80,6 +82,10 @@ class Catalog:
         found = filter(None, map(self.find, nn.Module.parameters(module)))
         return {track for param in found for track in (param.master or param).tracks}
 
+    def called_parameters(self) -> list[Tensor]:
+        roots = list(self.roots.values())
+        return list({id(t): t for root in roots for t in nn.Module.parameters(root)}.values())
+
     def resolve(self, tensors: Sequence[Tensor], fallbacks: Sequence[str] = ()) -> list[Param]:
         """Their entries, made if need be. `fallbacks` name those that nothing else does."""
         self._sweep()
@@ -91,10 +97,14 @@ class Catalog:
         return found  # type: ignore[return-value]
 
     def shards_for(self, leaves: list[Tensor]) -> list[Tensor]:
-        """The same leaves, but FSDP2's shards in place of the stand-ins that its graphs hold."""
+        """The same leaves, but FSDP's shards in place of the stand-ins that its graphs hold."""
         units = {id(unit): unit for leaf in leaves if (unit := self._unit_of(leaf)) is not None}
-        shards = {id(s): shard for u in units.values() for s, shard, _, _ in fsdp_pairs(u)}
-        return [shards.get(id(leaf), leaf) for leaf in leaves] if shards else leaves
+        shards: dict[int, list[Tensor]] = {}
+        for unit in units.values():
+            for stand_in, shard, _, _ in fsdp_pairs(unit):
+                if shard.requires_grad:
+                    shards.setdefault(id(stand_in), []).append(shard)
+        return [t for leaf in leaves for t in shards.get(id(leaf), [leaf])] if shards else leaves
 
     def _unit_of(self, leaf: Tensor) -> nn.Module | None:
         if id(leaf) not in self._stand_ins and id(leaf) not in self._params:
@@ -173,6 +183,7 @@ class Catalog:
         )
         for path, module in paths.values():
             self._modules[id(module)] = (weakref.ref(module), path, model)
+            _note_shards(module, waiting)
         # A registered name wins over one from a plain list, such as DDP's or an RNN's own index.
         ranked = sorted(held, key=lambda e: ("[" in e[0], order.get(id(e[2]), len(order))))
         for name, tensor, holder in ranked:
@@ -192,6 +203,17 @@ class Catalog:
                 k: known for k, known in self._modules.items() if known[0]() is not None
             }
             self._sweep_size = max(MIN_SWEEP_SIZE, 2 * (len(self._params) + len(self._modules)))
+
+
+def _note_shards(unit: nn.Module, params: dict[int, Param]) -> None:
+    for _, shard, _, _ in fsdp_pairs(unit):
+        if id(shard) in params:
+            params[id(shard)].is_swapped = True
+    group, shards = fsdp1_shards(unit)
+    ranks = ranks_of(group)
+    for shard in shards:
+        if id(shard) in params:
+            params[id(shard)].shard_ranks = ranks
 
 
 def _models_holding(tensors: dict[int, Tensor], candidates: list[nn.Module]) -> list[nn.Module]:
@@ -219,6 +241,6 @@ def _describe(param: Param, tensor: Tensor) -> ParamInfo:
         device=str(tensor.device),
         kind="parameter" if param.model or isinstance(tensor, nn.Parameter) else "tensor",
         master_of=param.master_of.id if param.master_of else None,
-        shard_ranks=shard_ranks,
+        shard_ranks=shard_ranks or param.shard_ranks,
         replica_ranks=replica_ranks or param.replica_ranks,
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor, nn
 
@@ -24,6 +24,19 @@ class Model:
     root: weakref.ref[nn.Module]
 
 
+class FlatPlace(NamedTuple):
+    master: Param
+    offset: int | None  # None unless all of the parameter is known to lie there
+
+
+class Turn(NamedTuple):
+    """For a track that is one flat master, which its optimizer holds only while stepping it."""
+
+    master: weakref.ref[Tensor]
+    groups: list[str]  # the names of those that the optimizer has then
+    at: int  # the master's among them
+
+
 @dataclass(slots=True, eq=False)
 class Param:
     id: int
@@ -31,16 +44,20 @@ class Param:
     model: Model | None = None
     owner: weakref.ref[nn.Module] | None = None
     attribute: str = ""
-    tracks: list[Track] = field(default_factory=list)  # those whose optimizers hold it
+    tracks: list[Track] = field(default_factory=list)  # those whose optimizers hold or cover it
     master: Param | None = None  # the master weight that is optimized in its place
     master_of: Param | None = None
+    flat: FlatPlace | None = None  # the flat master that covers it
+    is_flat: bool = False  # it is such a master
+    is_swapped: bool = False  # FSDP keeps it, and puts a stand-in in its module at times
+    shard_ranks: list[int] = field(default_factory=list)
     replica_ranks: list[int] = field(default_factory=list)
     info: ParamInfo | None = None  # as last announced
     layout: tuple[Any, ...] = ()  # the shape, dtype and device in `info`
 
     def tensor(self) -> Tensor | None:
         """Found through its optimizer, or else through its module."""
-        for track in self.tracks:
+        for track in () if self.flat else self.tracks:
             for param, tensor in zip(track.params, track.tensors(), strict=False):
                 if param is self:
                     return tensor
@@ -55,7 +72,7 @@ class Param:
             return None
         registered = modules.parameters(module)
         if self.attribute in registered:
-            return registered[self.attribute]
+            return registered.get(self.attribute)  # under ZeRO-3, `[]` can gather it
         return next((t for n, t, _ in naming.own_parameters(module) if n == self.attribute), None)
 
 
@@ -68,6 +85,8 @@ class Track:
     id: int = -1  # given when it is first announced
     name: str = ""
     params: list[Param] = field(default_factory=list)  # in the order of its groups
+    covered: list[Param] = field(default_factory=list)  # by the flat masters among those
+    turn: Turn | None = None
     signature: list[Any] | None = None  # what `params` was made from
     steps: int = 0  # calls, fused skips included
     updates: int = 0  # steps that are known not to have been skipped
@@ -81,7 +100,11 @@ class Track:
     _states: dict[Any, Any] = field(default_factory=dict)
 
     def groups(self) -> list[dict[str, Any]]:
-        return getattr(self.optimizer(), "param_groups", None) or []
+        if self.turn is None:
+            return getattr(self.optimizer(), "param_groups", None) or []
+        known, names, own = self.turn
+        held = [] if (master := known()) is None else [master]
+        return [{"name": name, "params": held * (at == own)} for at, name in enumerate(names)]
 
     def tensors(self) -> list[Tensor]:
         return tensors_of(self.groups())

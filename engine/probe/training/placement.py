@@ -30,6 +30,12 @@ def shard_and_replica_ranks(tensor: Any) -> tuple[list[int], list[int]]:
     return along(sharded), along(replicated)
 
 
+def ranks_of(group: Any) -> list[int]:
+    """Empty for None, or for a single rank."""
+    ranks = sorted(dist.get_process_group_ranks(group)) if group is not None else []
+    return ranks if len(ranks) > 1 else []
+
+
 def ddp_replicas(module: nn.Module) -> tuple[list[int], list[nn.Parameter]]:
     """For a DDP wrapper: its ranks, and the parameters that it promises to keep equal on them."""
     if not isinstance(module, nn.parallel.DistributedDataParallel):

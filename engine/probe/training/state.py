@@ -48,7 +48,7 @@ class LoopState:
         self.stops_at_faults = settings.await_verdicts
         self.income = Income()
         self.catalog = Catalog(outbox.emit, self.income)
-        self.tracks = Tracks(self.catalog, outbox.emit)
+        self.tracks = Tracks(self.catalog, outbox.emit, outbox.unchecked)
         self.clock = Clock(self.tracks)
         self.accumulator = Accumulator()
         self.latest_backward: PendingBackward | None = None

@@ -12,19 +12,30 @@ from ...bounded import BoundedDict
 from ...records import loop
 from ...records.base import Place, Record
 from ..compat.compiler import never_compiled
+from ..compat.deepspeed import Partition
 from ..tensors.readable import readable
 from .catalog import Catalog
-from .parameters import Param, Track, tensors_of
+from .flat_masters import FlatMasters, is_wider
+from .parameters import Param, Track, Turn, tensors_of
+from .placement import ranks_of
 
 MAX_REFRESHED = 64  # the newest tracks are searched again for a parameter that none holds
 MAX_NAMES = 4096
 
 
 class Tracks:
-    def __init__(self, catalog: Catalog, emit: Callable[[Record], None]) -> None:
+    def __init__(
+        self,
+        catalog: Catalog,
+        emit: Callable[[Record], None],
+        unchecked: Callable[[str, str], None],
+    ) -> None:
+        self.on_settle: list[Callable[[], None]] = []  # each is called once
         self.version = 0  # changes whenever a parameter joins or leaves a track
         self._catalog, self._emit = catalog, emit
-        self._by_optimizer: dict[int, Track] = {}
+        self._flat = FlatMasters(catalog, unchecked)
+        self._by_optimizer: dict[int, Track] = {}  # one with a `turn` is under its master's id
+        self._has_turns = False
         self._wrapped: dict[int, weakref.ref[Any]] = {}  # by an inner optimizer's id: its wrapper
         self._new: list[Track] = []
         self._dead: list[Track] = []
@@ -37,7 +48,9 @@ class Tracks:
 
     def register(self, optimizer: Any, place: Place | None) -> Track:
         """Called as the optimizer is built, when it has no groups yet."""
-        key = id(optimizer)
+        return self._register(id(optimizer), optimizer, place)
+
+    def _register(self, key: int, optimizer: Any, place: Place | None) -> Track:
         if key not in self._by_optimizer:
 
             @never_compiled
@@ -52,6 +65,10 @@ class Tracks:
     def of(self, optimizer: Any) -> Track:
         """Its track, up to date. An optimizer that another one wraps shares that one's track."""
         self.settle()
+        if self._has_turns:
+            held = tensors_of(optimizer.param_groups)
+            if len(held) == 1 and id(held[0]) in self._by_optimizer:
+                return self._by_optimizer[id(held[0])]
         while id(optimizer) in self._wrapped and _holds(
             outer := self._wrapped[id(optimizer)](), optimizer
         ):
@@ -72,6 +89,8 @@ class Tracks:
         """Take in the optimizers that were built or deleted since the last event."""
         while self._dead:
             self._release(self._dead.pop())
+        while self.on_settle:
+            self.on_settle.pop()()
         if not self._new:
             return
         new, self._new = self._new, []
@@ -88,11 +107,32 @@ class Tracks:
                 self._refresh(track)
         self._unclaimed = []
 
+    def adopt(self, optimizer: Any, partitions: list[Partition]) -> None:
+        """For a library that says which flat masters it has given the optimizer."""
+        if not partitions:
+            return
+        whole = self.register(optimizer, None)
+        names = [str(group.get("name", at)) for at, group in enumerate(optimizer.param_groups)]
+        for number, part in enumerate(partitions):
+            params = self._catalog.resolve(part.params)
+            track = whole
+            if (in_step := part.groups_in_step) is not None:
+                self._has_turns = True
+                self._release(self._by_optimizer.pop(id(optimizer), whole))
+                track = self._register(id(part.master), optimizer, whole.place)
+                groups = [names[group] for group in in_step]
+                track.turn = Turn(weakref.ref(part.master), groups, in_step.index(part.group))
+                if len(partitions) > 1:
+                    track.name = f"{type(optimizer).__name__} part {number}"
+            self._refresh(track)
+            (master,) = self._catalog.resolve([part.master])
+            master.name, master.info = f"flat master {number}", None
+            master.shard_ranks = ranks_of(part.process_group)
+            self._flat.declare(track, master, params)
+
     def claim(self, params: list[Param], tensors: Sequence[Tensor]) -> list[Param]:
         """The same parameters, but master weights in place of the tensors that they stand for."""
-        loose = [
-            i for i, p in enumerate(params) if not (p.tracks or (p.master and p.master.tracks))
-        ]
+        loose = [index for index, param in enumerate(params) if _is_loose(param)]
         if loose:
             recent = list(itertools.islice(reversed(self._by_optimizer.values()), MAX_REFRESHED))
             for track in recent:
@@ -101,17 +141,19 @@ class Tracks:
                 self._unclaimed = [params[i] for i in loose]
                 for track in recent:
                     self._link_masters(track, {params[i]: tensors[i] for i in loose}, set(params))
+                left = {params[i]: tensors[i] for i in loose if _is_loose(params[i])}
+                self._flat.link(recent[::-1], left, set(params))
         return [p.master if p.master and p.master.tracks else p for p in params]
 
     def _link_masters(self, track: Track, loose: dict[Param, Tensor], reached: set[Param]) -> None:
         """A master is a wider or offloaded copy, with equal values, that no graph reaches."""
         by_shape: dict[Any, list[Param]] = {}
         for each, tensor in loose.items():
-            if not each.tracks and not (each.master and each.master.tracks):
+            if _is_loose(each):
                 by_shape.setdefault(tensor.shape, []).append(each)
         tensors = track.tensors()
         for master, wide in zip(track.params, tensors, strict=True):
-            if master in reached or master.master_of:
+            if master in reached or master.master_of or master.is_flat:
                 continue
             candidates = by_shape.get(wide.shape, [])
             if param := next((p for p in candidates if _is_copy(wide, loose[p])), None):
@@ -133,7 +175,7 @@ class Tracks:
             for at in range(len(group["params"]))
         ]
         params = self._catalog.resolve(tensors_of(groups), fallbacks)
-        self._release(track)
+        self._release(track, keeps_covered=True)
         track.signature, track.params, track.announced = signature, params, False
         for param in params:
             if track not in param.tracks:
@@ -145,11 +187,15 @@ class Tracks:
         self._refresh(track)
         track.announced = True
         self._catalog.announce(track.params, track.tensors())
+        covered = {p: t for p in track.covered if (t := p.module_tensor()) is not None}
+        self._catalog.announce(list(covered), list(covered.values()))
         kind = type(track.optimizer()).__name__
         if track.id < 0:
             track.id = next(self._ids)
         if not track.name:
-            labels = list(dict.fromkeys(p.model.label for p in track.params if p.model))
+            labels = list(
+                dict.fromkeys(p.model.label for p in (*track.params, *covered) if p.model)
+            )
             name = labels[0] if len(labels) == 1 else kind
             name = f"{name} {kind}" if name in self._names and name != kind else name
             uses = self._names[name] = self._names.get(name, 0) + 1
@@ -168,8 +214,12 @@ class Tracks:
             )
         )
 
-    def _release(self, track: Track) -> None:
+    def _release(self, track: Track, keeps_covered: bool = False) -> None:
         self.version += 1
+        while track.covered and not keeps_covered:
+            param = track.covered.pop()
+            param.tracks.remove(track)
+            param.flat = param.flat if param.tracks else None
         for param in track.params:
             if track in param.tracks:
                 param.tracks.remove(track)
@@ -179,6 +229,10 @@ class Tracks:
         self.version += 1
         for track in self:
             track.announced = False
+
+
+def _is_loose(param: Param) -> bool:
+    return not (param.tracks or (param.master and param.master.tracks))
 
 
 def _attributes(optimizer: Any) -> list[Any]:
@@ -195,7 +249,7 @@ def _overlap(inner: Any, outer: Any) -> bool:
 
 
 def _is_copy(master: Tensor, tensor: Tensor) -> bool:
-    if master.dtype.itemsize <= tensor.dtype.itemsize and master.device == tensor.device:
+    if not is_wider(master, tensor):
         return False
     wide, narrow = readable(master), readable(tensor)
     return wide is not None and narrow is not None and torch.equal(wide.to(narrow), narrow)

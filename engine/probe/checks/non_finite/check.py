@@ -27,7 +27,7 @@ from ...training.events import (
 )
 from ...training.parameters import Track
 from . import exits
-from .overflows import is_put_down_to_scale, noted
+from .overflows import is_bad_but_taken_away, is_put_down_to_scale, noted
 from .passes import Experience, PassWatch
 from .reporter import Reporter
 from .steps import StepWatch, bad_positions
@@ -140,7 +140,9 @@ class NonFiniteCheck(Check):
         reporter, watch = self._reporter, self._passes.pop(facts.pending)
         bad = bad_positions(facts.grad_norms)
         params = [facts.params[position].id for position in bad]
-        reporter.backward_place = facts.place
+        reporter.backward_place, reporter.backward_step = facts.place, facts.step
+        if not bad and is_bad_but_taken_away(facts, watch):
+            bad = [0]
         reporter.overflowed = bool(bad) and is_put_down_to_scale(facts, watch)
         reporter.overflow_cause = None
         self._close_watches -= 1
@@ -206,6 +208,11 @@ class NonFiniteCheck(Check):
         self._steps.measured(facts)
 
     def step_skipped(self, track: Track) -> None:
+        reporter = self._reporter
+        if track.covered and not (self.loop.loss_scale or reporter.ongoing):  # by ZeRO in bfloat16
+            cause = NonFinite(phase="backward", certainty="unknown", place=reporter.backward_place)
+            cause = replace(cause, maybe_remote=self.loop.world_size > 1)
+            reporter.report(cause, reporter.backward_step, 0, "gradient", [])
         if (self.loop.loss_scale or 1.0) < 1:  # the rule may be about to report a collapse
             self.context.alarm()
 

@@ -20,6 +20,11 @@ def is_put_down_to_scale(backward: BackwardFacts, watch: PassWatch) -> bool:
     return not any(map(_is_singular, watch.spoilers()))
 
 
+def is_bad_but_taken_away(backward: BackwardFacts, watch: PassWatch) -> bool:
+    """ZeRO empties each `.grad` during the pass, so only the hooks have seen the gradients."""
+    return bool(backward.params and backward.params[0].flat and watch.spoilers())
+
+
 def _is_singular(visit: Visit) -> bool:
     given = total(visit.norms[: visit.incoming]) or 0.0
     return not (visit.is_half or visit.is_opaque) and given < FAR_FROM_OVERFLOW

@@ -49,6 +49,7 @@ class Reporter:
         self.overflowed = False  # the last backward did, under a loss scale
         self.overflow_cause: NonFinite | None = None  # where, in case no step is skipped for it
         self.backward_place: Place | None = None  # of the last one
+        self.backward_step = 0
         self.model_inputs, self.model_outputs = RecentStorages(), RecentStorages()
         self._searches = 0
         self._test: str | None = None

@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from ...tensors.readback import Values
 from ...tensors.sampling import Gather, Stride, Ticket, dense_real
 from ...training.check import Check
 from ...training.events import LiveStep
+from ...training.parameters import Param
 from ...training.scheduler import Pace
 
 FIRST_STEPS = 51  # of a track are all looked at; after them, every `LATER_INTERVAL`-th
@@ -27,6 +29,12 @@ class _Seen:
 
     values: Values
     behind_since: tuple[int, int] | None = None  # step and track_step
+
+
+class _Link(NamedTuple):
+    master: int  # its index in the step
+    model: Param
+    offset: int | None  # in a flat master
 
 
 @dataclass(frozen=True)
@@ -56,14 +64,14 @@ class MasterWeightCheck(Check):
         )
         if not step.facts.is_main or not followed.pace.due(TENSORS_A_LOOK):
             return
-        linked = [index for index, param in enumerate(step.facts.params) if param.master_of]
+        linked = _linked(step)
         if not linked:
             return
         # Stay with one batch of tensors for long enough to see them stand still.
         turn = track_step // (2 * PATIENCE_STEPS) % -(-len(linked) // TENSORS_A_LOOK)
         gather, pairs = Gather(), []
-        for index in linked[turn * TENSORS_A_LOOK :][:TENSORS_A_LOOK]:
-            if pair := _pair(step, index, gather):
+        for link in linked[turn * TENSORS_A_LOOK :][:TENSORS_A_LOOK]:
+            if pair := _pair(step, link, gather):
                 pairs.append(pair)
         seen, now = followed.seen, (step.facts.step, track_step)
         arrived = functools.partial(
@@ -105,10 +113,22 @@ class MasterWeightCheck(Check):
             )
 
 
-def _pair(step: LiveStep, index: int, gather: Gather) -> _Pair | None:
-    param = step.facts.params[index]
-    tensor = param.master_of.module_tensor() if param.master_of else None
-    master, model = dense_real(step.tensors[index]), None if tensor is None else dense_real(tensor)
+def _linked(step: LiveStep) -> list[_Link]:
+    params, covered = step.facts.params, step.facts.track.covered
+    links = [_Link(at, param.master_of, None) for at, param in enumerate(params) if param.master_of]
+    for param in covered:
+        if param.flat and param.flat.offset is not None and param.flat.master in params:
+            links.append(_Link(params.index(param.flat.master), param, param.flat.offset))
+    return links
+
+
+def _pair(step: LiveStep, link: _Link, gather: Gather) -> _Pair | None:
+    param, tensor = step.facts.params[link.master], link.model.module_tensor()
+    master = dense_real(step.tensors[link.master])
+    model = None if tensor is None else dense_real(tensor)
+    if master is not None and model is not None and link.offset is not None:
+        param, piece = link.model, master[link.offset : link.offset + model.numel()]
+        master = piece.view(model.shape) if len(piece) == model.numel() else None
     if master is None or model is None or master.shape != model.shape or not master.numel():
         return None
     if (precision := PRECISIONS.get(dtype_name(model.dtype))) is None:

@@ -20,7 +20,7 @@ from .control.connection import Connection
 from .control.link import RunnerLink
 from .control.questions import Questions
 from .control.safe_points import SafePoints
-from .hooks import deepspeed, forward, grad_scaler, loop_calls
+from .hooks import deepspeed, forward, grad_scaler, loop_calls, losses
 from .hooks.backward import BackwardHook
 from .hooks.optimizers import OptimizerHook
 from .script import syntax
@@ -59,6 +59,7 @@ class Probe:
         )
         self.connection.on_send = self.safe_points.record_sent
         self._checks = Dispatcher(self.state, settings, self.guard)
+        self._calls = Calls(self.state, self._checks.notify)
         self._patches = Patches(self.guard)
         self._failures = 0
         self._has_ended = False
@@ -74,10 +75,11 @@ class Probe:
         # Without a dashboard, nobody can ask for the last update.
         backwards = Backwards(state, notify)
         steps = Steps(state, notify, backwards, self._changes if settings.await_verdicts else None)
-        calls = Calls(state, notify)
-        BackwardHook(state, backwards, steps, safe_point).install(patches)
+        calls = self._calls
+        BackwardHook(state, backwards, steps, calls, safe_point).install(patches)
         OptimizerHook(state, steps, safe_point).install(patches)
         forward.install(patches, state, calls, self.switch_off)
+        losses.install(patches, calls)
         grad_scaler.install(patches, state, steps, safe_point)
         deepspeed.install(patches, state, steps, safe_point)
         loop_calls.install(patches, calls, writes.note_written, with_functions=settings.gradcheck)
@@ -140,6 +142,7 @@ class Probe:
 
     @unobserved
     def _end_script(self, ending: Exit) -> None:
+        self._calls.end_evaluation()
         self.state.readback.drain()
         self.state.scaling.release()
         self.state.tracks.settle()  # which names the modules, if no backward has yet

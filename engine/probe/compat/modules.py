@@ -2,7 +2,7 @@
 
 import sys
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import FrameType, MethodType
 from typing import Any
 
@@ -79,6 +79,19 @@ def observe_modules(patches: Patches, root: Observer, called: set[int]) -> None:
 
     patches.set(nn.Module, "_call_impl", stand_in)
     patches.observe(nn.Module, "compile", Observer(lambda args, _: args[0], after_compile))
+
+
+def observe_deletions(patches: Patches, ids: set[int], deleted: Callable[[Any], None]) -> None:
+    """`deleted` gets each module with one of these ids, while it still holds its tensors. The
+    callback of a weak reference would come too late for that."""
+    enter, identity = patches.guard.enter, id  # builtins may be gone as the interpreter ends
+
+    @never_compiled
+    def finalize(module: nn.Module) -> None:
+        if identity(module) in ids:
+            enter(deleted, module)
+
+    patches.set(nn.Module, "__del__", finalize)
 
 
 def called_in(frame: FrameType) -> nn.Module | None:

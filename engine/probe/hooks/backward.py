@@ -11,6 +11,7 @@ from ..compat.modes import in_backward, is_capturing, is_recording, unobserved
 from ..compat.patches import Observer, Patches
 from ..compat.training_calls import observe_backward
 from ..training.backwards import Backwards
+from ..training.calls import Calls
 from ..training.events import LiveBackward, NestedBackward
 from ..training.state import LoopState
 from ..training.steps import Steps
@@ -25,10 +26,15 @@ class _Pass(NamedTuple):
 
 class BackwardHook:
     def __init__(
-        self, state: LoopState, backwards: Backwards, steps: Steps, safe_point: SafePoint
+        self,
+        state: LoopState,
+        backwards: Backwards,
+        steps: Steps,
+        calls: Calls,
+        safe_point: SafePoint,
     ) -> None:
         self._state, self._backwards, self._steps = state, backwards, steps
-        self._safe_point = safe_point
+        self._calls, self._safe_point = calls, safe_point
 
     def install(self, patches: Patches) -> None:
         self._patches = patches
@@ -59,6 +65,7 @@ class BackwardHook:
             # On an accelerator, a nested pass runs on one of autograd's own threads.
             outer = outer or next(iter(self._backwards.running.values()), None)
             return outer and self._backwards.nest(outer, roots)
+        self._calls.end_evaluation()
         reach = self._backwards.reach_of(roots, inputs)
         begins_step = state.clock.backward_begins_step(reach.params, reach.tracks)
         enter_step(state, self._safe_point, begins_step)

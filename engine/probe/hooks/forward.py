@@ -1,4 +1,4 @@
-"""Sees the outermost call of each model."""
+"""Sees the outermost call of each model, and its deletion."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from torch.utils.data import get_worker_info
 
 from ..compat.modes import in_backward, is_recording
-from ..compat.modules import observe_modules
+from ..compat.modules import observe_deletions, observe_modules
 from ..compat.patches import Observer, Patches
 from ..training.calls import Calls
 from ..training.events import ModuleCall
@@ -27,3 +27,4 @@ def install(
         return None if is_recording() else calls.forward_began(module, [*inputs, *kwargs.values()])
 
     observe_modules(patches, Observer(before, calls.forward_ended), state.called)
+    observe_deletions(patches, calls.models, calls.model_deleted)

@@ -8,11 +8,11 @@ import torch
 from torch.nn import Module
 
 from ...records.base import Place
-from ..compat import nodes
-from ..compat.modes import unobserved
+from ..compat import modules, nodes
+from ..compat.modes import is_recording, unobserved
 from ..script.frames import user_place
 from .accumulation import PendingBackward
-from .events import Clip, LoopCall, ModuleCall
+from .events import Clip, LoopCall, LossCall, ModuleCall
 from .state import LoopState
 
 
@@ -21,9 +21,19 @@ class Calls:
         self._state = state
         self._notify = unobserved(notify)
         self._collect = unobserved(state.readback.collect)
+        self.models: set[int] = set()  # the ids of the live modules that were called outermost
+        self._is_evaluating = False
 
     def forward_began(self, module: Module, inputs: Sequence[Any]) -> ModuleCall:
         call = ModuleCall(module, inputs, torch.is_grad_enabled(), nodes.next_number())
+        self.models.add(id(module))
+        if call.grad_enabled:
+            # A loss module may be called after the `no_grad` block.
+            if self._is_evaluating and (modules.children(module) or modules.parameters(module)):
+                self.end_evaluation()
+        elif not self._is_evaluating:
+            self._is_evaluating = True
+            self._notify("evaluation_began")
         self._notify("forward_began", call)
         return call
 
@@ -31,6 +41,20 @@ class Calls:
         self._notify("forward_ended", call, output)
         if not call.grad_enabled:  # an evaluation may be long, and the last step should show
             self._collect()
+
+    def end_evaluation(self) -> None:
+        if self._is_evaluating:
+            self._is_evaluating = False
+            self._notify("evaluation_ended")
+
+    def loss_computed(self, function: str, arguments: Sequence[Any], loss: Any) -> None:
+        self._notify("loss_computed", LossCall(function, arguments, loss, user_place()))
+
+    def model_deleted(self, model: Module) -> None:
+        self.models.discard(id(model))
+        # A forked worker, which has not trained, must not touch the device.
+        if self._state.clock.started and not is_recording():
+            self._notify("model_deleted", model)
 
     def gradients_cleared(self) -> None:
         state = self._state

@@ -2,6 +2,8 @@
 
 from typing import Any, ClassVar
 
+from torch.nn import Module
+
 from ..compat.features import Feature
 from .context import Context
 from .events import (
@@ -10,6 +12,7 @@ from .events import (
     LiveBackward,
     LiveStep,
     LoopCall,
+    LossCall,
     ModuleCall,
     NestedBackward,
     StepFacts,
@@ -40,6 +43,17 @@ class Check:
 
     def forward_ended(self, call: ModuleCall, output: Any) -> None:
         """Not called if the module raised."""
+
+    def loss_computed(self, call: LossCall) -> None: ...
+
+    def evaluation_began(self) -> None:
+        """Before the first of a run of module calls with no grad. It may be a teacher's, too."""
+
+    def evaluation_ended(self) -> None:
+        """Before the next call of a model with grad, the next backward, or the script's end."""
+
+    def model_deleted(self, model: Module) -> None:
+        """One that has been called is about to be freed. Weak references to it may be dead."""
 
     def backward_began(self, backward: LiveBackward) -> None:
         """The saved tensors are alive."""

@@ -32,6 +32,15 @@ class ModuleCall(NamedTuple):
     first_node: int  # the number that the first node made in it will get
 
 
+class LossCall(NamedTuple):
+    """A loss function of `torch.nn.functional` has returned, outside any backward."""
+
+    function: str
+    arguments: Sequence[Any]  # by position and by keyword
+    loss: Any
+    place: Place | None
+
+
 @dataclass(slots=True, eq=False)
 class BackwardFacts:
     pending: PendingBackward  # stands for this pass in later events

@@ -34,17 +34,22 @@ class TensorSummary(Part, frozen=True, kw_only=True):
 # code that the graph shows as one node. "outside": in a tensor computed with no graph.
 # "scale": a loss scale's overflow, for which no step was skipped.
 Culprit = Literal["op", "mask", "block", "outside", "data", "weight", "update", "state", "scale"]
+# "harm": the script trains on the value, dies of it, or holds it in its weights or buffers.
+# "harmless": so far it has done none of that. "undone": this record tells of no new value, but that
+# the script has restored all that the earlier ones spoilt, and has trained on.
+Outcome = Literal["harm", "harmless", "undone"]
 
 
 class NonFinite(Record, frozen=True, kw_only=True, tag="non_finite"):
-    """A NaN or Inf has reached a loss, gradient, weight or optimizer state.
+    """A NaN or Inf has reached a loss, gradient, weight, buffer or optimizer state.
 
     With `certainty` unknown, `op` and `place` say where it was first seen, not where it arose.
     """
 
     step: int = 0
     microbatch: int = 0
-    reached: str = "loss"  # or "gradient", "weight", "optimizer state", "exit"
+    # Or "gradient", "weight", "buffer", "optimizer state", "unused loss", "evaluation", "exit".
+    reached: str = "loss"
     phase: Phase
     certainty: Certainty
     culprit: Culprit = "op"
@@ -60,6 +65,8 @@ class NonFinite(Record, frozen=True, kw_only=True, tag="non_finite"):
     scaled: bool = False  # under a loss scale, so the step may yet be skipped
     traced: bool = False  # in the step of --trace-step
     maybe_remote: bool = False  # no cause on this rank, whose gradients are shared with others
+    outcome: Outcome = "harm"
+    holders: list[str] = []  # the names of weights and buffers in which it was found at rest
 
 
 class SavedTensor(Part, frozen=True, kw_only=True):

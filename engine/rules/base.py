@@ -19,6 +19,15 @@ class Findings(Protocol):
 
     def withdraw(self, rule: str, key: Hashable, rank: int) -> None: ...
 
+    def hold_back(self, rule: str) -> None:
+        """That rule's new warnings count, but are not announced until they are errors, or until
+        `release`."""
+
+    def release(self, rule: str) -> None: ...
+
+    def soften(self, rule: str, key: Hashable, rank: int, test: str | None, why: str) -> None:
+        """On this rank an error has turned out to be a warning. `why` is a line of evidence."""
+
     def unchecked(self, key: str, text: str) -> None:
         """Says what a rule cannot judge. Only the first text with that key is shown."""
 

@@ -51,6 +51,8 @@ class Ledger:
         self._fresh: list[_Symptom] = []
         self._hidden: set[int] = set()  # the ids of those withdrawn because a cause explains them
         self._unchecked: set[str] = set()  # the keys that have been shown
+        self._held: dict[str, set[int]] = {}  # by rule: the ids of the warnings held back
+        self._error_ranks: dict[int, set[int]] = {}  # by id: the ranks on which it is an error
 
     def reach_step(self, rank: int, step: int) -> None:
         if step > self._steps.get(rank, 0):
@@ -111,10 +113,14 @@ class Ledger:
             if kept.severity == "error":
                 self.by_id[ids[key]] = replace(self.by_id[ids[key]], severity="error")
         ranks = kept.ranks or ([kept.rank] if self.several_ranks else [])
+        if kept.severity == "error":
+            self._error_ranks.setdefault(ids.get(key, len(self.by_id)), set()).add(kept.rank)
         if key not in ids:
             ids[key] = len(self.by_id)
             self.by_id.append(kept)
             self._announced_counts.append(0)
+            if kept.rule in self._held:
+                self._held[kept.rule].add(ids[key])
         elif not (first := self.by_id[ids[key]]).withdrawn:
             self._repeat(first, kept, ranks)
             return first.id
@@ -125,6 +131,9 @@ class Ledger:
         return ids[key]
 
     def _repeat(self, first: Finding, repeat: Finding, ranks: list[int]) -> None:
+        if (first.severity, repeat.severity) == ("warning", "error"):
+            worse = replace(first, severity="error", message=repeat.message)
+            self._announce(first := replace(worse, evidence=repeat.evidence))
         if not set(ranks) <= set(first.ranks):
             merged = sorted({*first.ranks, *ranks})
             self._announce(replace(first, ranks=merged, step=min(first.step, repeat.step)))
@@ -141,6 +150,23 @@ class Ledger:
                 ranks = [r for r in finding.ranks if r != rank]
                 self._announce(replace(finding, ranks=ranks, withdrawn=not ranks))
 
+    def hold_back(self, rule: str) -> None:
+        self._held.setdefault(rule, set())
+
+    def release(self, rule: str) -> None:
+        for index in sorted(self._held.pop(rule, ())):
+            if self.by_id[index].severity == "warning":
+                self._announce(self.by_id[index])
+
+    def soften(self, rule: str, key: Hashable, rank: int, test: str | None, why: str) -> None:
+        index = self._ids.get(rule, {}).get((key, test))
+        if index is not None and rank in (ranks := self._error_ranks.get(index, set())):
+            ranks.remove(rank)
+            if not ranks:
+                finding = self.by_id[index]
+                evidence = [*finding.evidence, why]
+                self._announce(replace(finding, severity="warning", evidence=evidence))
+
     def has(self, rule: str) -> bool:
         return any(finding.rule == rule and not finding.withdrawn for finding in self.by_id)
 
@@ -151,8 +177,9 @@ class Ledger:
 
     def _announce(self, finding: Finding) -> None:
         self.by_id[finding.id] = finding
-        self._announced_counts[finding.id] = finding.count
-        self.news.append(finding)
+        if finding.severity == "error" or finding.id not in self._held.get(finding.rule, ()):
+            self._announced_counts[finding.id] = finding.count
+            self.news.append(finding)
 
     def _without_ignored(self, finding: Finding) -> Finding | None:
         ignores = [ignore for ignore in self._ignores if ignore.rule == finding.rule]

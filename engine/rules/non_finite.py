@@ -1,5 +1,6 @@
-"""A NaN or Inf reached a loss, gradient, weight or optimizer state."""
+"""A NaN or Inf reached a loss, gradient, weight, buffer or optimizer state."""
 
+import math
 import shlex
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -7,8 +8,8 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from ..records.autograd import NonFinite
-from ..records.loop import ManualUpdate, SkippedStep, Step
-from ..records.run import RunEnded
+from ..records.loop import Backward, ManualUpdate, SkippedStep, Step
+from ..records.run import Paused, RunEnded
 from .base import MAX_SUBJECTS, Context, Rule
 from .superseding import ALL, Explained
 from .weight_growth import WeightGrowth
@@ -20,6 +21,11 @@ COLLAPSED_SCALE = 2.0**-10
 # falls, was not going to recover.
 FINAL_SKIPS = 8
 STUCK_SKIPS = 100  # at one scale, after which the end is not waited for
+# A warning is held back until the script has moved on, since most are errors an instant later. A
+# script that only skips never does move on, so this many bad values end the wait too.
+MAX_HELD_BACK = 64
+_WITHOUT_BACKWARD = ("evaluation", "unused loss")
+Read = NonFinite | SkippedStep | Step | ManualUpdate | Backward | Paused
 
 
 @dataclass
@@ -35,10 +41,14 @@ class Skips:
 
 class NonFiniteRule(Rule):
     name = "non-finite"
-    summary = "a NaN or Inf reached a loss, gradient, weight or optimizer state, and where it arose"
+    summary = "a NaN or Inf reached a loss, gradient, weight or buffer, and where it arose"
     severity = "error"
-    reads = (NonFinite, SkippedStep, Step, ManualUpdate)
+    reads = (NonFinite, SkippedStep, Step, ManualUpdate, Backward, Paused)
     explanation = """\
+It is an error when the script trains on the value, dies of it, or ends with it in its weights or
+buffers. It is a warning when the script sets it aside itself (it skips the batch, or restores its
+weights and trains on), or when only an evaluation has it.
+
 One finding names the first cause; the later steps that it spoils add to the count. The phase is
 `input` (data or initial weights), `forward`, `backward` or `optimizer`. For a backward origin the
 line is that of the forward op.
@@ -60,9 +70,16 @@ absorbs are healthy. Steps that keep being skipped until the scale collapses or 
         self._remote: NonFinite | None = None
         self._skips: dict[int, Skips] = {}
         self._growth = WeightGrowth(self.names)
+        self._errors: set[tuple[Hashable, str | None]] = set()  # keys, each with its test
+        self._held_back = 0  # bad values since the last release
 
-    def observe(self, record: NonFinite | SkippedStep | Step | ManualUpdate) -> None:
-        if isinstance(record, Step):
+    def observe(self, record: Read) -> None:
+        if isinstance(record, Backward):
+            if self._held_back and math.isfinite((record.loss or 0) + (record.grad_norm or 0)):
+                self._release()
+        elif isinstance(record, Paused):
+            self._release()
+        elif isinstance(record, Step):
             self._growth.observe(record)
             self._stepped(record)
         elif isinstance(record, ManualUpdate):
@@ -71,6 +88,8 @@ absorbs are healthy. Steps that keep being skipped until the scale collapses or 
             self._skipped(record)
         elif record.scaled:
             self._under_scaler = record  # the latest: at a high scale any op may overflow
+        elif record.outcome == "undone":
+            self._undone(record)
         else:
             self._spoiled(record)
 
@@ -81,13 +100,30 @@ absorbs are healthy. Steps that keep being skipped until the scale collapses or 
                 self._collapsed(skips)
         if self._remote and not self.context.findings.has(self.name):
             self._spoiled(replace(self._remote, maybe_remote=False))
+        self._release()
+
+    def _release(self) -> None:
+        self._held_back = 0
+        self.context.findings.release(self.name)
+
+    def _undone(self, record: NonFinite) -> None:
+        why = f"by step {record.step} the script had set it aside, and its weights were finite"
+        findings, rank, test = self.context.findings, self.context.rank, self.context.test
+        for key in [key for key, known in self._errors if known == test]:
+            self._errors.remove((key, test))
+            findings.soften(self.name, key, rank, test, why)
+        self._remote = self._remote and replace(self._remote, outcome="harmless")
 
     def _stepped(self, step: Step) -> None:
         if self._skips.pop(step.track, None) and not self._skips:
             self._under_scaler = None
 
     def _spoiled(self, record: NonFinite) -> None:
-        is_new_step, self._counted_step = record.step != self._counted_step, record.step
+        is_sequel = record.repeat and (bool(record.holders) or record.reached == "exit")
+        is_new_step = record.step != self._counted_step and not is_sequel
+        self._counted_step = self._counted_step if is_sequel else record.step
+        if self._remote and record.outcome == "harm":
+            self._remote = replace(self._remote, outcome="harm")
         if record.maybe_remote:  # the rank on which it arose reports it
             self._remote = self._remote or record
             return
@@ -98,12 +134,26 @@ absorbs are healthy. Steps that keep being skipped until the scale collapses or 
             is_new_step |= self._cause is None or key != self._cause[0]
             self._cause = key, record
         if self._cause:
-            key, first = self._cause
-            message = origins.message(first, self._weight(first))
-            self._report(key, first, first.step, message, int(is_new_step), self._spoilt(record))
+            self._report_cause(*self._cause, record, int(is_new_step))
+
+    def _report_cause(self, key: Hashable, first: NonFinite, latest: NonFinite, count: int) -> None:
+        if latest.outcome == "harm":
+            self._errors.add((key, self.context.test))
+        is_error = (key, self.context.test) in self._errors
+        if not is_error:
+            self._held_back += 1
+            self.context.findings.hold_back(self.name)
+        cause = replace(first, holders=latest.holders or first.holders)
+        cause = replace(cause, outcome="harm" if is_error else "harmless")
+        message = origins.message(cause, self._weight(cause))
+        self._report(key, cause, cause.step, message, count, self._spoilt(latest))
+        if self._held_back >= MAX_HELD_BACK:
+            self._release()
 
     def _spoilt(self, record: NonFinite) -> Explained:
         """A bad gradient or weight spoils all that its optimizer trains; a bad loss, anything."""
+        if record.reached in ("evaluation", "buffer"):
+            return Explained(frozenset(), record.step)
         bad = frozenset(record.params)
         if not bad <= self._reach:
             held = map(self.names.params_of, self.names.tracks)
@@ -111,7 +161,9 @@ absorbs are healthy. Steps that keep being skipped until the scale collapses or 
         return Explained(self._reach if bad else ALL, record.step)
 
     def _weight(self, record: NonFinite) -> str | None:
-        return None if record.weight is None else self.names.param(record.weight)
+        if record.weight is None:
+            return next(iter(record.holders), None)
+        return self.names.param(record.weight)
 
     def _skipped(self, skip: SkippedStep) -> None:
         skips = self._skips.setdefault(skip.track, Skips(skip, skip))
@@ -122,8 +174,12 @@ absorbs are healthy. Steps that keep being skipped until the scale collapses or 
             self._collapsed(skips)
 
     def _collapsed(self, skips: Skips) -> None:
-        explained = self._cause is not None and self._counted_step >= skips.first.step
-        if explained or skips.counted == skips.count:
+        is_during = self._cause is not None and self._counted_step >= skips.first.step
+        if is_during and self._cause and self._cause[1].reached not in _WITHOUT_BACKWARD:
+            key, known = self._cause  # it explains the skips, which have not helped
+            self._report_cause(key, known, replace(known, step=skips.last.step, outcome="harm"), 0)
+            return
+        if skips.counted == skips.count:
             return
         first, last = skips.first.loss_scale, skips.last.loss_scale
         fate = f"stayed at {last:g}" if first == last else f"collapsed from {first:g} to {last:g}"
@@ -133,6 +189,7 @@ absorbs are healthy. Steps that keep being skipped until the scale collapses or 
         )
         cause = self._under_scaler
         if cause is not None:
+            cause = replace(cause, outcome="harm")
             message += " " + origins.message(cause, self._weight(cause))
         else:
             cause = NonFinite(
@@ -167,9 +224,10 @@ absorbs are healthy. Steps that keep being skipped until the scale collapses or 
             message,
             place=cause.place,
             params=params,
-            subjects=[cause.module] * bool(cause.module) + names,
+            subjects=[cause.module] * bool(cause.module) + (names or cause.holders),
             explains=spoilt,
             count=count,
+            severity="warning" if cause.outcome == "harmless" else "error",
             evidence=origins.evidence(cause) + growth,
             remedy=remedy,
             phase=cause.phase,

@@ -9,6 +9,9 @@ _REACHED = {
     "gradient": "it reached the gradients",
     "weight": "it reached the weights",
     "optimizer state": "it reached the optimizer's state",
+    "buffer": "it stays in a buffer",
+    "unused loss": "it reached a loss on which the script ran no backward",
+    "evaluation": "it reached the results of an evaluation",
     "exit": "the script ended before backward",
 }
 _CERTAINTY = {
@@ -30,6 +33,9 @@ def message(cause: NonFinite, weight: str | None) -> str:
     kind, op = _kind(cause.output), cause.op or "an op"
     inside = f" in module {cause.module}" if cause.module else ""
     reached = _REACHED.get(cause.reached, "it reached the loss")
+    if cause.holders and cause.culprit == "weight":
+        when = "from the start" if cause.phase == "input" else f"by step {cause.step}"
+        return f"{cause.holders[0]} held {kind} {when}."
     if cause.certainty == "unknown":
         where = {
             "block": f"arose somewhere inside {op}{inside}",
@@ -76,7 +82,9 @@ def evidence(cause: NonFinite) -> list[str]:
         if first and output.shape:
             lines.append(f"first bad values: {first}")
     lines += [f"{_label(summary, 'input')}: {_range(summary)}" for summary in cause.inputs]
-    return lines + cause.notes
+    if cause.holders:
+        lines.append(f"it was left in {', '.join(cause.holders)}")
+    return lines + cause.notes + ["no update has used it"] * (cause.outcome == "harmless")
 
 
 def _label(summary: TensorSummary, fallback: str) -> str:

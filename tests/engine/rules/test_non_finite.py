@@ -78,3 +78,18 @@ def test_the_remedy_fits_the_op(op, phase, dtype, high, word):
     assert word in remedy(
         NonFinite(phase=phase, certainty="exact", op=op, output=output, inputs=[given])
     )
+
+
+def test_a_finding_is_an_error_until_every_rank_has_undone_it():
+    hellos = [Hello(rank=rank, pid=1, distributed=True, world_size=2) for rank in (0, 1)]
+    made = [NonFinite(rank=rank, step=3, **UNKNOWN) for rank in (0, 1)]
+    undone = [NonFinite(rank=rank, repeat=True, outcome="undone", **UNKNOWN) for rank in (0, 1)]
+    assert [f.severity for f in findings(*hellos, *made, undone[0])] == ["error"]
+    assert [f.severity for f in findings(*hellos, *made, *undone)] == ["warning"]
+
+
+def test_a_script_that_only_skips_is_told_before_it_ends():
+    judge, skipped = Judge(), NonFinite(outcome="harmless", **UNKNOWN)
+    assert judge.feed(skipped) == []
+    news = [finding for _ in range(100) for finding in judge.feed(skipped)]
+    assert [finding.severity for finding in news] == ["warning"]

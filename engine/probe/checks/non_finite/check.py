@@ -5,8 +5,9 @@ import math
 from typing import Any
 
 from msgspec.structs import replace
+from torch.nn import Module
 
-from ....records.autograd import NonFinite
+from ....records.autograd import NonFinite, Outcome
 from ...compat import features, modules, nodes
 from ...compat.compiler import is_autograd_compiled
 from ...compat.features import Feature
@@ -21,17 +22,22 @@ from ...training.events import (
     Exit,
     LiveBackward,
     LiveStep,
+    LossCall,
     ModuleCall,
     NestedBackward,
     StepFacts,
 )
 from ...training.parameters import Track
 from . import exits
+from .evaluations import EvaluationWatch
+from .holdings import Holdings
 from .overflows import is_bad_but_taken_away, is_put_down_to_scale, noted
 from .passes import Experience, PassWatch
+from .recovery import Recovery
 from .reporter import Reporter
 from .steps import StepWatch, bad_positions
 from .trace_window import TraceWindow
+from .unused import UnusedLosses
 
 CLOSELY_WATCHED_BACKWARDS = 2  # at the start, when a fault is most likely
 # Gradients this large are on their way to overflowing in an op that has no hook.
@@ -45,11 +51,14 @@ class NonFiniteCheck(Check):
         super().__init__(context)
         reporter = self._reporter = Reporter(context)
         self._steps = StepWatch(reporter)
+        self._holdings = Holdings(reporter)
+        self._recovery = Recovery(reporter, self._holdings)
+        self._unused = UnusedLosses(reporter, self._holdings)
+        self._evaluations = EvaluationWatch(reporter, self._unused)
         self._passes: dict[PendingBackward, PassWatch] = {}
         self._experience = Experience()
         self._close_watches = CLOSELY_WATCHED_BACKWARDS
-        self._first_new_node = nodes.next_number()
-        self._can_search = features.has(Feature.ORIGINS) and features.has(Feature.SAVED_TENSORS)
+        self._can_search = reporter.can_search
         self._window: TraceWindow | None = None
         if (step := context.settings.trace_step) is not None and features.has(Feature.TRACE):
             self._window = reporter.window = TraceWindow(self.loop, step, reporter.failed)
@@ -66,15 +75,34 @@ class NonFiniteCheck(Check):
         if modules.children(call.module) or modules.parameters(call.module):
             for given in call.inputs:
                 self._reporter.model_inputs.note(given)
+            if call.grad_enabled and self._unused.has_guard:
+                self._unused.model_called(call.module)
+        if self._holdings.note(call.module):
+            self._unused.look_for_guard()
         if self._window:
             self._window.entering()
 
     def forward_ended(self, call: ModuleCall, output: Any) -> None:
         self._reporter.model_outputs.note(output)
+        if not call.grad_enabled:
+            self._evaluations.forward_ended(call, output)
+
+    def loss_computed(self, call: LossCall) -> None:
+        self._unused.loss_computed(call)
+
+    def evaluation_began(self) -> None:
+        self._evaluations.began()
+
+    def evaluation_ended(self) -> None:
+        self._evaluations.ended()
+
+    def model_deleted(self, model: Module) -> None:
+        self._holdings.deleted(model)
 
     def backward_began(self, backward: LiveBackward) -> None:
         if self._window:
             self._window.entering()
+        self._holdings.read_buffers(backward.facts)
         watch = PassWatch(self._reporter, self._experience, backward.thread)
         self._passes[backward.facts.pending] = watch
         if self._can_search and not self._reporter.is_spoilt(backward.facts.params):
@@ -97,10 +125,14 @@ class NonFiniteCheck(Check):
 
     def loss_measured(self, backward: LiveBackward) -> None:
         facts, watch = backward.facts, self._passes[backward.facts.pending]
+        is_bad = watch.has_bad_root or not math.isfinite(facts.loss or 0.0)
+        self._unused.settle(backward.graph.nodes, is_bad)
+        if not is_bad:  # or else they follow the loss's own report
+            self._holdings.report_buffers(facts, backward)
         watch.is_fallout = self._reporter.is_fallout(facts.params)
         if watch.is_fallout or not self._can_search:
             watch.stop_watching()
-        elif watch.has_bad_root or not math.isfinite(facts.loss or 0.0):
+        elif is_bad:
             watch.stop_watching()
             watch.loss.search(backward.roots, backward.graph.nodes, backward.layout)
         else:
@@ -117,7 +149,7 @@ class NonFiniteCheck(Check):
             watch.loss.search(nested.roots, nested.graph.nodes, nested.layout)
 
     def backward_ended(self, backward: LiveBackward) -> None:
-        self._first_new_node = nodes.next_number()
+        self._unused.backward_ended()
         self._passes[backward.facts.pending].close()
         if self._window:
             self._window.advance()
@@ -160,8 +192,10 @@ class NonFiniteCheck(Check):
             self._bad_gradients(facts, watch, bad[0], params)
         else:
             reporter.ongoing = False
+            self._recovery.healthy_backward(facts)
             if max(filter(None, facts.grad_norms), default=0.0) > EXPLODING_NORM:
                 self._close_watches = 1
+        self._holdings.report_buffers(facts, None)
 
     def _bad_gradients(
         self, facts: BackwardFacts, watch: PassWatch, first: int, params: list[int]
@@ -190,7 +224,11 @@ class NonFiniteCheck(Check):
         step = backward.step
         if cause and cause.phase == "optimizer" and backward.microbatch == 0:
             step = max(step - 1, 0)  # the weight was written after that step's backward
-        self._reporter.report(cause, step, backward.microbatch, reached, params)
+        # An update by hand has no moment before it at which the script could still be stopped.
+        is_open = backward.tracks and not self._reporter.is_spoilt(backward.params)
+        outcome: Outcome = "harmless" if is_open else "harm"
+        self._reporter.report(cause, step, backward.microbatch, reached, params, outcome)
+        self._recovery.bad_backward(backward)
 
     def step_began(self, step: LiveStep) -> None:
         if self._window:
@@ -206,22 +244,26 @@ class NonFiniteCheck(Check):
 
     def step_measured(self, facts: StepFacts) -> None:
         self._steps.measured(facts)
+        self._recovery.stepped(facts, is_bad=self._steps.bad_step is facts)
 
     def step_skipped(self, track: Track) -> None:
         reporter = self._reporter
         if track.covered and not (self.loop.loss_scale or reporter.ongoing):  # by ZeRO in bfloat16
             cause = NonFinite(phase="backward", certainty="unknown", place=reporter.backward_place)
             cause = replace(cause, maybe_remote=self.loop.world_size > 1)
-            reporter.report(cause, reporter.backward_step, 0, "gradient", [])
+            reporter.report(cause, reporter.backward_step, 0, "gradient", [], "harmless")
         if (self.loop.loss_scale or 1.0) < 1:  # the rule may be about to report a collapse
             self.context.alarm()
 
     def script_ended(self, ending: Exit) -> None:
-        reporter = self._reporter
         if self._window:
             self._window.close()
-        if self._can_search and not (reporter.ongoing or reporter.tainted or ending.was_stopped):
-            exits.look(reporter, ending.traceback, self._first_new_node)
+        has_died = exits.judge(self._reporter, self._unused, ending)
+        if self.loop.has_started:
+            self._unused.settle((), False)
+            self._holdings.sweep_at_end()
+            self._recovery.script_ended(is_complete=not (has_died or ending.was_stopped))
+            self.context.wait()
 
     def process_ended(self) -> None:
         window = self._window

@@ -1,52 +1,48 @@
-"""Finds the NaN that made a script stop before its backward pass.
+"""Tells whether a NaN or Inf made the script stop, and finds one that no backward has seen.
 
 A script may also stop for another reason while it holds masks or NaN labels. So only two things
 count: a loss that no backward has seen, and a tensor that was being checked on the failing line.
 """
 
-import ast
-import functools
 import re
 import sys
 from collections.abc import Iterator
-from types import TracebackType
 
 from torch import Tensor
 
-from ....records.autograd import NonFinite
 from ...compat import nodes
-from ...graph.walk import walk
-from ...script import syntax
 from ...script.frames import Frames, frames_of, users
 from ...script.variables import tensors_in, variables
 from ...tensors.non_finite import level, looks_like_mask
-from .losses import LossSearch
-from .reporter import Reporter
-
-_TESTS = re.compile(r"isnan|isfinite|isinf")
-_TESTER_NAMES = re.compile(r"(^|_)(nans?|(non)?finite)(_|$)")
-_OPS_THAT_RAISE = re.compile(r"(binary_cross_entropy|multinomial|cholesky|svd|eigh)\(")
+from ...training.events import Exit
+from . import guards
+from .reporter import REPEAT, Reporter
+from .unused import UnusedLosses, cause_of
 
 
-def look(reporter: Reporter, traceback: TracebackType | None, first_new_node: int) -> None:
-    frames = frames_of(traceback)
-    tensor = _culprit(frames, first_new_node)
-    if tensor is None:
-        return
-    loop = reporter.loop
-    cause = NonFinite(phase="forward", certainty="unknown", culprit="outside")
-    if edge := nodes.edge_of(tensor):
-        work = LossSearch(functools.partial(reporter.start_search, frames=frames), reporter.failed)
-        work.search([tensor], walk([edge[0]]).nodes, None)
-        work.close()
-        cause = work.cause or cause
-    else:
-        search = reporter.start_search(frames=frames)
-        cause = search.traced(tensor, cause) or search.constant(tensor, cause)
-    if loop.step_looks_complete:
-        reporter.send(cause, loop.step + 1, 0, "exit", [])
-    else:
-        reporter.send(cause, loop.step, loop.microbatch, "exit", [])
+def judge(reporter: Reporter, unused: UnusedLosses, ending: Exit) -> bool:
+    """True if the script has died of a bad value."""
+    if ending.was_stopped or reporter.tainted:
+        return False
+    frames = frames_of(ending.traceback)
+    frames = [] if guards.is_plain_exit(users(frames)) else frames
+    is_new = reporter.can_search and not reporter.ongoing
+    tensor = _culprit(frames, unused.first_new_node) if is_new else None
+    cause = None if tensor is None else cause_of(tensor, reporter, frames)
+    places = [reporter.backward_place, cause.place if cause else None, *unused.places]
+    gave_up = bool(frames) or guards.leaves_loop(places)
+    if cause and (gave_up or not reporter.loop.has_started):
+        reporter.send(cause, *reporter.now(), "exit", [])
+        unused.forget()
+        return True
+    if cause and not unused.has_skipped:  # the last batch was
+        reporter.send(cause, *reporter.now(), "unused loss", [], "harmless")
+    was_testing = any(guards.failed_test(f.f_code.co_filename, line) for f, line in frames[:1])
+    if gave_up and (reporter.ongoing or unused.has_skipped or (unused.places and was_testing)):
+        unused.settle((), False)
+        reporter.send(REPEAT, *reporter.now(), "exit", [])
+        return True
+    return False
 
 
 def _culprit(frames: Frames, first_new_node: int) -> Tensor | None:
@@ -79,27 +75,7 @@ def _being_checked(frames: Frames, first_new_node: int) -> Tensor | None:
     frame, line = frames[0]
     held = variables(frame)
     if not frame.f_globals.get("__name__", "").startswith("torch.distributions"):
-        words = set(re.findall(r"\w+", _failed_test(frame.f_code.co_filename, line)))
+        words = set(re.findall(r"\w+", guards.failed_test(frame.f_code.co_filename, line)))
         held = {name: value for name, value in held.items() if name in words}
     bad = (t for _, t in tensors_in(held) if level(t) and not looks_like_mask(t))
     return _newest(t for t in bad if _number(t) >= first_new_node or _number(t) < 0)
-
-
-def _failed_test(file: str, line: int) -> str:
-    """The source of the test for NaN that this line is the outcome of; empty if there is none."""
-    scope = syntax.scope_at(file, line)
-    around = [s for s, _ in syntax.statements(scope) if line in syntax.lines_of(s)] if scope else []
-    if not around or hasattr(around[-1], "body"):
-        return ""
-    text = ast.unparse(around[-1])
-    if _OPS_THAT_RAISE.search(text):
-        return text
-    if isinstance(around[-1], ast.Assert):
-        tests = [ast.unparse(around[-1].test)]
-    elif re.match(r"raise\b|(sys\.)?exit\(|quit\(", text):
-        if isinstance(scope, ast.FunctionDef) and _TESTER_NAMES.search(scope.name):
-            return ast.unparse(scope)
-        tests = [ast.unparse(s.test) for s in around[-2:] if isinstance(s, ast.If)]
-    else:
-        return ""
-    return " ".join(filter(_TESTS.search, tests))

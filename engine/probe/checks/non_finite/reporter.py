@@ -9,8 +9,10 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from ....records.autograd import NonFinite
+from ....records.autograd import NonFinite, Outcome
 from ....records.base import Place
+from ...compat import features
+from ...compat.features import Feature
 from ...compat.nodes import Node
 from ...graph.layouts import Layout
 from ...script.frames import Frames, live_frames
@@ -23,6 +25,7 @@ from .trace_window import TraceWindow
 
 MAX_SEARCHES = 25  # in a run, or in a test; later faults add to the count of the last one
 RECENT_TENSORS = 16
+REPEAT = NonFinite(phase="forward", certainty="unknown", repeat=True)
 
 
 class RecentStorages(deque[weakref.ref[Any]]):
@@ -43,11 +46,15 @@ class RecentStorages(deque[weakref.ref[Any]]):
 class Reporter:
     def __init__(self, context: Context) -> None:
         self.context, self.loop = context, context.loop
+        self.can_search = features.has(Feature.ORIGINS) and features.has(Feature.SAVED_TENSORS)
         self.window: TraceWindow | None = None
         self.ongoing = False  # no backward has been healthy since the last report
         self.tainted: set[int] = set()  # parameters whose weights are bad
         self.overflowed = False  # the last backward did, under a loss scale
         self.overflow_cause: NonFinite | None = None  # where, in case no step is skipped for it
+        self.harms = 0  # how many records have told of harm
+        self.is_harmed = False  # and the script has not undone it
+        self._outcome: Outcome = "harmless"  # of the latest record
         self.backward_place: Place | None = None  # of the last one
         self.backward_step = 0
         self.model_inputs, self.model_outputs = RecentStorages(), RecentStorages()
@@ -86,20 +93,41 @@ class Reporter:
     def is_spoilt(self, params: Iterable[Param]) -> bool:
         return bool(self.tainted) and any(param.id in self.tainted for param in params)
 
+    def now(self) -> tuple[int, int]:
+        """The step and microbatch to which what happens outside a backward or update belongs."""
+        loop = self.loop
+        return (loop.step + 1, 0) if loop.step_looks_complete else (loop.step, loop.microbatch)
+
     def report(
-        self, cause: NonFinite | None, step: int, microbatch: int, reached: str, params: list[int]
+        self,
+        cause: NonFinite | None,
+        step: int,
+        microbatch: int,
+        reached: str,
+        params: list[int],
+        outcome: Outcome = "harm",
     ) -> None:
         """With no cause, it is a repeat. So is what another model's bad weights could explain."""
         self._searches += cause is not None
         if cause is None or (self.tainted and cause.certainty == "unknown"):
-            cause = NonFinite(phase="forward", certainty="unknown", repeat=True)
+            cause = REPEAT
         self.ongoing = True
-        self.send(cause, step, microbatch, reached, params)
-        if not cause.repeat:
-            self.context.alarm()
+        self.send(cause, step, microbatch, reached, params, outcome)
 
     def send(
-        self, cause: NonFinite, step: int, microbatch: int, reached: str, params: list[int]
+        self,
+        cause: NonFinite,
+        step: int,
+        microbatch: int,
+        reached: str,
+        params: list[int],
+        outcome: Outcome = "harm",
     ) -> None:
         when = {"step": step, "microbatch": microbatch, "traced": self.is_traced(step)}
-        self.context.emit(replace(cause, reached=reached, params=params, **when))
+        self.context.emit(replace(cause, reached=reached, params=params, outcome=outcome, **when))
+        if not cause.scaled:
+            if outcome == "harm" and not (cause.repeat and self._outcome == "harm"):
+                self.context.alarm()
+            self.harms += outcome == "harm"
+            self.is_harmed = outcome == "harm" or (self.is_harmed and outcome != "undone")
+            self._outcome = outcome

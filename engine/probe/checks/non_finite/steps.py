@@ -15,7 +15,7 @@ from ...tensors.norms import Norms
 from ...tensors.readable import floating
 from ...training.events import LiveStep, StepFacts
 from ...training.parameters import Param, tensors_of
-from .reporter import Reporter
+from .reporter import REPEAT, Reporter
 from .source.edits import suspects_after
 from .source.no_graph import single_line
 from .weights import initial_weight
@@ -61,6 +61,7 @@ class StepWatch:
         self._reporter = reporter
         self._masks: set[int] = set()  # parameters that hold -inf by design, as a CRF's do
         self._first_looks = 0
+        self.bad_step: StepFacts | None = None  # the latest that was given a bad value, or made one
 
     def began(self, step: LiveStep) -> None:
         if step.facts.is_main and not step.calls and self._first_looks < MAX_FIRST_LOOKS:
@@ -71,6 +72,12 @@ class StepWatch:
         if bad := [step.active[position] for position in bad_positions(step.grad_norms)]:
             is_new = not self._reporter.is_fallout(step.params)
             self._report(self._in_gradient(step, bad[0]) if is_new else None, step, "gradient", bad)
+        elif self._reporter.ongoing or step.microbatches > 1:
+            # A bad loss may give finite gradients. If it gave bad ones, the script has mended them.
+            used = step.inputs.used if step.inputs else ()
+            if any(not (math.isfinite(b.loss or 0.0) or b.is_spoilt) for b in used):
+                self.bad_step = step
+                self._reporter.send(REPEAT, step.step, max(step.microbatches - 1, 0), "loss", [])
 
     def measured(self, step: StepFacts) -> None:
         reporter, bad = self._reporter, self._bad_weights(step)
@@ -88,6 +95,7 @@ class StepWatch:
     ) -> None:
         microbatch = max(step.microbatches - 1, 0)
         params = [step.params[index].id for index in bad]
+        self.bad_step = step
         self._reporter.report(cause, step.step, microbatch, reached, params)
 
     def _now(self, step: StepFacts) -> _Stepped | None:
@@ -143,7 +151,10 @@ class StepWatch:
 
     def _bad_weights(self, step: StepFacts) -> list[int]:
         """Indices into `step.params`."""
-        bad = (step.active[position] for position in bad_positions(step.weight_norms))
+        positions = bad_positions(step.weight_norms)
+        if not positions and math.isnan(sum(step.delta_norms)):  # a sparse table's norm is sampled
+            positions = [at for at, norm in enumerate(step.delta_norms) if math.isnan(norm)]
+        bad = (step.active[position] for position in positions)
         return [index for index in bad if not self._is_mask(step.params[index])]
 
     def _is_mask(self, param: Param) -> bool:

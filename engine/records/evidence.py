@@ -31,6 +31,8 @@ class DiscardedGradient(Record, frozen=True, kw_only=True, tag="discarded_gradie
     reaches_inputs: bool
     place: Place | None = None
     cleared_at: Place | None = None
+    # The script accumulates by hand, and the step got only this one. `cleared_at` is then its copy.
+    kept: Literal["first", "last"] | None = None
 
 
 class IdleParams(Record, frozen=True, kw_only=True, tag="idle_params"):

@@ -12,7 +12,7 @@ STEPS_IN_A_ROW = 3  # fewer could be a script's own choice to skip a batch
 
 class LostGradient(Rule):
     name = "lost-gradient"
-    summary = "a gradient was cleared before any step used it"
+    summary = "a gradient was cleared or overwritten before any step used it"
     reads = (DiscardedGradient, Step)
     superseded_by = ("non-finite",)
     explanation = f"""\
@@ -21,6 +21,8 @@ weight. The run trains on less data than it computes. This rule fires when that 
 
 - on {STEPS_IN_A_ROW} steps in a row, as with `zero_grad()` inside the microbatch loop, or between
   `backward()` and `step()`;
+- on {STEPS_IN_A_ROW} steps in a row to a buffer that should add up the microbatches' gradients,
+  but gives the step only the first or the last of them, for all parameters or for some;
 - to an unfinished accumulation, as at the end of an epoch;
 - 20 times with no step at all.
 
@@ -48,7 +50,10 @@ Clear the gradients once a step, and step on what is left over at the end of an 
             first = first if record.track_step <= last.track_step + 1 else record
             self._runs[record.track] = (first, record)
             began = self._began.setdefault((record.track, record.cleared_at), record.step)
-            if record.used is None:
+            if record.kept:
+                if record.track_step - first.track_step + 1 >= STEPS_IN_A_ROW:
+                    self._report_overwritten(record, first.step)
+            elif record.used is None:
                 if not record.inspected or not record.track_step:
                     self._report(record, "Call step() after backward().")
             elif record.track_step - first.track_step + 1 >= STEPS_IN_A_ROW:
@@ -65,6 +70,23 @@ Clear the gradients once a step, and step on what is left over at the end of an 
         if record.same_site:
             return record.reaches_inputs and record.may_be_read
         return record.used != 0 and (record.reaches_inputs or record.may_be_read)
+
+    def _report_overwritten(self, record: DiscardedGradient, step: int) -> None:
+        place, optimizer = record.cleared_at or record.place, self.names.optimizer(record.track)
+        self.report(
+            place,
+            step,
+            f"Of a step's {record.count + 1} backwards, {optimizer} got only the {record.kept} "
+            "one's gradients.",
+            place=place,
+            params=record.params,
+            evidence=[
+                "the script takes the gradients out of .grad after each backward",
+                f"those given for {self.listed(record.params)} have the norms of that one alone",
+            ],
+            remedy="Add each microbatch's gradient to the buffer, with add_ or +=, and clear the "
+            "buffer once a step.",
+        )
 
     def _report(self, record: DiscardedGradient, remedy: str) -> None:
         optimizer = self.names.optimizer(record.track)

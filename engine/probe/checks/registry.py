@@ -5,7 +5,7 @@ from .device_memory import DeviceMemoryCheck
 from .eval_mode import EvalModeCheck
 from .gradcheck.flag import GradcheckFlag
 from .graph_leak import GraphLeakCheck
-from .lost_gradient import LostGradientCheck
+from .lost_gradient.check import LostGradientCheck
 from .no_gradient import NoGradientCheck
 from .non_finite.check import NonFiniteCheck
 from .replicas import ReplicaCheck

@@ -36,3 +36,23 @@ def _mentions(nodes: list[ast.AST], readers: set[str]) -> bool:
     return any(
         name in readers or ("grad" in name and not _NOT_READS.search(name)) for name in names
     )
+
+
+@functools.lru_cache(maxsize=256)
+def copy_of_gradients(backward: Place | None) -> Place | None:
+    """The line in that file which writes a `.grad` over something else, if there is just one."""
+    tree = syntax.parse(backward.file) if backward else None
+    if backward is None or tree is None:
+        return None
+    lines = set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Call) and syntax.call_name(node) == "copy_" and node.args:
+            target, value = node.func, node.args[0]
+        elif isinstance(node, ast.Assign) and not isinstance(node.targets[0], ast.Name):
+            target, value = node.targets[0], node.value
+        else:
+            continue
+        written, read = ast.unparse(target), ast.unparse(value)
+        if re.search(r"\.grad\b", read) and ".grad" not in written and written not in read:
+            lines.add(node.lineno)
+    return Place(file=backward.file, line=lines.pop()) if len(lines) == 1 else None

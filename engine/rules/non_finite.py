@@ -121,6 +121,7 @@ absorbs are healthy. Steps that keep being skipped until the scale collapses or 
     def _spoiled(self, record: NonFinite) -> None:
         is_sequel = record.repeat and (bool(record.holders) or record.reached == "exit")
         is_new_step = record.step != self._counted_step and not is_sequel
+        is_new_step |= record.reached in _WITHOUT_BACKWARD  # these begin no step
         self._counted_step = self._counted_step if is_sequel else record.step
         if self._remote and record.outcome == "harm":
             self._remote = replace(self._remote, outcome="harm")

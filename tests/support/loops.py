@@ -62,5 +62,7 @@ class Script:
         """The healthy twin must be quiet."""
         fixed = self.run("--fixed", **options)
         assert (fixed.error, fixed.findings) == (None, [])
-        (finding,) = self.run(**options).findings
+        faulty = self.run(**options)
+        (finding,) = faulty.findings
+        assert faulty.error is None or finding.severity == "error"
         return finding

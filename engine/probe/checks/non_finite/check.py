@@ -65,6 +65,7 @@ class NonFiniteCheck(Check):
             self._window.entering()
 
     def close(self) -> None:
+        self._unused.forget()
         while self._passes:
             self._passes.popitem()[1].close()
         if self._window:
@@ -91,6 +92,7 @@ class NonFiniteCheck(Check):
         self._unused.loss_computed(call)
 
     def evaluation_began(self) -> None:
+        self._unused.release_frame()
         self._evaluations.began()
 
     def evaluation_ended(self) -> None:
@@ -102,6 +104,7 @@ class NonFiniteCheck(Check):
     def backward_began(self, backward: LiveBackward) -> None:
         if self._window:
             self._window.entering()
+        self._unused.backward_began(backward.saved.total)
         self._holdings.read_buffers(backward.facts)
         watch = PassWatch(self._reporter, self._experience, backward.thread)
         self._passes[backward.facts.pending] = watch
@@ -258,9 +261,11 @@ class NonFiniteCheck(Check):
     def script_ended(self, ending: Exit) -> None:
         if self._window:
             self._window.close()
+        self._unused.release_frame()
         has_died = exits.judge(self._reporter, self._unused, ending)
-        if self.loop.has_started:
+        if self.loop.has_started or self.loop.tracks:
             self._unused.settle((), False)
+        if self.loop.has_started:
             self._holdings.sweep_at_end()
             self._recovery.script_ended(is_complete=not (has_died or ending.was_stopped))
             self.context.wait()

@@ -9,7 +9,7 @@ import functools
 import math
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -33,7 +33,9 @@ from .unused import UnusedLosses, believable, weakly
 
 # In the scheduler's units. A teacher or a policy runs with no grad on every step, hence the pace.
 OUTPUT_COST, FREE_OUTPUTS = 0.5, 200
-PASS_COST, FREE_PASSES = 4.0, 20
+PASS_COST, FREE_PASSES = 4.0, 30
+RESERVE = 10 * PASS_COST  # the reads within a pass leave this much for later passes
+MAX_METRICS = 32  # a larger dict holds data
 SHARE = 0.1
 MAX_INPUTS = 4
 
@@ -43,6 +45,8 @@ class _Pass:
     when: tuple[int, int]
     reads_variables: bool
     were_nan: set[str] = field(default_factory=set)  # the variables, as it began
+    are_nan: set[str] = field(default_factory=set)  # at some time since
+    calls: int = 0
     only_nan: dict[int, bool] = field(default_factory=dict)  # by the id of a model
 
 
@@ -69,6 +73,10 @@ class EvaluationWatch:
         if not (modules.children(model) or modules.parameters(model)):
             return
         self._outputs.spend(OUTPUT_COST)
+        current.calls += 1
+        if current.reads_variables and self._is_time_to_read(current):
+            self._passes.spend(PASS_COST)
+            self._read_variables(current.are_nan.update)
         result = next((t for _, t in tensors_in({"output": output}) if _is_dense(t)), None)
         if result is None:
             return
@@ -79,6 +87,12 @@ class EvaluationWatch:
         held = (weakref.ref(model), weakly([result]), weakly(inputs))
         arrived = functools.partial(self._output_arrived, current, seen, held, peaks.numel())
         self._context.read_numbers(numbers, arrived)
+
+    def _is_time_to_read(self, current: _Pass) -> bool:
+        """A running sum may be local to a function that has returned by the end of the pass."""
+        is_new = bool(self._unused.suspect) and current.are_nan <= current.were_nan
+        is_due = current.calls >= 4 and current.calls.bit_count() == 1
+        return (is_new or is_due) and self._passes.credit >= RESERVE
 
     def _output_arrived(
         self, current: _Pass, seen: NonFinite, held: Any, rows: int, numbers: list[float]
@@ -123,7 +137,7 @@ class EvaluationWatch:
 
     def _judge(self, current: _Pass, are_nan: set[str]) -> None:
         suspect, self._unused.suspect = self._unused.suspect, None
-        names = sorted(are_nan - current.were_nan)
+        names = sorted((are_nan | current.are_nan) - current.were_nan)
         losses = [name for name in names if "loss" in name.lower()]
         if losses or (suspect and (names or any(current.only_nan.values()))):
             cause = suspect or NonFinite(phase="forward", certainty="unknown")
@@ -131,13 +145,11 @@ class EvaluationWatch:
             self._unused.add_evaluation(replace(cause, notes=cause.notes + notes), current.when)
 
     def _read_variables(self, then: Callable[[set[str]], None]) -> None:
-        """`then` gets the names of those that hold a NaN and no graph, or whose last item does."""
+        """`then` gets the names of those that hold a NaN and no graph."""
         found: set[str] = set()
         tensors: dict[str, Tensor] = {}
         for scope in _scopes():
-            for name, value in scope.items():
-                if type(value) is list and value:
-                    name, value = f"{name}[{len(value) - 1}]", value[-1]
+            for name, value in _opened(scope):
                 if is_a(value, float) and math.isnan(value):
                     found.add(name)
                 elif type(value) is Tensor and not (value.dim() or value.requires_grad):
@@ -148,6 +160,17 @@ class EvaluationWatch:
             then(found | {name for name, n in zip(names, numbers, strict=True) if math.isnan(n)})
 
         self._context.read_numbers(list(tensors.values()), arrived)
+
+
+def _opened(scope: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Variables, the last item of each list, and the entries of small dicts."""
+    for name, value in scope.items():
+        if type(value) is list and value:
+            yield f"{name}[{len(value) - 1}]", value[-1]
+        elif type(value) is dict and len(value) <= MAX_METRICS:
+            yield from ((f"{name}[{k!r}]", v) for k, v in list(value.items()) if type(k) is str)
+        else:
+            yield name, value
 
 
 def _scopes() -> list[dict[str, Any]]:

@@ -13,7 +13,7 @@ from ...script.frames import Frames
 _TESTS = re.compile(r"isnan|isfinite|isinf|\b([\w.()]+) != \1|[<>=] .*\binf\b")
 _TESTER_NAMES = re.compile(r"(^|_)(nans?|(non)?finite)(_|$)")
 _OPS_THAT_RAISE = re.compile(r"(binary_cross_entropy|multinomial|cholesky|svd|eigh)\(")
-_EXITS = re.compile(r"(sys\.)?exit\(|quit\(|raise SystemExit")
+_PLAIN_EXITS = re.compile(r"((sys\.)?exit|quit|raise SystemExit)(\((0|.*\))?\))?")
 
 
 def _guards(tree: ast.AST | None) -> list[ast.If]:
@@ -27,6 +27,21 @@ def has_test(file: str) -> bool:
     calls = ast.walk(tree) if tree else ()
     names = (syntax.call_name(call) for call in calls if isinstance(call, ast.Call))
     return any(_TESTS.search(n) or _TESTER_NAMES.search(n) for n in names) or bool(_guards(tree))
+
+
+@functools.lru_cache(maxsize=256)
+def early_returns(file: str, first_line: int) -> frozenset[int]:
+    """The lines at which the function that begins there may return on a test for NaN."""
+    scope = syntax.scope_at(file, first_line)
+    if not isinstance(scope, ast.FunctionDef):
+        return frozenset()
+    lines: set[int] = set()
+    for guard in _guards(scope):
+        if isinstance(guard.body[-1], ast.Return):
+            lines.update(syntax.lines_of(guard.body[-1]))
+        elif "backward" in ast.unparse(guard):  # it trains only if the test is passed
+            lines.update(range(guard.lineno, syntax.lines_of(scope).stop))
+    return frozenset(lines)
 
 
 def leaves_loop(places: Iterable[Place | None]) -> bool:
@@ -50,9 +65,13 @@ def _around(file: str, line: int) -> tuple[syntax.ScopeNode | None, list[ast.stm
 
 def is_plain_exit(frames: Frames) -> bool:
     """It is the way in which the script always ends, as `sys.exit(main())` is."""
+    if len(frames) > 2:  # a helper has ended it, rather than the module or its main function
+        return False
     for frame, line in frames:
         _, around = _around(frame.f_code.co_filename, line)
-        if not around or (frame is frames[0][0] and not _EXITS.match(ast.unparse(around[-1]))):
+        if not around or (
+            frame is frames[0][0] and not _PLAIN_EXITS.fullmatch(ast.unparse(around[-1]))
+        ):
             return False
         blocks = (block for block in around[:-1] if not isinstance(block, ast.With))
         if not all(isinstance(b, ast.If) and "__name__" in ast.unparse(b.test) for b in blocks):

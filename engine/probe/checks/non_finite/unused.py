@@ -1,14 +1,16 @@
 """Finds bad losses that no backward uses: those of skipped batches, and of evaluations.
 
 A loss function of torch's is seen as it returns. A loss written by hand is looked for in the
-script's variables, when the loop comes round to the same call of a model with no backward between.
-Either may yet be part of the next backward, so it is reported only after that has begun.
+script's variables, when the loop comes round to the same call of a model with no backward between,
+or when a function has returned on its test for NaN. Either kind may yet be part of the next
+backward, so it is reported only after that has begun.
 """
 
 import functools
 import math
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from types import FrameType
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -20,7 +22,7 @@ from ....records.base import Place
 from ...compat import nodes
 from ...compat.nodes import Node
 from ...graph.walk import walk
-from ...script.frames import Frames, user_frames, user_place
+from ...script.frames import Frames, place_at, user_frames, user_place
 from ...script.variables import variables
 from ...tensors.non_finite import level, summarize
 from ...tensors.readable import HALF_TYPES, floating, scalar
@@ -35,6 +37,9 @@ MAX_WAITING = 64  # bad losses; a script that skips every batch never comes to a
 # nothing is paid for, so a loop that calls its model many times a step soon looks but rarely.
 LOOK_COST = 200.0
 FREE_LOOKS = 16
+# The frame of a function that may return on a test for NaN is held from its call of a model to the
+# backward. If it does return, that keeps its graph until the next call, so the graph must be small.
+MAX_HELD_BYTES = 64 << 20
 
 
 class _Bad(NamedTuple):
@@ -79,6 +84,8 @@ class UnusedLosses:
         self._causes: dict[tuple[str | None, Place | None, bool], NonFinite] = {}  # as reported
         self._searches = 0
         self._calls: set[tuple[int, Place | None]] = set()  # of models, since the last backward
+        self._frame: FrameType | None = None
+        self._may_hold = True
         self._looks = self._context.pace(allowance=FREE_LOOKS * LOOK_COST)
 
     @property
@@ -93,6 +100,10 @@ class UnusedLosses:
     def look_for_guard(self) -> None:
         files = (frame.f_code.co_filename for frame in user_frames())
         self.has_guard = self.has_guard or any(map(guards.has_test, files))
+
+    def backward_began(self, saved_bytes: int | None) -> None:
+        self._may_hold = (saved_bytes or 0) <= MAX_HELD_BYTES
+        self._frame = None
 
     def backward_ended(self) -> None:
         self.first_new_node = nodes.next_number()
@@ -124,7 +135,7 @@ class UnusedLosses:
 
     def _in_graph(self, alive: list[Tensor], bad: _Bad) -> NonFinite | None:
         """From an accelerator the value comes late, and the script may hold only a later sum."""
-        loss = alive[0] if alive else _newest_bad(_held_losses(bad.node or 0))
+        loss = alive[0] if alive else _newest_bad(_held_losses(bad.node or 0, []))
         return None if loss is None else cause_of(loss, self._reporter)
 
     def _in_evaluation(self, alive: list[Tensor], seen: NonFinite) -> NonFinite | None:
@@ -137,29 +148,39 @@ class UnusedLosses:
         return found or replace(seen, output=summarize(spoilt[-1], "tensor"))
 
     def model_called(self, model: Module) -> None:
+        self.release_frame()
+        if self._may_hold:
+            self._frame = next(filter(_early_returns, user_frames()), None)
         call = (id(model), user_place())
         if call not in self._calls:
             self._calls.add(call)
         elif self._looks.credit >= LOOK_COST and not self._reporter.is_fallout(()):
-            if not self._look(call[1]):
-                self._looks.spend(LOOK_COST)
+            self._look(call[1], [])
             self._calls = {call}
 
-    def _look(self, place: Place | None) -> bool:
-        """True if a loss has been bad since the last look."""
+    def release_frame(self) -> None:
+        frame, self._frame = self._frame, None
+        if frame and frame.f_lineno in _early_returns(frame) and frame not in user_frames():
+            if self._looks.credit >= LOOK_COST and not self._reporter.is_fallout(()):
+                place = place_at(frame.f_code.co_filename, frame.f_code.co_firstlineno)
+                self._look(place, [(frame, frame.f_lineno)])
+                self._calls.clear()
+
+    def _look(self, place: Place | None, ended: Frames) -> None:
+        """In the variables of the `ended` frames, or else of those that are running."""
         first, self.first_new_node = self.first_new_node, nodes.next_number()
-        held = _held_losses(first)
+        held = _held_losses(first, ended)
         if held:
             self._context.wait()
         if any(bad.node is not None and bad.node >= first for bad in self._waiting):
-            return True
+            return
         loss = _newest_bad(held)
         if loss is None:
-            return False
+            self._looks.spend(LOOK_COST)
+            return
         seen = NonFinite(phase="forward", certainty="unknown", place=place)
         bad = _Bad(seen, place, _number(loss), self._reporter.now())
-        self.add(bad, lambda: cause_of(loss, self._reporter))
-        return True
+        self.add(bad, lambda: cause_of(loss, self._reporter, ended))
 
     def add_evaluation(self, cause: NonFinite, when: tuple[int, int]) -> None:
         """Unless a loss function has shown the same fault."""
@@ -207,6 +228,7 @@ class UnusedLosses:
 
     def forget(self) -> None:
         self._waiting.clear()
+        self._frame = None
 
 
 def _number(tensor: Tensor) -> int:
@@ -214,9 +236,18 @@ def _number(tensor: Tensor) -> int:
     return -1 if edge is None else nodes.number(edge[0])
 
 
-def _held_losses(first_node: int) -> list[Tensor]:
+def _early_returns(frame: FrameType) -> frozenset[int]:
+    code = frame.f_code
+    is_function = code.co_name != "<module>"
+    return (
+        guards.early_returns(code.co_filename, code.co_firstlineno) if is_function else frozenset()
+    )
+
+
+def _held_losses(first_node: int, ended: Frames) -> list[Tensor]:
     """The single numbers with a graph that the script has made since then, and has in variables."""
-    held = (value for frame in user_frames() for value in variables(frame).values())
+    frames = [frame for frame, _ in ended] or user_frames()
+    held = (value for frame in frames for value in variables(frame).values())
     numbers = (value for value in held if type(value) is Tensor and value.dim() == 0)
     return [t for t in numbers if _number(t) >= first_node and floating(t) is not None]
 

@@ -26,6 +26,7 @@ USES = {
     "a loss module": "print(nn.L1Loss()(model(x), y))",
     "a number": "error = (model(x) - y).abs().mean().item()",
     "a tensor": "error = (model(x) - y).abs().mean()",
+    "a dict": "errors = {'mean': (model(x) - y).abs().mean().item()}",
     "a list": "errors = [(model(x) - y).abs().mean().item()]",
 }
 
@@ -55,6 +56,22 @@ def test_whatever_the_grad_mode(tmp_path, mode, lagged):
 def test_outputs_of_nothing_but_nan_need_no_loss(tmp_path, lagged):
     script = validated(tmp_path, "print(model(x).argmax(1))", rows="min().")
     assert script.only_finding(lagged=lagged).line == script.origin
+
+
+@each_lag
+def test_a_running_sum_that_is_only_printed(tmp_path, lagged):
+    body = """
+    @torch.no_grad()
+    def evaluate():
+        total = 0.0
+        for index in range(6):
+            total += model(batch(index == 1)[0].log()).abs().mean().item()
+        print(total)
+
+    train(2)
+    evaluate()
+    """
+    assert Script(tmp_path, body).only_finding(lagged=lagged).severity == "warning"
 
 
 @each_lag

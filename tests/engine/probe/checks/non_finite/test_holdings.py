@@ -178,3 +178,14 @@ def test_the_norm_of_a_large_gradient_shows_a_write_to_part_of_it(tmp_path, lagg
     script = Script(tmp_path, LARGE.format(sparse=False, in_step="None", before_step=write))
     norms = [step.grad_norm for step in script.run(lagged=lagged).steps]
     assert norms[1:] == pytest.approx([1000, 2000, 3000, 4000, 5000], rel=1e-4)
+
+
+def test_the_buffers_of_a_scripted_model(tmp_path):
+    body = f"""
+model = torch.jit.script(nn.Sequential(nn.BatchNorm1d(4), *model))
+train(2)
+x, y = batch()
+{HUGE}{UPDATE}
+"""
+    finding = Script(tmp_path, body).only_finding()
+    assert (finding.severity, finding.step) == ("error", 2)

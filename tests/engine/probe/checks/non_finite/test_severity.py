@@ -68,22 +68,50 @@ def test_a_script_that_dies_of_it_or_trains_on_it_gets_an_error_and_no_warning_f
     assert {finding.severity for finding in run.of(Finding)} == {"error"}
 
 
-@each_lag
-def test_a_skip_in_a_function_that_has_returned(tmp_path, lagged):
-    body = """
-    def train_step(x, y):
-        loss = F.mse_loss((model(x).exp() * y).log(), y)  # origin
-        if not torch.isfinite(loss):
-            return
-        update(loss)
+IN_A_FUNCTION = """
+def train_step(x, y):
+    loss = {loss}  # origin
+    held.append(weakref.ref(loss))
+    {rest}
 
-    for step in range(9):
-        train_step(*batch(step % 3 == 1))
-    """
-    script = Script(tmp_path, body)
+import weakref
+held = []
+for step in range(9):
+    train_step(*batch(step % 3 == 2))
+    if step % 3 == 1:
+        assert not any(loss() for loss in held)
+"""
+RETURNS = f"if not torch.isfinite(loss): return\n    optimizer.zero_grad(); {STEP}"
+PASSES = f"if math.isfinite(loss.item()): optimizer.zero_grad(); {STEP}\n    return 1"
+
+
+@each_lag
+@pytest.mark.parametrize(
+    ("loss", "rest"), [(IN_GRAPH, RETURNS), (BY_HAND, RETURNS), (BY_HAND, PASSES)]
+)
+def test_a_skip_in_a_function_that_has_returned(tmp_path, loss, rest, lagged):
+    script = Script(tmp_path, IN_A_FUNCTION.format(loss=loss, rest=rest))
     finding = script.only_finding(lagged=lagged)
     assert (finding.severity, finding.count, finding.line) == ("warning", 3, script.origin)
-    assert script.only_finding(lagged=lagged, trace_step=finding.step).op == "log"
+    assert finding.certainty == "exact"
+
+
+@pytest.mark.parametrize("status", [0, 1])
+def test_an_exit_from_a_helper_that_tests_the_loss(tmp_path, status):
+    body = f"""
+    def check(loss):
+        if loss.isfinite():
+            return
+        raise SystemExit({status})
+
+    def main():
+        x, y = batch(True)
+        loss = {BY_HAND}
+        check(loss)
+
+    main()
+    """
+    assert Script(tmp_path, body).only_finding().severity == "error"
 
 
 @each_lag

@@ -105,11 +105,13 @@ def children(module: nn.Module) -> Mapping[str, Any]:
 
 
 def parameters(module: nn.Module) -> Mapping[str, Any]:
-    return vars(module).get("_parameters", {})
+    held = vars(module).get("_parameters", {})
+    return held if isinstance(held, dict) else dict(held.items())  # TorchScript's is no mapping
 
 
 def buffers(module: nn.Module) -> Mapping[str, Any]:
-    return vars(module).get("_buffers", {})
+    held = vars(module).get("_buffers", {})
+    return held if isinstance(held, dict) else dict(held.items())
 
 
 def persistent_tensors(module: nn.Module) -> dict[str, Tensor]:

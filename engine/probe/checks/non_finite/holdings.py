@@ -52,8 +52,7 @@ class Held:
     def tensor(self) -> Tensor | None:
         owner = self.owner()
         registry = modules.buffers if self.is_buffer else modules.parameters
-        held = {} if owner is None else registry(owner)
-        return held[self.name] if self.name in held else None  # noqa: SIM401 (TorchScript's lack it)
+        return None if owner is None else registry(owner).get(self.name)
 
 
 @dataclass(slots=True)

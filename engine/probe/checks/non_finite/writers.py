@@ -19,7 +19,7 @@ def buffer_cause(
     reporter: Reporter, backward: LiveBackward, owner: Module | None, name: str, seen: NonFinite
 ) -> NonFinite:
     """`seen` is the answer if nothing more can be told."""
-    tensor = None if owner is None else dict(modules.buffers(owner).items()).get(name)
+    tensor = None if owner is None else modules.buffers(owner).get(name)
     if owner is None or tensor is None:
         return seen
     graph = backward.graph.nodes

@@ -23,6 +23,7 @@ from .control.safe_points import SafePoints
 from .hooks import deepspeed, forward, grad_scaler, loop_calls, losses
 from .hooks.backward import BackwardHook
 from .hooks.optimizers import OptimizerHook
+from .hooks.safe_point import enter_step
 from .script import syntax
 from .startup import endings, writes
 from .startup.redirect import redirect_cuda
@@ -34,6 +35,7 @@ from .training.check import Check
 from .training.context import Context
 from .training.dispatch import Dispatcher
 from .training.events import Exit
+from .training.gradient_calls import GradientCalls
 from .training.guard import Guard
 from .training.state import LoopState
 from .training.steps import Steps
@@ -76,8 +78,9 @@ class Probe:
         backwards = Backwards(state, notify)
         steps = Steps(state, notify, backwards, self._changes if settings.await_verdicts else None)
         calls = self._calls
-        BackwardHook(state, backwards, steps, calls, safe_point).install(patches)
-        OptimizerHook(state, steps, safe_point).install(patches)
+        gradient_calls = GradientCalls(state, notify, lambda: enter_step(state, safe_point, True))
+        BackwardHook(state, backwards, steps, calls, gradient_calls, safe_point).install(patches)
+        OptimizerHook(state, steps, gradient_calls, safe_point).install(patches)
         forward.install(patches, state, calls, self.switch_off)
         losses.install(patches, calls)
         grad_scaler.install(patches, state, steps, safe_point)

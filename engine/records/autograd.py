@@ -64,6 +64,7 @@ class NonFinite(Record, frozen=True, kw_only=True, tag="non_finite"):
     repeat: bool = False  # it follows from the last one, and was not looked into
     scaled: bool = False  # under a loss scale, so the step may yet be skipped
     traced: bool = False  # in the step of --trace-step
+    can_trace: bool = True  # --trace-step could find its origin
     maybe_remote: bool = False  # no cause on this rank, whose gradients are shared with others
     outcome: Outcome = "harm"
     holders: list[str] = []  # the names of weights and buffers in which it was found at rest

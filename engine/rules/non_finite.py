@@ -216,7 +216,7 @@ absorbs are healthy. Steps that keep being skipped until the scale collapses or 
         names = [self.names.param(param) for param in (began_in or params)[:MAX_SUBJECTS]]
         growth = self._growth.blown_up(step) if remedies.may_be_overflow(cause) else []
         remedy = remedies.remedy(cause, bool(growth))
-        if cause.certainty == "unknown" and not cause.traced:
+        if cause.certainty == "unknown" and cause.can_trace and not cause.traced:
             trace = f"To find the exact op, run: {self._trace_command(cause.step)}"
             remedy = f"{remedy} {trace}" if growth else trace
         self.report(

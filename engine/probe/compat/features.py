@@ -21,6 +21,7 @@ class Feature(enum.Enum):
     ORIGINS = "where a NaN or Inf arose"
     LINES = "the lines and modules of ops"
     VERSIONS = "in-place changes of gradients"
+    TRANSFORMS = "training through torch.func"
     TRACE = "--trace-step"
     GRADCHECK = "--gradcheck"
     REDIRECTION = "some requests for CUDA under --device"

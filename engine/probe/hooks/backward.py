@@ -13,6 +13,7 @@ from ..compat.training_calls import observe_backward
 from ..training.backwards import Backwards
 from ..training.calls import Calls
 from ..training.events import LiveBackward, NestedBackward
+from ..training.gradient_calls import GradientCalls
 from ..training.state import LoopState
 from ..training.steps import Steps
 from .safe_point import SafePoint, enter_step
@@ -22,6 +23,9 @@ class _Pass(NamedTuple):
     backward: LiveBackward | None  # None for `autograd.grad`, and for a nested pass
     creates_graph: bool
     undo: list[Callable[[], None]]
+    asked: tuple[Any, Any] | None = (
+        None  # the roots and inputs of an `autograd.grad` that may train
+    )
 
 
 class BackwardHook:
@@ -31,17 +35,18 @@ class BackwardHook:
         backwards: Backwards,
         steps: Steps,
         calls: Calls,
+        gradient_calls: GradientCalls,
         safe_point: SafePoint,
     ) -> None:
         self._state, self._backwards, self._steps = state, backwards, steps
-        self._calls, self._safe_point = calls, safe_point
+        self._calls, self._gradient_calls, self._safe_point = calls, gradient_calls, safe_point
 
     def install(self, patches: Patches) -> None:
         self._patches = patches
         observe_backward(patches, Observer(self._before, self._after, self._failed))
 
     def _before(self, args: list[Any], kwargs: dict[str, Any]) -> _Pass:
-        backward, undo = None, []
+        backward, undo, asked = None, [], None
         if kwargs.get("accumulate_grad"):
             inputs = args[4] if len(args) > 4 else ()
             event = self._patches.guard.run(self._open, args[0], args[1], inputs)
@@ -49,8 +54,10 @@ class BackwardHook:
                 undo = self._stamp_recomputations(event)
             if isinstance(event, LiveBackward):
                 backward = event
+        elif self._state.latest_backward is None and len(args) > 4:
+            asked = args[0], args[4]
         self._state.sites.stamper.hold(1)
-        return _Pass(backward, len(args) > 3 and bool(args[3]), undo)
+        return _Pass(backward, len(args) > 3 and bool(args[3]), undo, asked)
 
     def _open(
         self, roots: Sequence[Any], seeds: Sequence[Any], inputs: Sequence[Any]
@@ -66,6 +73,8 @@ class BackwardHook:
             outer = outer or next(iter(self._backwards.running.values()), None)
             return outer and self._backwards.nest(outer, roots)
         self._calls.end_evaluation()
+        if state.latest_backward is None:
+            self._gradient_calls.forget()
         reach = self._backwards.reach_of(roots, inputs)
         begins_step = state.clock.backward_begins_step(reach.params, reach.tracks)
         enter_step(state, self._safe_point, begins_step)
@@ -103,6 +112,8 @@ class BackwardHook:
             self._stamp_gradients(ended.backward, result)
         if ended.backward:
             self._backwards.end(ended.backward, self._steps.pass_ended(ended.backward))
+            self._safe_point("backward")
+        elif ended.asked and self._gradient_calls.ended(*ended.asked, result, ended.creates_graph):
             self._safe_point("backward")
 
     @unobserved

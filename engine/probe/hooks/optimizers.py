@@ -10,6 +10,7 @@ from ..compat.modes import is_recording
 from ..compat.patches import Observer, Patches, reduced_to
 from ..compat.training_calls import observe_optimizers
 from ..script.frames import user_place
+from ..training.gradient_calls import GradientCalls
 from ..training.state import LoopState
 from ..training.steps import StepCall, Steps
 from .safe_point import SafePoint, enter_step
@@ -23,7 +24,10 @@ _WRAPPERS = {
 
 
 class OptimizerHook:
-    def __init__(self, state: LoopState, steps: Steps, safe_point: SafePoint) -> None:
+    def __init__(
+        self, state: LoopState, steps: Steps, gradient_calls: GradientCalls, safe_point: SafePoint
+    ) -> None:
+        self._gradient_calls = gradient_calls
         self._state, self._steps, self._safe_point = state, steps, safe_point
 
     def install(self, patches: Patches) -> None:
@@ -81,6 +85,8 @@ class OptimizerHook:
         if call.is_main:
             begins_step = self._state.clock.update_begins_step(call.track)
             enter_step(self._state, self._safe_point, begins_step)
+            if self._gradient_calls.waiting:
+                self._gradient_calls.feed_step()
         self._steps.begin(call, is_late)
         if not is_late:
             self._safe_point("before-update")

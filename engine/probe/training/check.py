@@ -9,6 +9,7 @@ from .context import Context
 from .events import (
     BackwardFacts,
     Exit,
+    GradientCall,
     LiveBackward,
     LiveStep,
     LoopCall,
@@ -70,6 +71,8 @@ class Check:
     def backward_failed(self, backward: LiveBackward, error: BaseException) -> None: ...
 
     def backward_measured(self, facts: BackwardFacts) -> None: ...
+
+    def gradient_call_measured(self, call: GradientCall) -> None: ...
 
     def step_began(self, step: LiveStep) -> None:
         """After the closure's first return, if there is one. The weights have not been written."""

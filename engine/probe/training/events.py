@@ -111,6 +111,15 @@ class LiveStep(NamedTuple):
     calls: int  # the track's earlier main steps, fused skips included
 
 
+class GradientCall(NamedTuple):
+    """A call of `torch.func.grad` or `autograd.grad` that is a step: see `gradient_calls.py`."""
+
+    step: int
+    place: Place | None
+    loss: float | None
+    grad_norm: float | None
+
+
 class Clip(NamedTuple):
     """One of the clipping functions of `torch.nn.utils` is about to run."""
 

@@ -20,6 +20,7 @@ from ...training.context import Context
 from ...training.events import (
     BackwardFacts,
     Exit,
+    GradientCall,
     LiveBackward,
     LiveStep,
     LossCall,
@@ -232,6 +233,16 @@ class NonFiniteCheck(Check):
         outcome: Outcome = "harmless" if is_open else "harm"
         self._reporter.report(cause, step, backward.microbatch, reached, params, outcome)
         self._recovery.bad_backward(backward)
+
+    def gradient_call_measured(self, call: GradientCall) -> None:
+        reporter, is_loss = self._reporter, not math.isfinite(call.loss or 0.0)
+        if is_loss or not math.isfinite(call.grad_norm or 0.0):
+            phase: Any = "forward" if is_loss else "backward"
+            cause = NonFinite(phase=phase, certainty="unknown", place=call.place, can_trace=False)
+            new = None if reporter.is_fallout(()) else cause
+            reporter.report(new, call.step, 0, "loss" if is_loss else "gradient", [])
+        else:
+            reporter.ongoing = False
 
     def step_began(self, step: LiveStep) -> None:
         if self._window:

@@ -21,27 +21,39 @@ MAX_FRAMES = 12  # between the engine and the function that has scaled the loss
 
 
 class Factors(NamedTuple):
-    values: list[Tensor]  # from the root inwards
+    values: list[Tensor]  # from the root inwards; of a sum, those that its terms share
     largest: float  # the largest loss that the dtypes on this way can hold
     plain: Node | None  # what the root's own node multiplies, if it is such a product
 
 
-def last_factors(root: Node) -> Factors:
+def last_factors(root: Node, links: int = MAX_LINKS) -> Factors:
     values: list[Tensor] = []
     node, largest, plain = root, torch.finfo(torch.float64).max, None
-    for _ in range(MAX_LINKS):
-        inputs = [child for child, _ in node.next_functions if child is not None]
-        if len(inputs) != 1 or nodes.op(node) not in _LINEAR_OPS:
+    for left in reversed(range(links)):
+        op, edges = nodes.op(node), node.next_functions
+        inputs = [child for child, _ in edges if child is not None]
+        if op == "add" and len(inputs) == 2:
+            first, second = (last_factors(term, left) for term in inputs)
+            values += [a for a in first.values if any(_is_same(a, b) for b in second.values)]
+            largest = min(largest, first.largest, second.largest)
             break
-        if nodes.op(node) == "mul":
-            constant = scalar(next(iter(saved.tensors(node).values()), None))
-            if constant is None:
+        if len(inputs) != 1 or op not in _LINEAR_OPS:
+            break
+        if op in ("mul", "div"):
+            constant = scalar(saved.tensors(node).get("self" if edges[0][0] is None else "other"))
+            if constant is None or (op == "div" and edges[0][0] is None):
                 break
-            values.append(constant)
-            plain = inputs[0] if node is root else plain
-            largest = min([largest, *(torch.finfo(o.dtype).max for o in nodes.outputs(node))])
+            if op == "mul" or constant.is_cpu:  # a divisor on a device is a count of something
+                values.append(constant if op == "mul" else constant.double().reciprocal())
+                plain = inputs[0] if node is root else plain
+                largest = min([largest, *(torch.finfo(o.dtype).max for o in nodes.outputs(node))])
         node = inputs[0]
     return Factors(values, largest, plain)
+
+
+def _is_same(a: Tensor, b: Tensor) -> bool:
+    """A Python number is saved as a tensor on the CPU, so this never waits."""
+    return a.item() == b.item() if a.is_cpu and b.is_cpu else a.data_ptr() == b.data_ptr()
 
 
 def uses_float16(graph: Sequence[Node]) -> bool:

@@ -27,11 +27,14 @@ class OwnScale:
     is_scale: bool = False
     is_settled: bool = False
     at: int | None = None  # which of the factors it is
+    times: int = 1  # the scale over that factor, where the microbatches' mean is folded into it
     steps: int = 0
     last_given: float | None = None
 
     def presume(self, factors: list[float]) -> None:
-        """From the first backward's factors."""
+        """From the first backward's factors. A dynamic scale may stand at 1 before it grows."""
+        if self.uses_float16 and max(factors[1:], default=0) == 1 == factors[0]:
+            return
         self.at = max(range(len(factors)), key=factors.__getitem__)
         factor = factors[self.at]
         self.is_settled = not MIN_SCALE <= factor < math.inf
@@ -40,11 +43,22 @@ class OwnScale:
             is_power = math.frexp(factor)[0] == 0.5 and factor >= least
             self.is_scale = is_power or (self.uses_float16 and factor >= ROUND_FOR_FLOAT16)
 
+    @property
+    def wants_evidence(self) -> bool:
+        return self.at is not None and not (self.is_settled and (self.steps or not self.is_scale))
+
     def settle(self, is_scale: bool) -> None:
         if not self.is_settled:
             self.is_scale, self.is_settled = is_scale, True
 
-    def judge(self, factors: list[float], left: float, given: float, limit: float | None) -> None:
+    def judge(
+        self,
+        factors: list[float],
+        left: float,
+        given: float,
+        limit: float | None,
+        microbatches: int,
+    ) -> None:
         """`left` is the gradient norm after the backward, `given` the one that the optimizer got,
         and `limit` that of a clip between them."""
         # A norm that repeats is the limit of a clip by hand.
@@ -61,5 +75,12 @@ class OwnScale:
                 if factor >= MIN_SCALE and (_is_near(undone, left) or _is_near(undone, limit)):
                     self.at = at
                     self.settle(True)
+                    break
+            else:
+                times = round(left / (given * factors[self.at or 0] or left))
+                if self.is_scale and times > 1 and microbatches % times == 0:
+                    if _is_near(given * factors[self.at or 0] * times, left):
+                        self.times = times
+                        self.settle(True)
         if self.steps >= MAX_STEPS_IN_DOUBT:
             self.settle(self.is_scale)

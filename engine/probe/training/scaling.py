@@ -54,6 +54,7 @@ class _Reading:
     factors: list[float] = field(default_factory=list)
     norms: Norms = field(default_factory=list)
     overflowed: bool = False
+    was_given: bool = False  # to an optimizer, although it overflowed
 
     @property
     def at(self) -> int:
@@ -63,9 +64,11 @@ class _Reading:
         """Before a first step, an overflow in float16 is a scale's unless the optimizer gets it."""
         own, facts, loss = self.own, self.facts, self.root
         is_scale = own is None or own.is_scale
-        if own and not (own.is_settled or own.steps) and gives_benefit:
+        if own and own.at is not None and not (own.is_settled or own.steps) and gives_benefit:
             is_scale |= self.overflowed and own.uses_float16
-        scale = facts.scale = self.factors[self.at] if is_scale else None
+        scale = facts.scale = (
+            self.factors[self.at] * (own.times if own else 1) if is_scale else None
+        )
         if scale and self.at and loss is not None:
             size = ORDINARY_LOSS if self.plain is None else abs(self.plain)
             if math.isinf(loss) and self.largest < size * scale and math.isfinite(size):
@@ -157,6 +160,8 @@ class Scaling:
         """Sees whether the script has skipped a step since the same call's last backward."""
         if own.at is None:
             own.presume(reading.factors)
+            if own.at is None:
+                return
         if math.isinf(reading.root or 0.0) and reading.plain is not None:
             reading.overflowed = math.isfinite(reading.plain)
         last = self._unused.get(own)
@@ -173,7 +178,7 @@ class Scaling:
             own.settle(False)  # the microbatches of one step share their scale
         # A scale also falls for an overflow that only another rank has seen.
         was_skipped = math.isfinite(held) if overflowed else now < before and not held
-        if was_skipped and last.facts.scale:
+        if was_skipped and last.facts.scale and not last.was_given:
             self.scale = last.facts.scale
             for track in tracks:
                 self.on_skip(track, last.facts.step, last.facts.place)
@@ -195,7 +200,7 @@ class Scaling:
         """A factor in doubt keeps its first records back for the step that tells what it is."""
         reading = self._running.pop(facts, None) if self._running else None
         own = reading and reading.own
-        in_doubt = own and not (own.is_settled or own.steps) and facts.tracks and self._may_hold
+        in_doubt = own and own.wants_evidence and not own.steps and facts.tracks and self._may_hold
         if not (in_doubt or self._held):
             self._emit(record)
             return
@@ -220,18 +225,23 @@ class Scaling:
         if not self._unused:
             return
         readings = self._take(step.track)
-        if readings and (own := readings[-1].own) and not own.is_settled:
-            last = readings[-1]
+        if readings and (own := (last := readings[-1]).own):
             left = dict(zip(last.facts.params, last.norms, strict=False))
             given = dict(zip(step.active_params, step.grad_norms, strict=True))
             if shared := left.keys() & given.keys():  # there are none with flat master weights
                 left, given = ({p: norms[p] for p in shared} for norms in (left, given))
             before, after = total(left.values()) or 0.0, total(given.values()) or 0.0
             for each in readings:
-                if each.own and before and after and math.isfinite(before + after):
-                    each.own.judge(each.factors, before, after, last.facts.pending.clip_limit)
-                each.unscale(gives_benefit=False)
-            self.scale = last.facts.scale
+                if each.own and each.own.wants_evidence:
+                    if 0 < before * after < math.inf:
+                        limit = last.facts.pending.clip_limit
+                        each.own.judge(each.factors, before, after, limit, step.microbatches)
+                    each.unscale(gives_benefit=False)
+            scale = self.scale = last.facts.scale
+            if not math.isfinite(after):  # the optimizer may skip it, and lower the scale
+                last.was_given, self._unused[own] = True, last
+            elif scale and own.is_settled and before == after:  # the optimizer unscales them itself
+                step.grad_norms = [norm and norm / scale for norm in step.grad_norms]
         self.release()
 
     def step_skipped(self, track: Track) -> None:

@@ -243,6 +243,7 @@ class NonFiniteCheck(Check):
             reporter.report(new, call.step, 0, "loss" if is_loss else "gradient", [])
         else:
             reporter.ongoing = False
+            self._recovery.healthy_gradient_call()
 
     def step_began(self, step: LiveStep) -> None:
         if self._window:

@@ -30,6 +30,10 @@ class Recovery:
         if self._reporter.is_harmed and not facts.tracks:
             self._trained_on()
 
+    def healthy_gradient_call(self) -> None:
+        if self._reporter.is_harmed:
+            self._trained_on()
+
     def bad_backward(self, facts: BackwardFacts) -> None:
         is_first, self._healthy = facts.params == self._healthy, []
         would_show = facts.pending.is_spoilt and all(param.owner for param in facts.params)

@@ -56,11 +56,16 @@ def _state(step: _Stepped, index: int) -> Iterator[tuple[str, Tensor]]:
                 yield str(name), values
 
 
+def _is_torchs(optimizer: Any) -> bool:
+    return type(optimizer).__module__.startswith("torch.")
+
+
 class StepWatch:
     def __init__(self, reporter: Reporter) -> None:
         self._reporter = reporter
         self._masks: set[int] = set()  # parameters that hold -inf by design, as a CRF's do
         self._first_looks = 0
+        self._may_skip: StepFacts | None = None
         self.bad_step: StepFacts | None = None  # the latest that was given a bad value, or made one
 
     def began(self, step: LiveStep) -> None:
@@ -69,6 +74,13 @@ class StepWatch:
             self._note_start(step)
 
     def given(self, step: StepFacts) -> None:
+        # An optimizer that is not torch's may handle the loss scale, and skip the overflow itself.
+        may_skip = self._reporter.overflowed and not _is_torchs(step.optimizer())
+        self._may_skip = step if may_skip else None
+        if not may_skip:
+            self._judge_given(step)
+
+    def _judge_given(self, step: StepFacts) -> None:
         if bad := [step.active[position] for position in bad_positions(step.grad_norms)]:
             is_new = not self._reporter.is_fallout(step.params)
             self._report(self._in_gradient(step, bad[0]) if is_new else None, step, "gradient", bad)
@@ -81,6 +93,8 @@ class StepWatch:
 
     def measured(self, step: StepFacts) -> None:
         reporter, bad = self._reporter, self._bad_weights(step)
+        if self._may_skip is step and (any(step.delta_norms) or not step.delta_norms):
+            self._judge_given(step)
         if bad_positions(step.grad_norms) or reporter.is_fallout(step.params):
             if bad:
                 self._report(None, step, "weight", bad)

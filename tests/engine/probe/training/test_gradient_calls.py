@@ -35,7 +35,7 @@ def by_sample(loss_of, weights, x):
     return {name: grad.mean(0) for name, grad in grads.items()}
 
 
-def train(differentiate, *, with_optimizer=False, lr=LR, nan_at=None):
+def train(differentiate, *, with_optimizer=False, lr=LR, nan_at=None, skips=False):
     """Returns each step's loss and gradient norm."""
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
@@ -51,6 +51,8 @@ def train(differentiate, *, with_optimizer=False, lr=LR, nan_at=None):
         grads = differentiate(loss_of, weights, x)
         losses.append(loss_of(weights, x).item())
         norms.append(math.hypot(*(grad.norm() for grad in grads.values())))
+        if skips and not math.isfinite(norms[-1]):
+            continue
         if optimizer:
             for name, p in model.named_parameters():
                 p.grad = grads[name]
@@ -95,6 +97,12 @@ def test_a_nan_is_found(lagged, differentiate, with_optimizer, step):
     with watching(lagged=lagged) as run:
         train(differentiate, with_optimizer=with_optimizer, nan_at=step)
     assert [(f.rule, f.severity, f.step) for f in run.findings] == [("non-finite", "error", step)]
+
+
+def test_a_nan_that_is_skipped_is_a_warning(lagged):
+    with watching(lagged=lagged) as run:
+        train(by_func, nan_at=4, skips=True)
+    assert [(f.rule, f.severity, f.step) for f in run.findings] == [("non-finite", "warning", 4)]
 
 
 def test_max_steps_holds(lagged):

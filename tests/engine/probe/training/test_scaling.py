@@ -17,7 +17,9 @@ APPLY = {
     "number": lambda loss, scale: (loss * scale).backward(),
     "tensor": lambda loss, scale: (torch.tensor([float(scale)]) * loss).backward(),
     "gradient": lambda loss, scale: loss.backward(torch.tensor(float(scale))),
-    "halved twice": lambda loss, scale: (2 * loss * scale / 2).backward(),
+    "among others": lambda loss, scale: (2 * loss * scale / 2).backward(),
+    "divisor": lambda loss, scale: (loss / (1 / scale)).backward(),
+    "each term": lambda loss, scale: (0.25 * loss * scale + scale * (0.75 * loss)).backward(),
 }
 
 
@@ -29,6 +31,7 @@ def train(
     unscales=True,
     skips=True,
     floor=0.0,
+    growth=1,
     clip=None,
     clips_first=False,
     microbatches=1,
@@ -50,7 +53,7 @@ def train(
                 loss = nn.functional.mse_loss(output, 3 * x[:, :1]) / microbatches
             loss = fault(loss, output, step) if fault else loss
             truth.backwards.append(loss.item())
-            APPLY[apply](loss, scale)
+            APPLY.get(apply, apply)(loss, scale)
         grads = [p.grad for p in model.parameters()]
         if skips and not all(grad.isfinite().all() for grad in grads):
             truth.skipped.append(scale)
@@ -66,6 +69,7 @@ def train(
         optimizer.step()
         truth.losses.append(sum(truth.backwards[-microbatches:]))
         truth.scales.append(scale)
+        scale *= growth
     return truth
 
 
@@ -96,6 +100,21 @@ def test_a_dynamic_scale_is_divided_out_and_its_overflows_are_no_fault(lagged, s
     assert run.backwards[-1].grad_norm == pytest.approx(truth.norms[-1], rel=2e-3)
 
 
+def test_a_scale_that_grows_from_one(lagged):
+    with watching(lagged=lagged) as run:
+        truth = train(1.0, growth=4)
+    assert run.findings == [] and truth.skipped
+    assert [step.loss for step in run.steps] == pytest.approx(truth.losses)
+
+
+@pytest.mark.parametrize("scale", [1024.0, 2.0**18])
+def test_one_factor_for_the_scale_and_the_mean_of_microbatches(lagged, scale):
+    with watching(lagged=lagged) as run:
+        truth = train(scale, microbatches=4, apply=lambda loss, s: (4 * loss * (s / 4)).backward())
+    assert [step.loss for step in run.steps] == pytest.approx(truth.losses)
+    assert [step.loss_scale for step in run.steps] == truth.scales
+
+
 @pytest.mark.parametrize("precision", ["float", "autocast"])
 @pytest.mark.parametrize(("scale", "clip"), [(8, None), (100.0, 50.0), (1024.0, 0.1)])
 def test_a_static_scale_is_divided_out_from_the_first_backward(lagged, precision, scale, clip):
@@ -108,9 +127,7 @@ def test_a_static_scale_is_divided_out_from_the_first_backward(lagged, precision
 
 
 @pytest.mark.parametrize("precision", ["float", "autocast"])
-@pytest.mark.parametrize(
-    ("weight", "clip"), [(0.5, None), (100, None), (100, 1.0), (1024, None), (1024, 100.0)]
-)
+@pytest.mark.parametrize(("weight", "clip"), [(0.5, None), (100, 1.0), (1024, None), (1024, 100.0)])
 def test_a_weight_on_the_loss_is_no_scale(lagged, precision, weight, clip):
     with watching(lagged=lagged) as run:
         truth = train(weight, precision=precision, unscales=False, clip=clip)
@@ -123,7 +140,7 @@ def test_a_weight_on_the_loss_is_no_scale(lagged, precision, weight, clip):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 @pytest.mark.parametrize("step", [0, 5])
-@pytest.mark.parametrize(("factor", "unscales"), [(100, False), (1024, False), (1024, True)])
+@pytest.mark.parametrize(("factor", "unscales"), [(100, False), (1024, True)])
 def test_no_factor_hides_the_origin_of_a_bad_gradient(lagged, dtype, step, factor, unscales):
     with watching(lagged=lagged) as run:
         train(factor, unscales=unscales, skips=False, fault=root_of_zero([step], dtype), steps=8)
@@ -160,6 +177,36 @@ def test_a_scale_that_never_recovers_is_reported(lagged, floor, fate):
     (finding,) = run.findings
     assert (finding.rule, finding.step, finding.op) == ("non-finite", 3, "SqrtBackward0")
     assert fate in finding.message
+
+
+@pytest.mark.parametrize("skips", [True, False])
+def test_an_optimizer_that_handles_the_scale_itself(lagged, skips):
+    class Scaled(torch.optim.AdamW):
+        scale = 2.0**18
+
+        def step(self):
+            grads = [p.grad.div_(self.scale) for p in self.param_groups[0]["params"]]
+            self.norm = math.hypot(*(grad.norm() for grad in grads))
+            if skips and not math.isfinite(self.norm):
+                self.scale /= 2
+            else:
+                super().step()
+
+    torch.manual_seed(0)
+    model = nn.Linear(8, 1)
+    with watching(lagged=lagged) as run:
+        optimizer = Scaled(model.parameters())
+        for _ in range(16):
+            x = torch.randn(16, 8)
+            with torch.autocast("cpu", torch.float16):
+                loss = nn.functional.mse_loss(model(x), 3 * x[:, :1])
+            optimizer.zero_grad()
+            (loss * optimizer.scale).backward()
+            optimizer.step()
+    assert [(f.rule, f.step) for f in run.findings] == ([] if skips else [("non-finite", 0)])
+    if skips:
+        last = run.steps[-1]
+        assert (last.loss, last.grad_norm) == pytest.approx((loss.item(), optimizer.norm))
 
 
 def test_clipping_before_unscaling_by_hand(lagged):

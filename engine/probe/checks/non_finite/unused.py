@@ -148,13 +148,16 @@ class UnusedLosses:
         return found or replace(seen, output=summarize(spoilt[-1], "tensor"))
 
     def model_called(self, model: Module) -> None:
+        if self._looks.credit < LOOK_COST:
+            self._frame = None
+            return
         self.release_frame()
         if self._may_hold:
             self._frame = next(filter(_early_returns, user_frames()), None)
         call = (id(model), user_place())
         if call not in self._calls:
             self._calls.add(call)
-        elif self._looks.credit >= LOOK_COST and not self._reporter.is_fallout(()):
+        elif not self._reporter.is_fallout(()):
             self._look(call[1], [])
             self._calls = {call}
 

@@ -123,7 +123,7 @@ class StaleGradientCheck(Check):
     def step_ended(self, step: LiveStep) -> None:
         facts = step.facts
         if facts.is_main:
-            marks = (_mark(step.tensors[index].grad) for index in facts.active)
+            marks = map(_mark, [step.tensors[index].grad for index in facts.active])
             facts.track.state(_LastStep).marks = dict(zip(facts.active_params, marks, strict=True))
 
 

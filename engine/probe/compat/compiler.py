@@ -1,5 +1,6 @@
 """Keeps `torch.compile` away from our code, and recognises the code that it has made."""
 
+import sys
 from collections.abc import Callable
 from types import CodeType
 from typing import Any, TypeVar
@@ -9,6 +10,7 @@ from .features import Feature, find, private
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 DYNAMO = "torch._dynamo"
+_UTILS, _COMPILED_AUTOGRAD = f"{DYNAMO}.utils", f"{DYNAMO}.compiled_autograd"
 _set_strategy = private("_C._dynamo.eval_frame.set_code_exec_strategy", Feature.COMPILED)
 _Strategy = private("_C._dynamo.eval_frame._FrameExecStrategy", Feature.COMPILED)
 _Action = private("_C._dynamo.eval_frame._FrameAction", Feature.COMPILED)
@@ -36,9 +38,9 @@ def is_dynamo_loaded() -> bool:
 
 def is_generated(code: CodeType) -> bool:
     """Dynamo runs code of its own making under the user's file name."""
-    return code in (find("_dynamo.utils.orig_code_map") or ())
+    return code in getattr(sys.modules.get(_UTILS), "orig_code_map", ())
 
 
 def is_autograd_compiled() -> bool:
     """Dynamo would then trace the hooks that we put on autograd's nodes."""
-    return bool(find("_dynamo.compiled_autograd.compiled_autograd_enabled"))
+    return bool(getattr(sys.modules.get(_COMPILED_AUTOGRAD), "compiled_autograd_enabled", False))

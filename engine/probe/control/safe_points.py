@@ -19,6 +19,7 @@ from .connection import Connection
 from .questions import Questions
 
 QUICK_LOOP_S = 0.02
+UNATTENDED_LOOP_S = 0.2  # with no dashboard, no key waits for an answer
 MAX_SOURCE_CHARS = 500_000
 
 
@@ -34,6 +35,7 @@ class SafePoints:
         self._state, self._connection, self._questions = state, connection, questions
         self._settings, self._on_runner_gone = settings, on_runner_gone
         self._drain = unobserved(state.readback.drain)
+        self._batch_s = QUICK_LOOP_S if settings.await_verdicts else UNATTENDED_LOOP_S
         self.reset()
 
     def reset(self) -> None:
@@ -113,7 +115,7 @@ class SafePoints:
         """In a quick loop, records go in batches, and commands are looked for as often."""
         go = self._go
         targets = (go.step, go.backward_calls, go.track, self._reason, self._stop_reason)
-        return targets.count(None) == len(targets) and wall_s() - self._contact_at < QUICK_LOOP_S
+        return targets.count(None) == len(targets) and wall_s() - self._contact_at < self._batch_s
 
     def _await_verdict(self) -> None:
         self._drain()

@@ -1,6 +1,7 @@
 """Looks up the line and module of a node: in its own stamp, or in an earlier graph like its own."""
 
-from collections.abc import Callable, Hashable, Sequence, Set
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Sequence, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -11,6 +12,9 @@ from ..compat.nodes import Node
 from ..script.frames import place_at
 
 ModuleNamer = Callable[[Sequence[int]], str | None]  # takes `Stamp.modules`
+
+MAX_LENDERS = 8  # the latest layouts from which an unstamped graph borrows
+CONTEXT_NODES = 6  # made before or after a node, by which it is known in another graph
 
 
 class Stamp(NamedTuple):
@@ -34,21 +38,22 @@ class Layout:
     """The shape that many graphs share, with the stamps of one of them. Lists are by position."""
 
     call: Hashable  # the backward call that it belongs to
+    params: frozenset[Hashable]  # those that it reaches
     classes: list[str]  # names only: a custom Function's class may close over tensors
     by_class: dict[str, list[int]]
     order: list[int]  # the positions of all but the leaves, in the order of their making
     checkpoints: list[int]  # the reentrant ones, which build their graphs during backward
     opaque: list[int]
     stamps: list[Stamp | None] = field(default_factory=list)
-    meetings: int = 0
+    attempts: int = 0  # at taking them
     is_complete: bool = False
 
     @classmethod
-    def of(cls, call: Hashable, graph: Sequence[Node]) -> "Layout":
+    def of(cls, call: Hashable, params: frozenset[Hashable], graph: Sequence[Node]) -> "Layout":
         by_type: dict[type, list[int]] = {}
         for position, kind in enumerate(map(type, graph)):
             by_type.setdefault(kind, []).append(position)
-        layout = cls(call, [type(node).__name__ for node in graph], {}, [], [], [])
+        layout = cls(call, params, [type(node).__name__ for node in graph], {}, [], [], [])
         for kind, positions in by_type.items():
             layout.by_class.setdefault(kind.__name__, []).extend(positions)
             example = graph[positions[0]]
@@ -64,7 +69,26 @@ class Layout:
 
     def take_stamps(self, graph: Sequence[Node]) -> None:
         self.stamps = list(map(stamp_of, graph))
+        self.attempts += 1
         self.is_complete = all(self.stamps[position] for position in self.order)
+
+    def can_borrow_from(self, other: "Layout") -> bool:
+        """The same code is likely to have made both. With no call, all is unknown."""
+        is_related = self.params == other.params or not self.params.isdisjoint(other.params)
+        return bool(other.stamps) and (self.call is None or self.call == other.call and is_related)
+
+    def contexts(self, direction: int) -> Iterator[tuple[int, tuple[str, ...]]]:
+        """Each position, with its class and those of the nodes made before it (1) or after (-1)."""
+        order = self.order[::direction]
+        classes = [self.classes[position] for position in order]
+        for at, position in enumerate(order):
+            yield position, tuple(classes[max(at - CONTEXT_NODES, 0) : at + 1])
+
+    def lend(self, position: int, borrower: "Layout") -> Stamp | None:
+        """With other parameters, as of other experts, the same line runs in other modules."""
+        stamp = self.stamps[position]
+        is_alike = borrower.call is None or borrower.params == self.params
+        return stamp if is_alike or stamp is None else stamp._replace(modules=())
 
 
 class SiteMap:
@@ -103,18 +127,39 @@ class SiteMap:
         return Site(place, module, stamp.modules)
 
     def _borrow(self) -> dict[int, Stamp | None]:
-        """A graph of no known layout may begin as a known one does, in the order of its making."""
-        own = self._layout or Layout.of(None, self._graph)
-        if own.is_complete or own.meetings > 1:
-            return dict(enumerate(own.stamps))
-        best: dict[int, Stamp | None] = {}
-        for layout in reversed(self._known):
-            if layout is own or own.call not in (None, layout.call):
-                continue
-            shared = {}
-            for mine, theirs in zip(own.order, layout.order, strict=False):
-                if own.classes[mine] != layout.classes[theirs]:
-                    break
-                shared[mine] = layout.stamps[theirs]
-            best = max(best, shared, key=len)
-        return best
+        own = self._layout or Layout.of(None, frozenset(), self._graph)
+        taken = {position: stamp for position, stamp in enumerate(own.stamps) if stamp}
+        if own.is_complete:
+            return {**taken}
+        related = (k for k in reversed(self._known) if k is not own and own.can_borrow_from(k))
+        lenders = list(itertools.islice(related, MAX_LENDERS))
+        beginning = max((_shared_beginning(own, lender) for lender in lenders), key=len, default={})
+        if own.call is None:
+            return beginning
+        return _by_context(own, lenders, -1) | _by_context(own, lenders, 1) | beginning | taken
+
+
+def _shared_beginning(own: Layout, lender: Layout) -> dict[int, Stamp | None]:
+    shared = {}
+    for mine, theirs in zip(own.order, lender.order, strict=False):
+        if own.classes[mine] != lender.classes[theirs]:
+            break
+        shared[mine] = lender.lend(theirs, own)
+    return shared
+
+
+def _by_context(own: Layout, lenders: list[Layout], direction: int) -> dict[int, Stamp | None]:
+    """For a loop that runs longer than before, and for what follows it. A node gets a line only if
+    all the lenders' nodes in the same context have that line."""
+    seen: dict[tuple[str, ...], set[Stamp | None]] = {}
+    for lender in lenders:
+        for position, context in lender.contexts(direction):
+            seen.setdefault(context, set()).add(lender.lend(position, own))
+    agreed = {context: _agreed(stamps) for context, stamps in seen.items()}
+    return {at: stamp for at, context in own.contexts(direction) if (stamp := agreed.get(context))}
+
+
+def _agreed(stamps: set[Stamp | None]) -> Stamp | None:
+    if len(stamps) > 1:
+        stamps = {stamp and stamp._replace(modules=()) for stamp in stamps}
+    return stamps.pop() if len(stamps) == 1 else None

@@ -2,7 +2,8 @@
 
 Stamping a node costs about as much as making it, and training builds the same graph again and
 again. So nodes are stamped only while graphs are new. A later graph of the same layout takes its
-lines from the first, node for node.
+lines from the first, node for node. Where graphs keep changing, only a few are stamped, and the
+others borrow from those.
 """
 
 import sys
@@ -10,6 +11,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from types import FrameType
 from typing import Any
 
+from ...bounded import BoundedDict
 from ..compat import anomaly, compiler, modules
 from ..compat.nodes import Node
 from ..script.frames import is_user_file
@@ -17,13 +19,18 @@ from .layouts import Layout, ModuleNamer, SiteMap, Stamp
 from .walk import walk
 
 MAX_LAYOUTS = 1024
-MAX_LAYOUT_NODES = 200_000  # of all layouts together, as long as `FEWEST_LAYOUTS` are left
+MAX_LAYOUT_NODES = 30_000  # of all layouts together, as long as `FEWEST_LAYOUTS` are left
 FEWEST_LAYOUTS = 32
 MAX_ATTEMPTS = 3  # at one layout; some of its nodes may have been made before the probe came
 # A layout first met unstamped may not come again at once: a penalty every 16 steps, say.
 PATIENCE_BACKWARDS = 64
 # Stamping goes on at first, for about 0.1 s in all: a loss term that starts late then has lines.
 FIRST_NODES = 20_000
+FIRST_BACKWARDS = 1_000
+# Each stamped variant of a known graph costs one credit, and a wait for one costs a little.
+MAX_CREDIT = 16.0
+CREDIT_A_BACKWARD = 1 / 64
+COST_OF_WAITING = 1 / 8
 MAX_UNUSED_NODES = 500_000  # stamped with no backward, as by a script that only runs forwards
 MAX_FRAMES = 200  # or else a deeply recursive model would cost the square of its depth
 
@@ -56,7 +63,9 @@ class Sites:
         self._layouts: dict[Hashable, Layout] = {}  # the one met longest ago comes first
         self._layout_nodes = 0
         self._incomplete: set[Layout] = set()
-        self._patience = PATIENCE_BACKWARDS
+        self._lenders: BoundedDict[Hashable, Layout] = BoundedDict(FEWEST_LAYOUTS)  # by call
+        self._patience, self._credit, self._backwards = PATIENCE_BACKWARDS, MAX_CREDIT, 0
+        self._has_met_new = False  # since the last backward ended
         self._stamped = self._stamped_at_backward = 0
         self._first_nodes_end: int | None = None
 
@@ -77,35 +86,52 @@ class Sites:
         except RecursionError:  # the script is at the very end of its stack
             return None
 
-    def learn(self, call: Hashable, graph: Sequence[Node]) -> Layout:
-        """The layout of a graph whose pass is about to run."""
+    def learn(
+        self, call: Hashable, params: Iterable[Hashable], graph: Sequence[Node], part: Hashable = 0
+    ) -> Layout:
+        """The layout of a graph whose pass is about to run. `part` tells nested passes apart."""
         self.stamper.hide_from_script(graph)
-        key = (call, hash(tuple(map(type, graph))))
+        reached = frozenset(params)
+        key = (call, part, hash(reached), hash(tuple(map(type, graph))))
         known = self._layouts.pop(key, None)
-        layout = self._layouts[key] = known or Layout.of(call, graph)
-        layout.meetings += 1
-        if layout.meetings == 1:
+        layout = self._layouts[key] = known or Layout.of(call, reached, graph)
+        if not known:
             self._layout_nodes += len(graph)
             self._forget_old()
-        if not layout.is_complete and layout.meetings <= MAX_ATTEMPTS:
-            layout.take_stamps(graph)
-            if layout.is_complete or layout.meetings == MAX_ATTEMPTS:
-                self._incomplete.discard(layout)
-            else:
-                self._incomplete.add(layout)
-                self._patience = PATIENCE_BACKWARDS
+        if not layout.is_complete and layout.attempts < MAX_ATTEMPTS:
+            self._meet(layout, graph)
         return layout
 
-    def backward_ended(self, layout: Layout, is_traced: bool) -> None:
+    def _meet(self, layout: Layout, graph: Sequence[Node]) -> None:
+        lender = self._lenders.get(layout.call)
+        is_variant = lender is not None and layout.can_borrow_from(lender)
+        is_wanted = self._credit > 0 or not is_variant
+        self._has_met_new |= is_wanted
+        if self.is_stamping or any(map(anomaly.stamp_of, graph[:1])):
+            layout.take_stamps(graph)
+            self._lenders[layout.call] = layout
+            self._credit = max(self._credit - is_variant, -1.0)
+        if layout.is_complete or layout.attempts == MAX_ATTEMPTS:
+            self._incomplete.discard(layout)
+        elif is_wanted:
+            self._incomplete.add(layout)
+            self._patience = PATIENCE_BACKWARDS
+
+    def backward_ended(self, is_traced: bool) -> None:
         """Decides whether the next graph is stamped."""
         self._stamped_at_backward = self._stamped
         if self._first_nodes_end is None:
             self._first_nodes_end = self._stamped + FIRST_NODES
+        self._backwards += 1
         self._patience -= 1
-        if self._patience <= 0:
+        self._credit = min(self._credit + CREDIT_A_BACKWARD, MAX_CREDIT)
+        if self._patience <= 0 or self._credit <= 0:
             self._incomplete.clear()
-        is_early = 0 < self._stamped < self._first_nodes_end
-        self.set_stamping(is_traced or is_early or bool(self._incomplete) or layout.meetings == 1)
+        elif self._incomplete:
+            self._credit -= COST_OF_WAITING
+        is_early = 0 < self._stamped < self._first_nodes_end and self._backwards < FIRST_BACKWARDS
+        self.set_stamping(is_traced or is_early or bool(self._incomplete) or self._has_met_new)
+        self._has_met_new = False
 
     def stamp_gradients(self, gradients: Iterable[Any]) -> None:
         """A pass with `create_graph` has made nodes, which get the line that asked for it."""
@@ -116,7 +142,8 @@ class Sites:
                     anomaly.stamp(node, here)
 
     def map_of(self, graph: Sequence[Node] = (), layout: Layout | None = None) -> SiteMap:
-        return SiteMap(graph, layout, list(self._layouts.values()), self._namer)
+        known = dict.fromkeys((*self._lenders.values(), *self._layouts.values()))
+        return SiteMap(graph, layout, list(known), self._namer)
 
     def _forget_old(self) -> None:
         layouts = self._layouts

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..compat.tensors import norm_of_each
 from .memory_order import by_kind, flat_view
-from .packing import pack, packed_norms
+from .packing import pack
 from .readable import FLOATING_TYPES, HALF_TYPES, readable
 from .readback import Readback, Values
 
@@ -20,7 +20,9 @@ _LARGEST = 1.7e308
 
 
 def total(norms: Iterable[float | None]) -> float | None:
-    known = [norm for norm in norms if norm is not None]
+    known: Any = [*norms]
+    if None in known:
+        known = [norm for norm in known if norm is not None]
     if not known:
         return None
     combined = math.hypot(*known)
@@ -33,8 +35,8 @@ def measure_norms(
     """L2 norms of the tensors as they are now, and None for what is not `readable`. One is
     non-finite only if an element is."""
     packed = pack(tensors)
-    norms: Norms = packed_norms(*packed) if packed else [None] * len(tensors)
-    unread: Sequence[int] = packed[0].others if packed else range(len(tensors))
+    norms: Norms = packed.norms() if packed else [None] * len(tensors)
+    unread: Sequence[int] = packed.plan.others if packed else range(len(tensors))
     if math.inf in norms:  # perhaps only their squares have overflowed
         unread = [index for index, norm in enumerate(norms) if norm is None or norm == math.inf]
     remote: dict[int, Tensor] = {}
@@ -42,7 +44,7 @@ def measure_norms(
         tensor = readable(tensors[index])
         if tensor is not None and tensor.dtype in FLOATING_TYPES:
             if tensor.is_cpu:
-                norms[index] = _norm_on_host(tensor)
+                norms[index] = norm_on_host(tensor)
             else:
                 remote[index] = tensor
     if remote:
@@ -77,7 +79,7 @@ def _norm_vector(tensors: list[Tensor]) -> Tensor:
     return torch.stack(list(norm_of_each(tensors, wide)))
 
 
-def _norm_on_host(tensor: Tensor) -> float:
+def norm_on_host(tensor: Tensor) -> float:
     flat = flat_view(tensor)
     if flat is None or flat.is_complex():
         norm: float = torch.linalg.vector_norm(_widened(tensor)).item()

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ..compat.tensors import clone_each, subtract_from_each
 from .memory_order import by_kind
-from .norms import Norms, measure_norms
-from .packing import pack, packed_norms
+from .norms import Norms, measure_norms, norm_on_host
+from .packing import pack
 from .readable import readable
 from .readback import Readback
 from .sampling import Gather, spread_sample
@@ -18,6 +18,8 @@ from .sparse import NamedRows
 
 EXACT_ELEMENTS = 1 << 18  # a larger tensor is costly enough to copy that it is sampled
 SAMPLE_ELEMENTS = 4096  # a norm from this many is typically within 2%
+TABLE_SAMPLE_ELEMENTS = 1024  # of a table with sparse gradients, where each one misses the cache
+MAX_GROWTH = 0.1
 # An exact delta needs a copy of the weight. Past this, ever smaller tensors are sampled instead.
 EXACT_BUDGET_ELEMENTS = 1 << 22
 
@@ -30,8 +32,11 @@ class Snapshot:
     def __init__(self, weights: Sequence[Tensor], sparse: Mapping[int, Tensor] = {}) -> None:
         """`sparse` has, by index, the gradients of those that will move only in the rows named."""
         self._packed = pack(weights)
-        self._others = self._packed[0].others if self._packed else list(range(len(weights)))
+        if self._packed:
+            self._packed.keep()
+        self._others = self._packed.plan.others if self._packed else list(range(len(weights)))
         self.sampled: list[int] = []  # indices of the weights whose change is estimated
+        self.skimmed: set[int] = set()  # and of those whose norm is too, after `measure`
         self._layouts: list[Any] | None = []  # of the others; None if one cannot be read
         self._exact: list[tuple[list[int], list[Tensor]]] = []  # by kind: indices and copies
         self._rows: dict[int, NamedRows] = {}
@@ -68,33 +73,41 @@ class Snapshot:
         return joined, [joined[bucket][start:stop] for bucket, start, stop in tickets]
 
     def change(self, index: int) -> Tensor | None:
-        """After `measure`: one weight's change, flattened or sampled."""
-        if self._packed and index in self._packed[0].packed:
-            plan, flat = self._packed
-            start = plan.starts[plan.packed.index(index)]
-            return -flat[start : start + plan.sizes[index]]
+        """After `measure`: one weight's change, perhaps flattened or sampled."""
+        if self._packed and index in self._packed.plan.packed:
+            return -self._packed.piece(self._packed.plan.packed.index(index))
         return -self._copies[index] if index in self._copies else None
 
-    def measure(self, readback: Readback, weights: Sequence[Tensor], done: Done) -> None:
+    def measure(
+        self,
+        readback: Readback,
+        weights: Sequence[Tensor],
+        done: Done,
+        known: Mapping[int, float] = {},
+    ) -> None:
         """`done` gets the norms of the changes and of the weights, or two empty lists if the
-        weights cannot be read, or were resized or moved. It works only once."""
-        others: dict[int, Any] = {index: readable(weights[index]) for index in self._others}
-        now = pack(weights) if self._packed else None
-        is_repacked = not self._packed or (now and now[0].sizes == self._packed[0].sizes)
-        if not is_repacked or self._layouts is None or _layouts_of(others) != self._layouts:
+        weights cannot be read, or were resized or moved. It works only once.
+
+        `known` has the norms before of sampled weights on the CPU that need not be read whole.
+        """
+        try:
+            deltas, norms = self._measure_packed(weights)
+        except RuntimeError:
             readback.then(done, [], [])
             return
-        deltas: list[Any] = [None] * len(weights)
-        norms: list[Any] = [None] * len(weights)
-        if self._packed and now:
-            (plan, before), after = self._packed, now[1]
-            before.sub_(after)
-            norms = packed_norms(plan, after)
-            deltas = packed_norms(plan, before, scratch=after)
         # Each read: the list that it fills, the index, a factor, and the tensor.
-        reads = self._subtract(others, deltas, norms) if others else []
+        reads: list[Any] = []
+        if self._others:
+            others: dict[int, Any] = {index: readable(weights[index]) for index in self._others}
+            if self._layouts is None or _layouts_of(others) != self._layouts:
+                readback.then(done, [], [])
+                return
+            reads = self._subtract(others, deltas, norms, known)
         if math.inf in norms:  # perhaps only their squares have overflowed
             reads += [(norms, i, 1.0, weights[i]) for i, n in enumerate(norms) if n == math.inf]
+        if not reads:
+            readback.worked_out(functools.partial(done, deltas), norms)
+            return
         targets = [read[:3] for read in reads]  # a late callback must hold no tensor
 
         def arrived(values: Norms) -> None:
@@ -102,28 +115,52 @@ class Snapshot:
                 column[index] = factor * (value or 0.0)
             done(deltas, norms)
 
-        if reads:
-            measure_norms(readback, [read[3] for read in reads], arrived)
-        else:
-            readback.worked_out(arrived, [])
+        measure_norms(readback, [read[3] for read in reads], arrived)
 
-    def _subtract(self, weights: dict[int, Tensor], deltas: Any, norms: Any) -> list[Any]:
+    def _measure_packed(self, weights: Sequence[Tensor]) -> tuple[list[Any], list[Any]]:
+        """Raises RuntimeError if they no longer match their copies."""
+        before = self._packed
+        if before is None:
+            return [None] * len(weights), [None] * len(weights)
+        now = pack(weights)
+        if now is None or type(now) is not type(before) or now.plan.sizes != before.plan.sizes:
+            raise RuntimeError("the weights were resized or moved")
+        before.subtract(now)
+        norms = now.norms()
+        return before.norms(scratch=now), norms
+
+    def _subtract(
+        self, weights: dict[int, Tensor], deltas: Any, norms: Any, known: Mapping[int, float]
+    ) -> list[Any]:
         """Turns the copies into changes, and lists what is to be read of them and the weights."""
         for indices, copies in self._exact:
             subtract_from_each(copies, [weights[index] for index in indices])
-        for before, after in zip(self._samples, self._sample(weights)[0], strict=True):
+        samples, pieces = self._sample(weights)
+        for index, piece in zip(self.sampled, pieces, strict=True) if known else ():
+            if index in known and (growth := _growth(self._copies[index], piece)):
+                norms[index] = known[index] * growth
+        for before, after in zip(self._samples, samples, strict=True):
             before.sub_(after)
         reads = []
         for index, weight in weights.items():
             change = self._copies[index]
             if rows := self._rows.get(index):  # reading the whole table would dwarf the step
-                sample = spread_sample(weight, SAMPLE_ELEMENTS)
+                sample = spread_sample(weight, TABLE_SAMPLE_ELEMENTS)
                 reads.append((deltas, index, 1.0, rows.standing_for_all(change)))
                 reads.append((norms, index, _scale_up(sample, weight), sample))
             else:
                 reads.append((deltas, index, _scale_up(change, weight), change))
+            if rows or norms[index] is not None:
+                self.skimmed.add(index)
+            else:
                 reads.append((norms, index, 1.0, weight))
         return reads
+
+
+def _growth(before: Tensor, after: Tensor) -> float | None:
+    """Of a sample's norm. None if it is too sudden for the sample to speak for the whole."""
+    was, now = norm_on_host(before), norm_on_host(after)
+    return now / was if abs(now - was) < MAX_GROWTH * was else None
 
 
 def _scale_up(sample: Tensor, whole: Tensor) -> float:

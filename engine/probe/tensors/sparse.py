@@ -2,7 +2,9 @@
 
 import math
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ..compat.tensors import sparse_indices, sparse_values
@@ -20,14 +22,29 @@ def row_numbers(sparse: Tensor) -> Tensor:
 
 
 def summed_entries(sparse: Tensor) -> Tensor:
-    """Its values with duplicates added up, followed by zeros in their place."""
+    """Its values with duplicates added up, and zeros in their place."""
     values = sparse_values(sparse)
     if sparse.is_coalesced() or len(values) < 2 or not sparse.sparse_dim():
         return values
+    if values.is_cpu:
+        return _summed_on_host(values, row_numbers(sparse).numpy())
     numbers, order = row_numbers(sparse).sort()
     targets = torch.empty_like(order)
     targets[order] = (numbers.diff(prepend=numbers[:1]) != 0).cumsum(0)
     return torch.zeros_like(values).index_add_(0, targets, values)
+
+
+def _summed_on_host(values: Tensor, numbers: NDArray[np.int64]) -> Tensor:
+    """Here the repeats can be counted with no wait, and only they need to be moved."""
+    bits = len(numbers).bit_length()
+    keys = np.sort(numbers << bits | np.arange(len(numbers)))  # far quicker than `argsort`
+    ordered, order = keys >> bits, keys & ((1 << bits) - 1)
+    repeats = np.flatnonzero(ordered[1:] == ordered[:-1]) + 1
+    if not len(repeats):
+        return values
+    later = torch.from_numpy(order[repeats])
+    first = torch.from_numpy(order[ordered.searchsorted(ordered[repeats])])
+    return values.index_add(0, first, values.index_select(0, later)).index_fill_(0, later, 0)
 
 
 class NamedRows:

@@ -1,5 +1,6 @@
 """Measures each backward pass, and turns it into events."""
 
+import contextlib
 import functools
 import itertools
 import math
@@ -30,6 +31,7 @@ from .state import LoopState
 # of them, weights aside, are held until the loss arrives. A pass that saves more is heavy enough to
 # wait for its loss on entry.
 MAX_HELD_BYTES = 64 << 20
+_NO_CONTEXT = contextlib.nullcontext()
 
 
 class Reach(NamedTuple):
@@ -119,10 +121,10 @@ class Backwards:
         state.scaling.unscaled.clear()
         bypass.backward_began(state, reach.tracks, state.gradients_were_cleared or not adds)
         state.latest_backward, state.gradients_were_cleared = pending, False
+        state.unstepped = facts.tracks
         if not reach.tracks:
             state.income.add_step(len(reach.tensors), sum(map(Tensor.numel, reach.tensors)))
-        call = (place, reach.params[0].id if reach.params else None)
-        layout = state.sites.learn(call, graph.nodes)
+        layout = state.sites.learn((place,), reach.params, graph.nodes)
         saved_bytes, held = count_saved(graph.nodes)
         thread = threading.get_ident()
         backward = self.running[thread] = LiveBackward(
@@ -154,7 +156,7 @@ class Backwards:
         self._state.readback.collect()
         while self._awaiting_loss:
             backward, held = self._awaiting_loss.pop(0)
-            with saved.standing_in(held):
+            with saved.standing_in(held) if held else _NO_CONTEXT:
                 self._notify("loss_measured", backward)
 
     @unobserved
@@ -162,7 +164,8 @@ class Backwards:
         """A reentrant checkpoint's parameters are in no graph until it runs its own pass."""
         state, graph, facts = self._state, walk(roots), outer.facts
         known = set(facts.params)
-        for param, tensor in zip(*self._resolve(self._parameters_among(graph.leaves)), strict=True):
+        params, tensors = self._resolve(self._parameters_among(graph.leaves))
+        for param, tensor in zip(params, tensors, strict=True):
             if param not in known:
                 facts.params.append(param)
                 outer.tensors.append(tensor)
@@ -171,9 +174,8 @@ class Backwards:
         # Which of the outer graph's checkpoints it is, by how long before the root it was made.
         running = nodes.running_node()
         age = running and nodes.number(outer.graph.nodes[0]) - nodes.number(running)
-        nested = NestedBackward(
-            outer, roots, graph, state.sites.learn((outer.layout, age), graph.nodes)
-        )
+        layout = state.sites.learn(("nested", facts.place), params, graph.nodes, age)
+        nested = NestedBackward(outer, roots, graph, layout)
         self._notify("backward_nested", nested)
         return nested
 
@@ -192,7 +194,7 @@ class Backwards:
         self.await_losses()
         state.clock.backward_done(facts.tracks)
         is_traced = state.trace_step is not None and 0 <= state.trace_step - facts.step <= 1
-        state.sites.backward_ended(backward.layout, is_traced)
+        state.sites.backward_ended(is_traced)
         grads = [tensor.grad for tensor in backward.tensors]
         grad_ids = list(map(id, grads))
         # Gradients that vanish with no step may have been applied by a hook of the script's.

@@ -56,7 +56,7 @@ def _weighed(state: LoopState, track: Track, params: list[Param], norms: Norms) 
     before, seen.weights = dict(zip(*seen.weights, strict=False)), (params, norms)
     if not dropped or dropped[-1].moved_weights is not None or dropped[-1].fed:
         return
-    pairs = ((before.get(param), norm) for param, norm in zip(params, norms, strict=False))
+    pairs = ((before.get(p), norm) for p, norm in zip(params, norms, strict=False) if not p.skims)
     known = [(a, b) for a, b in pairs if a is not None and b is not None]
     moved = any(abs(a - b) > ROUNDING * max(a, b) for a, b in known) or (bool(before) and not known)
     for backward in dropped_from(track)[::-1]:

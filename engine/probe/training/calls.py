@@ -59,7 +59,7 @@ class Calls:
     def gradients_cleared(self) -> None:
         state = self._state
         state.gradients_were_cleared = True
-        if state.latest_backward:
+        if state.latest_backward and state.unstepped:
             is_recovering = _is_out_of_memory(sys.exception())
             state.readback.then(self._cleared, state.latest_backward, user_place(), is_recovering)
 

@@ -11,6 +11,7 @@ from .tracks import Tracks
 # A loop that builds an optimizer for each update would never end its step. Once this many tracks
 # have stepped in one, and some of them are gone, each new track begins a step.
 MANY_TRACKS = 64
+FEW_TRACKS = 4  # in a step, as of a GAN or an actor with its critics
 
 # Bound now, and inside a partial, where neither `mock.patch` nor freezegun replaces it.
 wall_s = functools.partial(time.perf_counter)
@@ -79,6 +80,10 @@ class Clock:
         self._stepped.add(track)
         if len(self._stepped) % MANY_TRACKS == 0:
             self._tracks_are_passing |= any(other.optimizer() is None for other in self._stepped)
+
+    @property
+    def has_many_updates(self) -> bool:
+        return len(self._stepped) >= FEW_TRACKS
 
     def compared(self) -> None:
         self._comparisons += 1

@@ -1,5 +1,6 @@
 """Weighs parameters before and after optimizer steps, and gives each step its own part."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,6 +9,10 @@ from torch import Tensor
 from ..tensors.readback import Readback
 from ..tensors.snapshot import Snapshot
 from .parameters import Param
+
+# A CPU is slow to read more weights than this. Between whole reads, a norm follows its sample's.
+MAX_WHOLE_ELEMENTS = 1 << 24
+MAX_SKIMS = 7
 
 
 class Deltas(NamedTuple):
@@ -52,15 +57,29 @@ class Weighing:
 
     def finish(self, readback: Readback) -> None:
         params, askers, is_shared = self.params, self._askers, self._unclaimed is not None
-        sampled = [params[index].id for index in self.snapshot.sampled]
+        large, skimmed = self.snapshot.sampled, self.snapshot.skimmed
+        sampled = [params[index].id for index in large]
 
         def arrived(deltas: list[float], norms: list[float]) -> None:
+            for index in large if norms else ():
+                param = params[index]
+                param.norm, param.skims = norms[index], param.skims + 1 if index in skimmed else 0
             whole = Deltas(params, deltas, norms, sampled if deltas else [])
             position = {param: at for at, param in enumerate(params)} if is_shared else {}
             for own, report in askers:
                 report(_part(whole, own, position) if is_shared and deltas else whole)
 
-        self.snapshot.measure(readback, self._tensors, arrived)
+        self.snapshot.measure(readback, self._tensors, arrived, self._known() if large else {})
+
+    def _known(self) -> dict[int, float]:
+        """The norms of the large weights that may be skimmed on this step, by index."""
+        on_host = [index for index in self.snapshot.sampled if self._tensors[index].is_cpu]
+        if sum(self._tensors[index].numel() for index in on_host) <= MAX_WHOLE_ELEMENTS:
+            return {}
+        params = ((index, self.params[index]) for index in on_host)
+        return {
+            at: p.norm for at, p in params if p.norm and p.norm < math.inf and p.skims < MAX_SKIMS
+        }
 
 
 def _part(whole: Deltas, params: list[Param], position: dict[Param, int]) -> Deltas:

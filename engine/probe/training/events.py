@@ -109,6 +109,7 @@ class LiveStep(NamedTuple):
     optimizer: Any
     tensors: list[Tensor]  # of `facts.params`
     calls: int  # the track's earlier main steps, fused skips included
+    is_one_of_many: bool  # of this step's optimizers, as where each parameter has its own
 
 
 class GradientCall(NamedTuple):

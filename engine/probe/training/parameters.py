@@ -54,6 +54,8 @@ class Param:
     replica_ranks: list[int] = field(default_factory=list)
     info: ParamInfo | None = None  # as last announced
     layout: tuple[Any, ...] = ()  # the shape, dtype and device in `info`
+    norm: float | None = None  # after its last step; kept only for a large weight
+    skims: int = 0  # the steps since that norm was read from all of it
 
     def tensor(self) -> Tensor | None:
         """Found through its optimizer, or else through its module."""

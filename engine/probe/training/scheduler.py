@@ -23,7 +23,7 @@ class Income:
     latest: float = 0.0  # by the latest step
 
     def add_step(self, tensors: int, elements: int, is_whole: bool = True) -> None:
-        """It is not whole if it is one of the many inside a backward pass."""
+        """It is not whole if it is that of one optimizer among many."""
         earned = INCOME_A_STEP * is_whole + INCOME_A_TENSOR * tensors
         earned += INCOME_AN_ELEMENT * min(elements, MAX_PAYING_ELEMENTS)
         self.latest = min(earned, MAX_INCOME)

@@ -15,6 +15,7 @@ from ..tensors.readback import Readback
 from .accumulation import Accumulator, PendingBackward
 from .catalog import Catalog
 from .clock import Clock
+from .parameters import Track
 from .scaling import Scaling
 from .scheduler import Income
 from .tracks import Tracks
@@ -52,6 +53,7 @@ class LoopState:
         self.clock = Clock(self.tracks)
         self.accumulator = Accumulator()
         self.latest_backward: PendingBackward | None = None
+        self.unstepped: list[Track] | None = None  # its tracks, until one of them steps
         self.gradients_were_cleared = False  # by a `zero_grad` since that backward
         self.scaling = Scaling(readback, outbox.emit, may_hold=not self.stops_at_faults)
         self.sites = Sites(self.catalog.module_label)

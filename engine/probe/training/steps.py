@@ -1,7 +1,9 @@
 """Measures each optimizer step, and turns it into events."""
 
 import functools
+import itertools
 import numbers
+import operator
 import threading
 import weakref
 from collections.abc import Callable
@@ -25,6 +27,9 @@ from .parameters import Param, Track, tensors_of
 from .state import LoopState
 
 LAYOUT_STEPS = 16  # how often a track's parameters are looked at for a move or a cast
+# GradScaler leaves unscaling and skipping to a fused optimizer, through these two attributes.
+_HANDED = (("found_inf", "is_skipped"), ("grad_scale", "grad_scale"))
+_is_sparse = operator.attrgetter("is_sparse")
 
 
 @dataclass(slots=True, eq=False)
@@ -78,7 +83,7 @@ class Steps:
     def open(self, optimizer: Any, has_closure: bool, wrapper: Any) -> StepCall | None:
         """`wrapper` is what is being stepped, if that only holds the optimizer."""
         state, calls = self._state, self._thread.calls
-        if any(call.optimizer is optimizer and not call.is_wrapper for call in calls):
+        if calls and any(call.optimizer is optimizer and not call.is_wrapper for call in calls):
             return None  # `super().step()`
         state.outbox.connect()
         main = calls[0].main if calls else None
@@ -114,23 +119,28 @@ class Steps:
             ((thread, backward),) = running.items()
             if thread not in self._in_pass:
                 self._in_pass[thread] = Weighing([*backward.facts.params], [*backward.tensors])
+                self._state.readback.postpone()
             if self._in_pass[thread].admits(call.params):
                 return self._in_pass[thread]
         return weighing_of(call.optimizer, call.params, call.tensors, has_closure)
 
-    @unobserved
     def pass_ended(self, backward: LiveBackward) -> bool:
         """True if an optimizer has stepped inside it."""
         weighing = self._in_pass.pop(backward.thread, None)
         if weighing:
-            weighing.finish(self._state.readback)
+            self._finish_shared(weighing)
         return weighing is not None
+
+    @unobserved
+    def _finish_shared(self, weighing: Weighing) -> None:
+        self._state.readback.catch_up()
+        weighing.finish(self._state.readback)
 
     @unobserved
     def begin(self, call: StepCall, is_late: bool = False) -> None:
         """The gradients are final. `is_late`: the weights have been written already."""
         state, track, readback = self._state, call.track, self._state.readback
-        grads = [tensor.grad for tensor in call.tensors]
+        grads: list[Any] = [tensor.grad for tensor in call.tensors]
         active = [index for index, grad in enumerate(grads) if grad is not None]
         facts = StepFacts(
             weakref.ref(call.optimizer),
@@ -143,22 +153,23 @@ class Steps:
             _pick(call.params, active),
             call.is_main,
         )
-        # GradScaler leaves unscaling and skipping to a fused optimizer, through two attributes.
-        for name, fact in (("found_inf", "is_skipped"), ("grad_scale", "grad_scale")):
-            if isinstance(handed := vars(call.optimizer).get(name), Tensor):
+        attributes = vars(call.optimizer)
+        for name, fact in _HANDED if "found_inf" in attributes else ():
+            if isinstance(handed := attributes.get(name), Tensor):
                 readback.numbers([handed], functools.partial(_store, facts, fact))
         arrived = functools.partial(self._gradients_arrived, facts, list(map(id, grads)))
-        measure_norms(readback, _pick(grads, active), arrived)
-        is_in_pass = bool(self._in_pass)
+        grads = _pick(grads, active)
+        measure_norms(readback, grads, arrived)
+        is_one_of_many = state.clock.has_many_updates
         if call.is_main:
-            elements = _dense_elements(_pick(grads, active))
+            elements = _dense_elements(grads)
             for income in (state.income, track.income):
-                income.add_step(len(active), elements, is_whole=not is_in_pass)
-        call.event = LiveStep(facts, call.optimizer, call.tensors, track.steps)
+                income.add_step(len(active), elements, is_whole=not is_one_of_many)
+        call.event = LiveStep(facts, call.optimizer, call.tensors, track.steps, is_one_of_many)
         if not is_late:
             self._notify("step_began", call.event)
             readback.then(self._tell_gradients, facts)
-            if state.stops_at_faults and not is_in_pass:
+            if state.stops_at_faults and not self._in_pass:
                 readback.drain()
 
     def _gradients_arrived(self, facts: StepFacts, grad_ids: list[int], norms: Norms) -> None:
@@ -214,6 +225,8 @@ class Steps:
         decays = self._read_setting(event.optimizer, "weight_decay")
         track.steps, track.last_step_at, track.bypassed = track.steps + 1, now_s, False
         state.clock.update_done(track)
+        if state.unstepped and track in state.unstepped:
+            state.unstepped = None
         report = functools.partial(self._report, event.facts, now_s, step_s, lrs, decays)
         call.weighing.ask(main.params, report)
         if call.weighing not in self._in_pass.values():
@@ -231,7 +244,9 @@ class Steps:
         """One value a group. One that is a tensor is filled in when it arrives."""
         column = [group.get(key) for group in optimizer.param_groups]
         for index, value in enumerate(column):
-            if type(value) is not float:
+            if type(value) is int:
+                column[index] = float(value)
+            elif type(value) is not float:
                 column[index] = float(value) if isinstance(value, numbers.Real) else None
                 if (tensor := scalar(value)) is not None:
                     store = functools.partial(column.__setitem__, slice(index, index + 1))
@@ -282,7 +297,7 @@ def _store(facts: StepFacts, name: str, numbers: list[float]) -> None:
 
 def _dense_elements(grads: list[Tensor]) -> int:
     """A step does little with the table behind a sparse gradient, however large that is."""
-    return sum(grad.numel() for grad in grads if not grad.is_sparse)
+    return sum(map(Tensor.numel, itertools.filterfalse(_is_sparse, grads)))
 
 
 def _pick(items: list[Any], indices: list[int]) -> list[Any]:

@@ -22,3 +22,4 @@ for _ in range(5):
     model(torch.randn(8, 4)).square().mean().backward()
     optimizer.step()
 print("weights", [round(p.sum().item(), 6) for p in model.parameters()])
+os.close(shards.pop())  # torch imports at exit, too

@@ -1,7 +1,9 @@
 """Chooses which parameters of which steps are checked. Costs are in the scheduler's units."""
 
 import random
+from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from ...training.scheduler import Pace
 
@@ -11,56 +13,68 @@ BATCH_COST = 8.0  # of each further call of the oracle, for another group or ste
 
 RUN_ALLOWANCE = 3_000.0  # about 0.2 s: a small model is checked in full for its first 150 steps
 TRACK_ALLOWANCE = 300.0  # and a later one for its first 15
+# For the first updates of all parameters. It runs out where a loop builds an optimizer a step.
+FIRST_UPDATES_ALLOWANCE = 30_000.0
 SMALL_MODEL_ELEMENTS = 1_000_000  # a larger one earns enough on every step
 
 ROTATION_TENSORS = 24  # at least, where there are that many: fewer would waste the fixed cost
 
 
-class Budget:
-    """Of one optimizer. `allowance` is shared by all, so that a sweep, or one optimizer for each
-    parameter, cannot multiply it."""
+class Allowances(NamedTuple):
+    """They are shared by all optimizers, so that a sweep, or one optimizer for each parameter,
+    cannot multiply them."""
 
-    def __init__(self, pace: Pace, allowance: Pace, chance: random.Random) -> None:
+    first_updates: Pace
+    small_models: Pace
+
+
+class Budget:
+    """Of one optimizer."""
+
+    def __init__(self, pace: Pace, allowances: Allowances, chance: random.Random) -> None:
         self.steps = 0
-        self._pace, self._allowance, self._chance = pace, allowance, chance
-        self._active: Sequence[int] = ()
+        self._pace, self._allowances, self._chance = pace, allowances, chance
         self._last_checked: dict[int, int] = {}
+        self._early_checks: Counter[int] = Counter()
+        self._settled: set[int] = set()  # their first updates are behind them
         self._margin = 0.0
-        self._paying = False  # the latest check came out of its own credit
+        self._payer = pace  # of the latest check
 
     def choose(self, active: Sequence[int], elements: int, regrouped: bool) -> Sequence[int]:
         """Positions in `active`, the ids of the parameters that have a gradient."""
         self.steps += 1
-        self._paying = False
         if regrouped:
-            self._last_checked = {}
+            self._last_checked, self._settled = {}, set()
         chosen: Sequence[int] = range(len(active))
-        full_cost, credit = CHECK_COST + len(active), self._pace.credit
-        if self._must_check_all(active):
-            pass
-        elif elements <= SMALL_MODEL_ELEMENTS and self._allowance.credit >= full_cost:
-            self._allowance.spend(full_cost)
-        elif credit >= full_cost + self._margin:
-            self._spend(full_cost)
-        elif credit >= CHECK_COST + ROTATION_TENSORS + self._margin:
-            count = int(credit - CHECK_COST)
-            chosen = sorted(chosen, key=lambda index: self._last_checked[active[index]])[:count]
-            self._spend(CHECK_COST + count)
+        fresh = () if self._settled.issuperset(active) else self._fresh(active)
+        full_cost, credit = CHECK_COST + len(active), self._pace.credit - self._margin
+        first_updates, small_models = self._allowances
+        is_small = elements <= SMALL_MODEL_ELEMENTS and small_models.credit >= full_cost
+        if fresh and first_updates.credit > 0 and (len(fresh) == len(active) or not is_small):
+            chosen, self._payer = fresh, first_updates
+        elif is_small:
+            self._payer = small_models
+        elif credit >= min(full_cost, CHECK_COST + ROTATION_TENSORS):
+            if credit < full_cost:
+                waiting = sorted(chosen, key=lambda at: self._last_checked.get(active[at], 0))
+                chosen = waiting[: int(self._pace.credit - CHECK_COST)]
+            self._payer = self._pace
+            # A steady rhythm could stay out of phase with a fault on every n-th step.
+            self._margin = self._chance.random() * 2 * self._pace.income.latest
         else:
             return ()
-        self._last_checked.update((active[index], self.steps) for index in chosen)
+        self._payer.spend(CHECK_COST + len(chosen))
+        self._last_checked.update((active[at], self.steps) for at in chosen)
         return chosen
 
     def charge_batches(self, batches: int) -> None:
-        if self._paying:
-            self._pace.spend(BATCH_COST * max(batches - 1, 0))
+        self._payer.spend(BATCH_COST * max(batches - 1, 0))
 
-    def _must_check_all(self, active: Sequence[int]) -> bool:
-        changed, self._active = active != self._active, active
-        return changed or self.steps <= FULL_FIRST_STEPS or not self._last_checked
-
-    def _spend(self, cost: float) -> None:
-        self._pace.spend(cost)
-        self._paying = True
-        # A steady rhythm could stay out of phase with a fault on every n-th step.
-        self._margin = self._chance.random() * 2 * self._pace.income.latest
+    def _fresh(self, active: Sequence[int]) -> list[int]:
+        """The positions of those at one of their first updates, or at the first in new groups."""
+        fresh = [at for at, param in enumerate(active) if param not in self._settled]
+        for param in (active[at] for at in fresh):
+            self._early_checks[param] += 1
+            if self._early_checks[param] >= FULL_FIRST_STEPS:
+                self._settled.add(param)
+        return fresh

@@ -14,8 +14,10 @@ from ...tensors.readback import Values
 from ...training.check import Check
 from ...training.context import Context
 from ...training.events import LiveStep, StepFacts
+from ...training.parameters import Param
+from ...training.scheduler import Pace
 from .audit import Audit, Moment
-from .budget import RUN_ALLOWANCE, TRACK_ALLOWANCE, Budget
+from .budget import FIRST_UPDATES_ALLOWANCE, RUN_ALLOWANCE, TRACK_ALLOWANCE, Allowances, Budget
 from .step_sample import StepSample
 
 
@@ -29,6 +31,7 @@ class _Watch:
         self.refused = False
         self.thread = threading.get_ident()
         self.sizes: list[int] = []  # of the groups
+        self.params: list[Param] = []
         self.ids: list[int] = []
         self.group_of: list[int] = []
         self.elements = 0
@@ -48,15 +51,15 @@ class UpdateCheck(Check):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._allowance = context.pace(share=0.0, allowance=RUN_ALLOWANCE)
+        self._small_models = context.pace(share=0.0, allowance=RUN_ALLOWANCE)
+        self._first_updates: dict[str | None, Pace] = {}  # of the running test alone
         self._chance = random.Random(0)
         self._updates = self._checked_updates = 0
 
     def step_began(self, step: LiveStep) -> None:
         watches, key = step.facts.track.state(_Watches), _key(step)
         if key not in watches:
-            pace = self.context.pace(step.facts.track, allowance=TRACK_ALLOWANCE)
-            watches[key] = _Watch(Budget(pace, self._allowance, self._chance))
+            watches[key] = _Watch(self._new_budget(step))
         watch = watches[key]
         watch.sample = None
         if watch.refused or not step.facts.active:
@@ -66,20 +69,19 @@ class UpdateCheck(Check):
         except Unmatched as reason:
             self._refuse(watch, _moment(step), str(reason))
 
+    def _new_budget(self, step: LiveStep) -> Budget:
+        pace, test = self.context.pace, self.loop.test
+        if test not in self._first_updates:
+            first_updates = pace(allowance=FIRST_UPDATES_ALLOWANCE)
+            self._first_updates = {test: first_updates}
+        own = pace(step.facts.track, allowance=0.0 if step.is_one_of_many else TRACK_ALLOWANCE)
+        return Budget(own, Allowances(self._first_updates[test], self._small_models), self._chance)
+
     def _read_before(self, step: LiveStep, watch: _Watch) -> None:
         self._refuse_races(step, watch)
         optimizer, active = step.optimizer, step.facts.active
-        ids = [param.id for param in step.facts.params]
-        sizes = [len(group["params"]) for group in optimizer.param_groups]
-        regrouped = ids != watch.ids or sizes != watch.sizes
-        if regrouped:
-            watch.ids, watch.sizes = ids, sizes
-            watch.group_of = [group for group, size in enumerate(sizes) for _ in range(size)]
-            watch.elements = sum(step.tensors[index].numel() for index in active)
-            match = match_optimizer(optimizer, _is_own, _is_patched(type(optimizer)))
-            if watch.audit is None:
-                has_matrix = any(step.tensors[index].dim() > 1 for index in active)
-                watch.audit = Audit(Examiner(match, has_matrix))
+        # A track gets a new list whenever its groups change.
+        regrouped = step.facts.params is not watch.params and _regroup(step, watch)
         assert watch.audit is not None
         watch.updates += len(active)
         self._updates += len(active)
@@ -185,6 +187,23 @@ class UpdateCheck(Check):
                 f"some steps, by design: {checked:,} of {updates:,} parameter updates "
                 f"({checked / updates:.1%}) were checked in rotation, to keep the run fast",
             )
+
+
+def _regroup(step: LiveStep, watch: _Watch) -> bool:
+    """True if the groups are not as they were."""
+    optimizer, watch.params = step.optimizer, step.facts.params
+    ids = [param.id for param in watch.params]
+    sizes = [len(group["params"]) for group in optimizer.param_groups]
+    if (ids, sizes) == (watch.ids, watch.sizes):
+        return False
+    active = [step.tensors[index] for index in step.facts.active]
+    watch.ids, watch.sizes = ids, sizes
+    watch.group_of = [group for group, size in enumerate(sizes) for _ in range(size)]
+    watch.elements = sum(tensor.numel() for tensor in active)
+    match = match_optimizer(optimizer, _is_own, _is_patched(type(optimizer)))
+    if watch.audit is None:
+        watch.audit = Audit(Examiner(match, any(tensor.dim() > 1 for tensor in active)))
+    return True
 
 
 def _moment(step: LiveStep, ids: list[int] | None = None) -> Moment:

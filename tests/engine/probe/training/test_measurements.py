@@ -14,7 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import engine
 from engine.probe.tensors.norms import measure_norms
 from engine.probe.tensors.readback import Readback
-from engine.probe.training import clock
+from engine.probe.training import clock, deltas
 from engine.probe.training.tracks import Track
 from engine.records.loop import Logged, ManualUpdate, SkippedStep
 from tests.support.models import loss_of, mlp, sgd, train_step
@@ -323,3 +323,26 @@ def test_a_backward_that_raised_and_was_cleared_is_in_no_steps_loss():
             losses.append(loss.item())
     assert [step.loss for step in run.steps] == losses
     assert run.findings == []
+
+
+def test_a_very_large_weight_is_skimmed_and_a_nan_outside_its_sample_shows_soon():
+    weight = nn.Parameter(torch.randn(deltas.MAX_WHOLE_ELEMENTS + 1))
+    weight.grad, norms = torch.ones_like(weight), []
+    with watching(checks=()) as run:
+        optimizer = torch.optim.SGD([weight], lr=0.05, weight_decay=0.5)
+        for step in range(deltas.MAX_SKIMS + 2):
+            weight.data[1] = math.nan if step > 4 else 0.0
+            optimizer.step()
+            norms.append(norm([weight]))
+    assert [step.weight_norm for step in run.steps[:5]] == pytest.approx(norms[:5], rel=0.01)
+    assert math.isnan(run.steps[-1].weight_norm)
+
+
+@pytest.mark.parametrize("rows", [3, 50, 100_000])
+def test_the_norm_of_a_sparse_gradient_adds_up_repeated_rows(rows):
+    table, seen = nn.Embedding(rows, 4, sparse=True), []
+    (table(torch.randint(rows, (200,))) * torch.randn(200, 4)).sum().backward()
+    before = table.weight.grad.to_dense()
+    measure_norms(Readback(None), [table.weight.grad], seen.extend)
+    assert seen == [pytest.approx(norm([before]), rel=1e-5)]
+    assert torch.equal(table.weight.grad.to_dense(), before)

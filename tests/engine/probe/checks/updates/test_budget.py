@@ -1,16 +1,24 @@
 """Which steps, parameters and elements get checked."""
 
 import random
+from collections import Counter
 
 import pytest
 import torch
 from torch import optim
 
-from engine.probe.checks.updates.budget import RUN_ALLOWANCE, TRACK_ALLOWANCE, Budget
+from engine.probe.checks.updates.budget import (
+    FIRST_UPDATES_ALLOWANCE,
+    RUN_ALLOWANCE,
+    TRACK_ALLOWANCE,
+    Allowances,
+    Budget,
+)
 from engine.probe.tensors.sampling import SAMPLE_ELEMENTS, Stride
 from engine.probe.training.scheduler import Income, Pace
 from engine.records.updates import UpdateChecked
 from tests.support.optimizers import own_adamw, train
+from tests.support.watching import watching
 
 
 class EarningBudget(Budget):
@@ -18,7 +26,10 @@ class EarningBudget(Budget):
 
     def __init__(self):
         self.income = Income()
-        allowance = Pace(self.income, share=0.0, allowance=RUN_ALLOWANCE)
+        allowance = Allowances(
+            Pace(self.income, allowance=FIRST_UPDATES_ALLOWANCE),
+            Pace(self.income, share=0.0, allowance=RUN_ALLOWANCE),
+        )
         super().__init__(Pace(self.income, allowance=TRACK_ALLOWANCE), allowance, random.Random(0))
 
     def choose(self, active, elements, regrouped):
@@ -48,19 +59,32 @@ def test_rotation_reaches_every_parameter_soon(tensors, within_steps):
     assert sum(map(len, chosen)) < 0.1 * tensors * within_steps
 
 
-def test_a_change_of_groups_or_active_parameters_is_checked_in_full():
-    active = list(range(200))
-    rotating = spent_budget(active)
-    assert len(rotating.choose(active[:150], 0, False)) == 150
-    assert len(rotating.choose(active, 0, False)) == 200
+def test_new_groups_and_the_first_updates_of_a_parameter_are_checked():
+    rotating, active = spent_budget(list(range(150))), list(range(200))
+    assert [rotating.choose(active, 0, False) for _ in range(3)] == [active[150:]] * 3
     assert len(rotating.choose(active, 0, True)) == 200
     assert len(rotating.choose(active, 0, False)) < 200
 
 
-def test_an_active_set_that_always_changes_is_always_checked_in_full():
-    rotating, chance = spent_budget(list(range(200))), random.Random(1)
-    counts = {len(rotating.choose(chance.sample(range(200), 100), 0, False)) for _ in range(200)}
-    assert counts == {100}
+def test_an_active_set_that_always_changes_is_checked_in_rotation():
+    rotating, chance, checked = spent_budget(list(range(200))), random.Random(1), []
+    for _ in range(200):
+        active = chance.sample(range(200), 100)
+        checked += [active[at] for at in rotating.choose(active, 0, False)]
+    assert len(set(checked)) == 200 and len(checked) < 0.05 * 200 * 100
+
+
+def test_an_optimizer_for_each_parameter_does_not_multiply_the_checks():
+    weights = [torch.ones(2, requires_grad=True) for _ in range(60)]
+    with watching() as run:
+        optimizers = [optim.SGD([weight], lr=0.01) for weight in weights]
+        for _ in range(20):
+            torch.cat(weights).square().sum().backward()
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+    checked = Counter(check.step for check in run.of(UpdateChecked))
+    assert checked[2] == 60 and checked[19] <= 4
 
 
 def test_a_late_fault_is_caught_soon_and_the_coverage_is_reported():

@@ -96,7 +96,7 @@ class EvalModeCheck(Check):
         if not self._pending:
             return
         pending, self._pending = self._pending, {}
-        numbers = list(map(nodes.number, backward.graph.nodes))
+        numbers = nodes.numbers(backward.graph.nodes)
 
         def feeds(span: _Span | None) -> bool:
             return span is not None and any(span[0] <= number < span[1] for number in numbers)

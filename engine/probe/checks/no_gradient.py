@@ -1,5 +1,6 @@
 """Finds an optimizer's trainable parameters that no backward reaches."""
 
+import operator
 from collections.abc import Sequence, Set
 
 from ...records.evidence import IdleParams
@@ -7,6 +8,8 @@ from ..compat.tensors import is_in_flat_parameter
 from ..training.check import Check
 from ..training.events import BackwardFacts, LiveStep, StepFacts
 from ..training.parameters import Param
+
+_requires_grad = operator.attrgetter("requires_grad")
 
 
 class _Sent:
@@ -24,7 +27,7 @@ class NoGradientCheck(Check):
         if not step.calls and any(map(is_in_flat_parameter, step.tensors)):
             text = "idle parameters within an FSDP1 unit, which gets one gradient for them all"
             self.context.unchecked("fsdp1", text)
-        trainable = [tensor.requires_grad for tensor in step.tensors]
+        trainable = list(map(_requires_grad, step.tensors))
         self.context.later(self._judge, step.facts, trainable, self.loop.called_modules())
 
     def _judge(self, step: StepFacts, trainable: list[bool], modules: Set[int]) -> None:
@@ -45,6 +48,8 @@ class NoGradientCheck(Check):
                 and norms.get(index, 0) == 0
                 and (index not in norms or step.track.reached)
             ]
+        elif not step.track.state(_Sent).idle[0]:
+            return
         ids = [param.id for param in idle]
         called = [param.id for param in idle if id(param.module()) in modules]
         sent = step.track.state(_Sent)

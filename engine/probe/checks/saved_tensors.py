@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from ...bounded import BoundedDict
 from ...records.autograd import SavedTensor, SavedTensors
-from ..compat import nodes
+from ..compat import nodes, saved
 from ..compat.features import Feature
 from ..compat.tensors import view_base
 from ..graph.saved_bytes import saved_tensors
@@ -35,21 +35,21 @@ class SavedTensorCheck(Check):
         self._pace = context.pace(share=INCOME_SHARE, free_turns=FREE_LISTINGS)
 
     def backward_began(self, backward: LiveBackward) -> None:
-        size, saved = len(backward.graph.nodes), backward.saved
+        size, kept = len(backward.graph.nodes), backward.saved
         tracks = tuple(track.id for track in backward.facts.tracks)
         last = self._sent.get(tracks)
-        if last == (size, saved.total):
+        if last == (size, kept.total):
             return
         is_first = last is None and len(self._sent) < MAX_REMEMBERED_TRACKS
         if self._pace.due(max(LEAST_COST, COST_A_NODE * size)) or is_first:
-            self._sent[tracks] = (size, saved.total)
+            self._sent[tracks] = (size, kept.total)
             self.context.emit(
                 SavedTensors(
                     step=backward.facts.step,
                     tracks=list(tracks),
                     tensors=self._list(backward),
-                    saved_bytes=saved.total or 0,
-                    blind_spots=sorted(saved.blind_spots),
+                    saved_bytes=kept.total or 0,
+                    blind_spots=sorted(kept.blind_spots),
                 )
             )
 
@@ -60,7 +60,7 @@ class SavedTensorCheck(Check):
         weights = {id(tensor) for tensor in backward.tensors}
         found: dict[int, SavedTensor] = {}
         for node in sorted(graph, key=nodes.number):
-            for op, tensor in saved_tensors(node, set()):
+            for op, tensor in saved_tensors(node, saved.tensors(node), set()):
                 if address(tensor) not in found:
                     found[address(tensor)] = SavedTensor(
                         module=sites.site(node).module or "",

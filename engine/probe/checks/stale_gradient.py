@@ -1,7 +1,8 @@
 """Finds gradients that reach a second optimizer step."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from ...records.base import Place
 from ...records.evidence import ReusedGradient
@@ -10,16 +11,30 @@ from ..compat.tensors import version
 from ..training.accumulation import PendingBackward
 from ..training.check import Check
 from ..training.events import BackwardFacts, LiveBackward, LiveStep, StepFacts
-from ..training.parameters import Param, Track
+from ..training.parameters import Param, Track, gradients_of
 
 Mark = tuple[int, int]  # a gradient's id and version
+
+
+class _Marks(NamedTuple):
+    """As lists, since most are never looked at."""
+
+    params: Sequence[Param] = ()
+    ids: Sequence[int] = ()
+    versions: Sequence[int] = ()
+
+    def by_param(self) -> dict[Param, Mark]:
+        return dict(zip(self.params, zip(self.ids, self.versions, strict=True), strict=True))
+
+
+_NO_MARKS = _Marks()
 
 
 @dataclass(slots=True)
 class _LastStep:
     """What a track's last step left behind."""
 
-    marks: dict[Param, Mark] = field(default_factory=dict)  # until a backward reaches them
+    marks: _Marks = _NO_MARKS  # until a backward reaches them
     # These three lag, as the facts do.
     facts: StepFacts | None = None
     carried: set[Param] = field(default_factory=set)  # a backward has since added to these
@@ -35,16 +50,19 @@ class StaleGradientCheck(Check):
     needs = (Feature.VERSIONS,)
 
     def backward_began(self, backward: LiveBackward) -> None:
-        params = backward.facts.params
-        held = dict(zip(params, backward.tensors, strict=True))
-        for track in backward.facts.tracks:
+        facts = backward.facts
+        held = dict(zip(facts.params, backward.tensors, strict=True))
+        for track in facts.tracks:
             last = track.state(_LastStep)
             untouched = {}  # for those that it is the first to reach
-            if last.marks.keys() <= held.keys() and not backward.adds_to_gradients:
-                last.marks.clear()
-            for param in [param for param in last.marks if param in held]:
-                untouched[param] = last.marks.pop(param) == _mark(held[param].grad)
-            self.context.later(self._note_held, last, backward.facts, untouched)
+            if not backward.adds_to_gradients and all(map(held.__contains__, last.marks.params)):
+                last.marks = _NO_MARKS
+            elif last.marks.params:
+                marks = last.marks.by_param()
+                for param in [param for param in marks if param in held]:
+                    untouched[param] = marks.pop(param) == _mark(held[param].grad)
+                last.marks = _Marks(list(marks), *zip(*marks.values(), strict=True))
+            self.context.later(self._note_held, last, facts, untouched)
 
     def _note_held(
         self, last: _LastStep, backward: BackwardFacts, untouched: dict[Param, bool]
@@ -64,8 +82,10 @@ class StaleGradientCheck(Check):
         facts = step.facts
         if facts.is_main:
             last = facts.track.state(_LastStep)
-            given = zip(facts.params, step.tensors, strict=True) if last.marks else ()
-            untouched = {p for p, tensor in given if last.marks.get(p) == _mark(tensor.grad)}
+            untouched = set()
+            if last.marks.params:
+                marks, given = last.marks.by_param(), zip(facts.params, step.tensors, strict=True)
+                untouched = {p for p, t in given if p in marks and marks[p] == _mark(t.grad)}
             self.context.later(self._judge, last, facts, untouched)
 
     def _judge(self, last: _LastStep, step: StepFacts, untouched: set[Param]) -> None:
@@ -123,8 +143,13 @@ class StaleGradientCheck(Check):
     def step_ended(self, step: LiveStep) -> None:
         facts = step.facts
         if facts.is_main:
-            marks = map(_mark, [step.tensors[index].grad for index in facts.active])
-            facts.track.state(_LastStep).marks = dict(zip(facts.active_params, marks, strict=True))
+            grads = gradients_of(map(step.tensors.__getitem__, facts.active))
+            try:
+                versions = list(map(version, grads))
+            except AttributeError:  # the step has set some to None
+                versions = [_mark(grad)[1] for grad in grads]
+            marks = _Marks(facts.active_params, list(map(id, grads)), versions)
+            facts.track.state(_LastStep).marks = marks
 
 
 def _mark(grad: Any) -> Mark:

@@ -34,6 +34,10 @@ def number(node: Node) -> int:
     return int(_number_getter(node)())
 
 
+def numbers(graph: Sequence[Node]) -> list[int]:
+    return [number() for number in map(_number_getter, graph)]
+
+
 @functools.lru_cache(maxsize=4096)
 def op_of_class(name: str) -> str:
     """`MaxPool2DWithIndicesBackward0` gives ATen's name, `max_pool2d_with_indices`."""
@@ -81,6 +85,11 @@ def forward_name(node: Node) -> str:
 def output_like(edge: Edge) -> tuple[list[int], torch.dtype]:
     metadata = outputs(edge[0])[edge[1]]
     return list(metadata.shape), metadata.dtype
+
+
+def output_dtype(node: Node) -> torch.dtype:
+    """Of the first output of its op."""
+    return outputs(node)[0].dtype
 
 
 def edge_of(tensor: Tensor) -> Edge | None:

@@ -126,9 +126,9 @@ def is_freed(node: Node) -> bool:
 
 
 def _held(saved: Any) -> Any:
-    if saved is None or saved.data is None:
+    if saved is None or (data := saved.data) is None:
         return None
-    return saved.data if saved.unpack_hook is None else Packed(saved)
+    return data if saved.unpack_hook is None else Packed(saved)
 
 
 def flattened(saved: dict[str, Any]) -> Iterator[tuple[str, Any]]:

@@ -1,6 +1,7 @@
 """Looks up the line and module of a node: in its own stamp, or in an earlier graph like its own."""
 
 import itertools
+import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -15,6 +16,7 @@ ModuleNamer = Callable[[Sequence[int]], str | None]  # takes `Stamp.modules`
 
 MAX_LENDERS = 8  # the latest layouts from which an unstamped graph borrows
 CONTEXT_NODES = 6  # made before or after a node, by which it is known in another graph
+_name = operator.attrgetter("__name__")
 
 
 class Stamp(NamedTuple):
@@ -51,16 +53,17 @@ class Layout:
     @classmethod
     def of(cls, call: Hashable, params: frozenset[Hashable], graph: Sequence[Node]) -> "Layout":
         by_type: dict[type, list[int]] = {}
-        for position, kind in enumerate(map(type, graph)):
+        kinds = list(map(type, graph))
+        for position, kind in enumerate(kinds):
             by_type.setdefault(kind, []).append(position)
-        layout = cls(call, params, [type(node).__name__ for node in graph], {}, [], [], [])
+        layout = cls(call, params, list(map(_name, kinds)), {}, [], [], [])
         for kind, positions in by_type.items():
             layout.by_class.setdefault(kind.__name__, []).extend(positions)
             example = graph[positions[0]]
             layout.order += () if nodes.is_leaf(example) else positions
             layout.checkpoints += positions if nodes.is_reentrant_checkpoint(example) else ()
             layout.opaque += positions if nodes.is_opaque(example) else ()
-        layout.order.sort(key=lambda position: nodes.number(graph[position]))
+        layout.order.sort(key=nodes.numbers(graph).__getitem__)
         return layout
 
     def positions_of(self, ops: Set[str]) -> list[int]:

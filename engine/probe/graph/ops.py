@@ -1,7 +1,5 @@
 """What each kind of op can do to finite values. Names are those of ATen, such as `log_softmax`."""
 
-import torch
-
 from ..compat import nodes, saved
 from ..tensors.readable import readable
 
@@ -59,10 +57,6 @@ def can_fail(node: nodes.Node) -> bool:
         if divisor is not None and divisor.dim() == 0 and divisor.is_cpu:
             return divisor.element_size() < 8 or divisor.requires_grad or not divisor.item()
     return name in SINGULAR or nodes.is_opaque(node)
-
-
-def is_float16_product(node: nodes.Node) -> bool:
-    return nodes.op(node) in PRODUCTS and nodes.output_like((node, 0))[1] == torch.float16
 
 
 def op_of_aten(name: str) -> str:

@@ -25,7 +25,7 @@ MAX_ATTEMPTS = 3  # at one layout; some of its nodes may have been made before t
 # A layout first met unstamped may not come again at once: a penalty every 16 steps, say.
 PATIENCE_BACKWARDS = 64
 # Stamping goes on at first, for about 0.1 s in all: a loss term that starts late then has lines.
-FIRST_NODES = 20_000
+FIRST_NODES = 5_000
 FIRST_BACKWARDS = 1_000
 # Each stamped variant of a known graph costs one credit, and a wait for one costs a little.
 MAX_CREDIT = 16.0

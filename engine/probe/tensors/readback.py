@@ -95,16 +95,6 @@ class Readback:
         if len(self._queue) > MAX_WAITING:
             self.drain()
 
-    def postpone(self) -> None:
-        """Lets callbacks gather until `catch_up`. Many alike run far quicker back to back than
-        between the script's kernels, which empty the caches."""
-        self._enqueue(lambda: None)
-
-    def catch_up(self) -> None:
-        """Runs the callbacks that are waiting, unless that needs a value from an accelerator."""
-        if not (self._unsent or self._in_transit or self.lags_on_host):
-            self.drain()
-
     def send(self) -> None:
         """Starts the copies, and does not wait for them."""
         if self._sent == len(self._queue) or is_capturing():

@@ -52,13 +52,14 @@ class NamedRows:
 
     def __init__(self, grad: Tensor) -> None:
         named = row_numbers(grad)
+        # On the CPU, numpy sorts ten times as fast.
+        named = torch.from_numpy(np.sort(named.numpy())) if named.is_cpu else named.sort().values
         self._width = math.prod(grad.shape[grad.sparse_dim() :])
-        self._rows = rows = named[:: max(len(named) // SAMPLED_ROWS, 1)].sort().values
+        stride = max(len(named) // SAMPLED_ROWS, 1)
+        self._rows = rows = named[stride // 2 :: stride].contiguous()
         # A row that is named k times is k times as likely to be picked, and moves only once.
-        slots = torch.searchsorted(rows, named).clamp_(max=len(rows) - 1)
-        mentions = torch.zeros_like(rows).index_add_(0, slots, (rows[slots] == named).long())
-        share = len(rows) / max(len(named), 1)
-        self._factors = (mentions[torch.searchsorted(rows, rows)] * share).rsqrt()
+        mentions = torch.searchsorted(named, rows, right=True) - torch.searchsorted(named, rows)
+        self._factors = (mentions * (len(rows) / max(len(named), 1))).rsqrt()
 
     def view(self, table: Tensor) -> Tensor:
         return table.reshape(-1, self._width).index_select(0, self._rows).view(-1)

@@ -24,7 +24,7 @@ from . import bypass
 from .accumulation import PendingBackward
 from .events import BackwardFacts, LiveBackward, NestedBackward
 from .manual_updates import ManualUpdates
-from .parameters import Param, Track
+from .parameters import Param, Track, gradients_of, ids_of
 from .state import LoopState
 
 # The search for a NaN's origin needs the loss and the saved tensors together. Up to this many bytes
@@ -51,7 +51,7 @@ class Backwards:
         self._state, self._notify = state, notify
         self._manual_updates = ManualUpdates(state)
         self.running: dict[int, LiveBackward] = {}  # by the thread that called it
-        self._awaiting_loss: list[tuple[LiveBackward, Held]] = []
+        self._awaiting_loss: list[tuple[LiveBackward, Held | None]] = []
         self._may_write_weights = False
         self._last: tuple[list[int], list[Param], list[Track]] = ([], [], [])
 
@@ -111,7 +111,7 @@ class Backwards:
         pending = PendingBackward(step, None, place, reevaluation, reach.reaches_inputs)
         microbatch = state.clock.microbatch
         facts = BackwardFacts(pending, step, microbatch, place, reach.params, reach.tracks)
-        grads = [tensor.grad for tensor in reach.tensors]
+        grads = gradients_of(reach.tensors)
         adds = bool(set(map(type, grads)) - {type(None)})
         if adds:
             measure_norms(readback, grads, functools.partial(setattr, facts, "held_norms"))
@@ -133,7 +133,7 @@ class Backwards:
         self._notify("backward_began", backward)
         readback.send()
         is_late = readback.is_waiting and self._can_hold(backward, held)
-        self._awaiting_loss.append((backward, held if is_late else []))
+        self._awaiting_loss.append((backward, held if is_late else None))
         if not is_late:
             self.await_losses()
         return backward
@@ -145,7 +145,7 @@ class Backwards:
         """A checkpoint shows its block's values only to a search that is ready when it reruns."""
         if self._may_write_weights or backward.layout.checkpoints or backward.saved.blind_spots:
             return False
-        if any(isinstance(value, saved.Packed) for _, _, value in held):
+        if saved.Packed in set(map(type, held.values)):
             return False
         excess = (backward.saved.total or 0) - MAX_HELD_BYTES
         return excess <= 0 or excess <= weight_bytes(held)
@@ -195,7 +195,7 @@ class Backwards:
         state.clock.backward_done(facts.tracks)
         is_traced = state.trace_step is not None and 0 <= state.trace_step - facts.step <= 1
         state.sites.backward_ended(is_traced)
-        grads = [tensor.grad for tensor in backward.tensors]
+        grads = gradients_of(backward.tensors)
         grad_ids = list(map(id, grads))
         # Gradients that vanish with no step may have been applied by a hook of the script's.
         self._may_write_weights = not has_stepped and set(grad_ids) == {id(None)}
@@ -210,7 +210,7 @@ class Backwards:
 
     def _report(self, facts: BackwardFacts, kept: SavedBytes, time_s: float, norms: Norms) -> None:
         norms = self._state.scaling.unscaled_norms(facts, norms)
-        grad_norm = total(norms)
+        grad_norm, ids = total(norms), ids_of(facts.params)
         self._state.scaling.send(
             facts,
             Backward(
@@ -220,13 +220,13 @@ class Backwards:
                 grad_norm=grad_norm,
                 saved_bytes=kept.total,
                 saved_at_least=bool(kept.blind_spots),
-                tracks=[track.id for track in facts.tracks],
+                tracks=ids_of(facts.tracks),
                 loss_scale=facts.scale,
                 time_s=time_s,
-                params=[param.id for param in facts.params],
+                params=ids,
                 grad_norms=norms,
             ),
         )
-        facts.pending.params = {param.id for param in itertools.compress(facts.params, norms)}
+        facts.pending.params = set(itertools.compress(ids, norms))
         facts.pending.is_spoilt |= not math.isfinite(grad_norm or 0.0)
         self._notify("backward_measured", facts)

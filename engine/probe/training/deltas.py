@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..tensors.readback import Readback
 from ..tensors.snapshot import Snapshot
-from .parameters import Param
+from .parameters import Param, gradients_of, with_gradient
 
 # A CPU is slow to read more weights than this. Between whole reads, a norm follows its sample's.
 MAX_WHOLE_ELEMENTS = 1 << 24
@@ -95,12 +95,10 @@ def weighing_of(
     optimizer: Any, params: list[Param], tensors: list[Tensor], has_closure: bool
 ) -> Weighing:
     """Of those that the optimizer is about to move."""
-    grads = [tensor.grad for tensor in tensors]
-    moving = [
-        index
-        for index, grad in enumerate(grads)
-        if grad is not None or (has_closure and tensors[index].requires_grad)
-    ]
+    grads = gradients_of(tensors)
+    moving = with_gradient(grads)
+    if has_closure:
+        moving = sorted({*moving, *(at for at, t in enumerate(tensors) if t.requires_grad)})
     if len(moving) < len(tensors):
         params, tensors = [params[i] for i in moving], [tensors[i] for i in moving]
         grads = [grads[i] for i in moving]

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,6 +18,7 @@ from ..script import naming
 from .scheduler import Income
 
 State = TypeVar("State")
+_id, _grad = operator.attrgetter("id"), operator.attrgetter("grad")
 
 
 @dataclass(slots=True, eq=False)
@@ -113,10 +116,28 @@ class Track:
 
     def state(self, make: Callable[[], State]) -> State:
         """What `make` gave when it was first passed here. It dies with the track."""
-        if make not in self._states:
-            self._states[make] = make()
-        return self._states[make]
+        try:
+            return self._states[make]
+        except KeyError:
+            return self._states.setdefault(make, make())
 
 
 def tensors_of(groups: Sequence[dict[str, Any]]) -> list[Tensor]:
-    return [tensor for group in groups for tensor in group["params"]]
+    tensors: list[Tensor] = []
+    for group in groups:
+        tensors += group["params"]
+    return tensors
+
+
+def gradients_of(tensors: Iterable[Tensor]) -> list[Any]:
+    return list(map(_grad, tensors))
+
+
+def with_gradient(gradients: list[Any]) -> list[int]:
+    """The indices of those that are not None."""
+    is_there = map(operator.is_not, gradients, itertools.repeat(None))
+    return list(itertools.compress(itertools.count(), is_there))
+
+
+def ids_of(items: Iterable[Param | Track]) -> list[int]:
+    return list(map(_id, items))

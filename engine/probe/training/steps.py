@@ -23,7 +23,7 @@ from .backwards import Backwards
 from .changes import LastChanges
 from .deltas import Deltas, Weighing, weighing_of
 from .events import LiveBackward, LiveStep, StepFacts
-from .parameters import Param, Track, tensors_of
+from .parameters import Param, Track, gradients_of, ids_of, tensors_of, with_gradient
 from .state import LoopState
 
 LAYOUT_STEPS = 16  # how often a track's parameters are looked at for a move or a cast
@@ -119,7 +119,6 @@ class Steps:
             ((thread, backward),) = running.items()
             if thread not in self._in_pass:
                 self._in_pass[thread] = Weighing([*backward.facts.params], [*backward.tensors])
-                self._state.readback.postpone()
             if self._in_pass[thread].admits(call.params):
                 return self._in_pass[thread]
         return weighing_of(call.optimizer, call.params, call.tensors, has_closure)
@@ -133,15 +132,14 @@ class Steps:
 
     @unobserved
     def _finish_shared(self, weighing: Weighing) -> None:
-        self._state.readback.catch_up()
         weighing.finish(self._state.readback)
 
     @unobserved
     def begin(self, call: StepCall, is_late: bool = False) -> None:
         """The gradients are final. `is_late`: the weights have been written already."""
         state, track, readback = self._state, call.track, self._state.readback
-        grads: list[Any] = [tensor.grad for tensor in call.tensors]
-        active = [index for index, grad in enumerate(grads) if grad is not None]
+        grads = gradients_of(call.tensors)
+        active = with_gradient(grads)
         facts = StepFacts(
             weakref.ref(call.optimizer),
             track,
@@ -246,7 +244,7 @@ class Steps:
         for index, value in enumerate(column):
             if type(value) is int:
                 column[index] = float(value)
-            elif type(value) is not float:
+            elif type(value) is not float and value is not None:
                 column[index] = float(value) if isinstance(value, numbers.Real) else None
                 if (tensor := scalar(value)) is not None:
                     store = functools.partial(column.__setitem__, slice(index, index + 1))
@@ -280,7 +278,7 @@ class Steps:
                 loss_scale=self._state.scaling.scale,
                 step_s=step_s,
                 time_s=time_s,
-                params=[param.id for param in facts.active_params],
+                params=ids_of(facts.active_params),
                 grad_norms=facts.grad_norms,
                 delta_norms=facts.delta_norms,
                 weight_norms=facts.weight_norms,

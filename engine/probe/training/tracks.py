@@ -21,6 +21,8 @@ from .placement import ranks_of
 
 MAX_REFRESHED = 64  # the newest tracks are searched again for a parameter that none holds
 MAX_NAMES = 4096
+# A search for names reads whole models, so more new optimizers than this share one.
+MAX_NAMED_APART = 4
 
 
 class Tracks:
@@ -102,9 +104,12 @@ class Tracks:
                     self._wrapped = {k: ref for k, ref in self._wrapped.items() if ref()}
                     self._wrapped[id(inner)] = weakref.ref(outer)
                     self._release(self._by_optimizer.pop(id(inner)))
+        new = [track for track in new if id(track.optimizer()) in self._by_optimizer]
+        if len(new) > MAX_NAMED_APART:
+            tensors = [tensor for track in new for tensor in track.tensors()]
+            self._catalog.resolve(tensors, [n for track in new for n in _names(track.groups())])
         for track in new:
-            if id(track.optimizer()) in self._by_optimizer:
-                self._refresh(track)
+            self._refresh(track)
         self._unclaimed = []
 
     def adopt(self, optimizer: Any, partitions: list[Partition]) -> None:
@@ -168,13 +173,7 @@ class Tracks:
         signature = [list(map(id, group["params"])) for group in groups]
         if signature == track.signature:
             return
-        fallbacks = [
-            str(names[at]) if at < len(names) else f"param_groups[{index}][{at}]"
-            for index, group in enumerate(groups)
-            for names in [group.get("param_names") or ()]
-            for at in range(len(group["params"]))
-        ]
-        params = self._catalog.resolve(tensors_of(groups), fallbacks)
+        params = self._catalog.resolve(tensors_of(groups), _names(groups))
         self._release(track, keeps_covered=True)
         track.signature, track.params, track.announced = signature, params, False
         for param in params:
@@ -229,6 +228,16 @@ class Tracks:
         self.version += 1
         for track in self:
             track.announced = False
+
+
+def _names(groups: list[dict[str, Any]]) -> list[str]:
+    """For the tensors that no module or variable names."""
+    return [
+        str(names[at]) if at < len(names) else f"param_groups[{index}][{at}]"
+        for index, group in enumerate(groups)
+        for names in [group.get("param_names") or ()]
+        for at in range(len(group["params"]))
+    ]
 
 
 def _is_loose(param: Param) -> bool:

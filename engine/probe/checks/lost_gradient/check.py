@@ -33,7 +33,10 @@ class LostGradientCheck(Check):
         self._recent: deque[BackwardFacts] = deque(maxlen=RECENT_BACKWARDS)
 
     def backward_measured(self, facts: BackwardFacts) -> None:
-        self._recent.append(facts)
+        recent = self._recent
+        while recent and recent[0].pending.fed and not recent[0].pending.waiting:
+            recent.popleft()  # every step that could use it is over
+        recent.append(facts)
         for track in facts.tracks:
             dropped = self.loop.dropped(track)
             if not dropped or len(dropped) % WITHOUT_STEP or dropped[-1].fed:

@@ -1,12 +1,15 @@
 """Chooses the nodes of a graph at which gradients are watched."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
+
+from torch import float16
 
 from ...compat import nodes
 from ...compat.nodes import Node
 from ...graph.layouts import Layout
-from ...graph.ops import DISCARDS, LINEAR, PRODUCTS, SINGULAR, can_fail, is_float16_product
+from ...graph.ops import DISCARDS, LINEAR, PRODUCTS, SINGULAR, can_fail
 
 # A value that is left out of the loss still meets its zero gradient in the ops that made it,
 # where 0 * NaN is NaN. The first op that multiplies is nearly always this close. So is the op that
@@ -16,36 +19,36 @@ _NEVER_SPOIL = LINEAR | DISCARDS | {"accumulate_grad", "add", "sub", "rsub", "su
 _STOPPERS = DISCARDS | {"relu", "threshold", "hardtanh"}
 
 
-class Candidates(NamedTuple):
+class Edges(NamedTuple):
     """All by position in the graph. It holds no node."""
 
-    hooked: list[int]
     parents: list[list[int | None]]  # along each of a node's edges
     stoppers: set[int]  # they may drop a bad gradient
     leaves: set[int]
 
 
-NONE = Candidates([], [], set(), set())
+@dataclass(slots=True)
+class Candidates:
+    hooked: list[int]  # positions in the graph
+    edges: Edges | None = None  # listed once a gradient may have to be followed
 
 
-def every_candidate(graph: Sequence[Node], layout: Layout) -> Candidates:
-    return _with_edges(graph, layout, sorted(layout.order))
+def every_candidate(layout: Layout) -> Candidates:
+    return Candidates(sorted(layout.order))
 
 
 def likely_candidates(graph: Sequence[Node], layout: Layout) -> Candidates:
     """Those that are worth a hook on every step."""
-    if any(is_float16_product(graph[at]) for at in layout.positions_of(PRODUCTS)):
+    if any(nodes.output_dtype(graph[at]) is float16 for at in layout.positions_of(PRODUCTS)):
         # With no scaler, any product or cast can overflow.
         risky = [at for at in layout.order if nodes.op(graph[at]) not in _NEVER_SPOIL]
-        return _with_edges(graph, layout, sorted(risky))
+        return Candidates(sorted(risky))
     suspects = (*layout.positions_of(SINGULAR), *layout.opaque)
     singular = [graph[at] for at in suspects if can_fail(graph[at])]
     discards = [graph[at] for at in layout.positions_of(DISCARDS)]
     chosen = {*singular, *_near(discards, lambda op: op not in _NEVER_SPOIL)}
     chosen.update(_near(list(chosen), _STOPPERS.__contains__))
-    return _with_edges(
-        graph, layout, [at for at, n in enumerate(graph) if n in chosen] if chosen else []
-    )
+    return Candidates([at for at, node in enumerate(graph) if node in chosen] if chosen else [])
 
 
 def _near(front: list[Node], is_wanted: Callable[[str], bool]) -> list[Node]:
@@ -65,10 +68,8 @@ def _near(front: list[Node], is_wanted: Callable[[str], bool]) -> list[Node]:
     return found
 
 
-def _with_edges(graph: Sequence[Node], layout: Layout, hooked: list[int]) -> Candidates:
-    if not hooked:
-        return NONE
+def edges_of(graph: Sequence[Node], layout: Layout) -> Edges:
     position = {node: at for at, node in enumerate(graph)}
     parents = [[position.get(parent) for parent, _ in node.next_functions] for node in graph]
     leaves = set(range(len(graph))).difference(layout.order)
-    return Candidates(hooked, parents, set(layout.positions_of(_STOPPERS)), leaves)
+    return Edges(parents, set(layout.positions_of(_STOPPERS)), leaves)

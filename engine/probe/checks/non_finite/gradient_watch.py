@@ -22,7 +22,7 @@ from ...graph.layouts import Layout, Stamp
 from ...tensors.norms import Norms
 from ...tensors.readable import HALF_TYPES, floating
 from ...training.context import Context
-from .candidates import Candidates
+from .candidates import Candidates, edges_of
 
 Gradients = Sequence[Tensor | None]
 
@@ -75,6 +75,7 @@ class GradientWatch:
         self._bad: list[Visit] = []  # those that gave a bad gradient, in their order
         self._batch: list[tuple[Visit, Gradients]] = []
         self._batch_bytes = self._evidence_bytes = 0
+        self._graph, self._has_visits = graph, False
         self._positions = {graph[position]: position for position in candidates.hooked}
         self._handles = [node.register_hook(self._after_node) for node in self._positions]
 
@@ -99,7 +100,9 @@ class GradientWatch:
         """Lets go of the graph."""
         while self._handles:
             self._handles.pop().remove()
-        self._positions = {}
+        if self._has_visits and self._graph and not self._candidates.edges:
+            self._candidates.edges = edges_of(self._graph, self.layout)
+        self._positions, self._graph = {}, ()
         self._measure()
 
     @never_compiled
@@ -129,6 +132,7 @@ class GradientWatch:
             visit.inputs = {name: floating(value) for name, value in inputs.items()}
             visit.gradients = list(map(floating, gradients))
         self._batch.append((visit, gradients))
+        self._has_visits = True
         self._batch_bytes += size
         if is_at_hand or self._batch_bytes > BATCH_BYTES:
             self._measure()
@@ -154,7 +158,7 @@ class GradientWatch:
 
     def reaches_leaf(self, spoiler: Visit, surely: bool) -> bool:
         """`surely`: by a path on which no unwatched node could have dropped it."""
-        _, parents, stoppers, leaves = self._candidates
+        parents, stoppers, leaves = self._candidates.edges or edges_of(self._graph, self.layout)
         edges: dict[int, list[int]] = dict.fromkeys(self._candidates.hooked, [])
         edges.update((visit.position, visit.bad_edges) for visit in self._bad)
         front, seen = [spoiler.position], {None, spoiler.position}

@@ -65,8 +65,7 @@ class PassWatch:
 
     def watch(self, running: LiveBackward | NestedBackward, closely: bool) -> None:
         graph, layout, reporter = running.graph.nodes, running.layout, self._reporter
-        likely = self._experience.candidates(running)
-        candidates = every_candidate(graph, layout) if closely else likely
+        candidates = every_candidate(layout) if closely else self._experience.candidates(running)
         if candidates.hooked:
             inputs_of = self._experience.inputs_of
             self._watches.append(

@@ -44,6 +44,11 @@ class _Trail:
     leader: _Trail | None = None
 
 
+@functools.lru_cache(maxsize=256)
+def _stride_over(shape: tuple[int, ...]) -> Stride:
+    return Stride.over(shape, None, ELEMENTS_A_TENSOR)
+
+
 class AutomaticTwins(Check):
     name = "automatic twins"
 
@@ -88,8 +93,7 @@ class AutomaticTwins(Check):
             if weight is None or weight.dtype not in FLOATING_TYPES:
                 self._drop(track)
                 return
-            stride = Stride.over(weight.shape, None, ELEMENTS_A_TENSOR)
-            tickets.append(gather.add(stride.view(weight)))
+            tickets.append(gather.add(_stride_over(weight.shape).view(weight)))
 
         def arrived(arrays: list[Values]) -> None:
             done([ticket.read(arrays) for ticket in tickets])

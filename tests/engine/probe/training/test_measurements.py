@@ -12,11 +12,12 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import engine
+from engine.probe.script import naming
 from engine.probe.tensors.norms import measure_norms
 from engine.probe.tensors.readback import Readback
 from engine.probe.training import clock, deltas
 from engine.probe.training.tracks import Track
-from engine.records.loop import Logged, ManualUpdate, SkippedStep
+from engine.records.loop import Logged, ManualUpdate, Params, SkippedStep
 from tests.support.models import loss_of, mlp, sgd, train_step
 from tests.support.watching import watching
 
@@ -300,6 +301,20 @@ def test_a_new_optimizer_at_every_turn_still_counts_steps_and_keeps_no_tracks(ne
     later = list(range(1, turns - clock.MANY_TRACKS + 1))
     assert [step.step for step in run.steps] == [0] * clock.MANY_TRACKS + later
     assert run.findings == []
+
+
+def test_an_optimizer_for_each_parameter_does_not_read_the_model_once_for_each(monkeypatch):
+    reads, submodules = [], naming.submodules
+    monkeypatch.setattr(naming, "submodules", lambda root: reads.append(root) or submodules(root))
+    model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(50)))
+    with watching() as run:
+        optimizers = [torch.optim.SGD([p], 0.1) for p in model.parameters()]
+        model(torch.ones(2)).sum().backward()
+        for optimizer in optimizers:
+            optimizer.step()
+    assert reads.count(model) < 20
+    named = {info.id: info.name for record in run.of(Params) for info in record.params}
+    assert named == dict(enumerate(name for name, _ in model.named_parameters()))
 
 
 def test_a_backward_that_raised_and_was_cleared_is_in_no_steps_loss():

@@ -1,5 +1,6 @@
 """Lines of styled text. Text is never parsed as markup, and all of it passes `clean`."""
 
+import re
 from collections.abc import Iterable
 
 from rich.cells import cell_len, chop_cells, set_cell_size
@@ -10,6 +11,7 @@ Span = tuple[str, str]  # text, and the names of its roles in the theme, such as
 Line = list[Span]
 
 ELLIPSIS = "…"
+_TOKEN = re.compile(r"\d[\d.]*e[-+]?\d+|\d+\.\d+|\w+|\W")
 
 
 def safe(text: str) -> str:
@@ -55,7 +57,7 @@ def spread(left: Line, right: Line, width: int, filler: Span = (" ", "")) -> Lin
 
 
 def tail(text: str, width: int) -> str:
-    """The end of a name or path, which is the part that tells it from its neighbours."""
+    """The end of a name or path, in at most `width` cells."""
     text = safe(text)
     if cell_len(text) <= width:
         return text
@@ -85,10 +87,23 @@ def wrap(text: str, width: int, role: str = "", indent: str = "") -> list[Line]:
                 continue
             if row is not None:
                 rows.append(row)
-            *whole, row = chop_cells(word, room) or [""]
+            *whole, row = _pieces(word, room)
             rows += whole
         rows.append(row or "")
     return [[(indent + row, role)] for row in rows]
+
+
+def _pieces(word: str, room: int) -> list[str]:
+    """Code and paths are broken at their punctuation, and a name only if it fills a row."""
+    if cell_len(word) <= room:
+        return [word]
+    pieces = [""]
+    for token in _TOKEN.findall(word):
+        for part in chop_cells(token, room):
+            if cell_len(pieces[-1] + part) > room:
+                pieces.append("")
+            pieces[-1] += part
+    return pieces
 
 
 def chopped(line: Iterable[Span], width: int) -> list[Line]:

@@ -45,6 +45,20 @@ async def test_the_table_sorts_filters_and_folds():
         assert listed(user) == ["body", "body.0", "body.0.bias", "body.0.weight", "body.1", "head"]
 
 
+async def test_long_names_stay_apart_on_a_narrow_screen():
+    names = [
+        f"base_model.model.model.layers.{layer}.{block}.lora_{half}.default.weight"
+        for layer in (3, 21)
+        for block in ("self_attn.q_proj", "self_attn.v_proj", "mlp.up_proj", "mlp.down_proj")
+        for half in "AB"
+    ]
+    async with watching(FakeRun(1, names=names), (80, 24)) as user:
+        await user.sees("3…q_proj.lora_A…", "3…v_proj.lora_B…")
+        assert len(set(listed(user))) == len(listed(user)) >= 4
+        await user.press("end")
+        await user.sees("21…down_proj.lora_B…")
+
+
 async def test_three_thousand_rows_scroll_to_their_end():
     async with watching(FakeRun(1, names=[f"p{i}" for i in range(3000)]), (80, 24)) as user:
         await user.press("end", "up")

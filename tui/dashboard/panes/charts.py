@@ -103,12 +103,17 @@ class ChartBox:
             text = "nothing in these steps" if self._series else waiting
             body: list[Line] = [*[[]] * ((height - 3) // 2), [(text.center(inner), "faint")]]
             return framed(body, width, height, title, focused=focused)
+        # In mid-step, the status line has a microbatch's value, and the title an earlier step's.
+        newest, pause = max((round(p.step) for p in points if p), default=0), view.state.pause
+        is_behind = pause is not None and view.cursor is None and newest < pause.step
+        is_behind &= not subject.has_own_axis
         charted = (traced, rows, log, smooth)
         if self.chart is None or charted != self._charted:
             self._charted = charted
             self._look = self._look_of(subject, window, inner)
             self.chart = Chart(self._traces, self._look, inner, rows)
         notes = {
+            f"step {newest}": is_behind,
             "by track step": subject.has_own_axis,
             f"{SKIPPED} skipped": bool(self._look.skipped),
             f"+{self._left_out} more": self._left_out > 0,

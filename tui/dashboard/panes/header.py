@@ -172,7 +172,7 @@ class Header(Panel):
         parts = [[(text, "")] for text in texts if text]
         backwards = view.history.microbatches(pause.rank)
         if pause.point == "backward" and backwards:
-            parts.append([("loss ", "muted"), figure(backwards[-1].loss)])
+            parts.append([("its loss ", "muted"), figure(backwards[-1].loss)])
             parts.append([("grad norm ", "muted"), figure(backwards[-1].grad_norm)])
         if pause.place:
             parts.append([(view.where(pause.place.file, pause.place.line), "muted")])

@@ -93,7 +93,7 @@ def _totals(
     longest = max(map(len, totals), default=0)
     columns = Columns(
         [
-            Column(f"by {title}", max(min(longest, width - 23), 9), keep_end=True),
+            Column(f"by {title}", max(min(longest, width - 23), 9), names=tuple(totals)),
             Column("activations", 11, right=True),
             Column("weights", 8, right=True),
             Column("", 4, spare=1, grow_to=12),
@@ -116,7 +116,7 @@ def _tensors(tensors: Sequence[SavedTensor], width: int) -> list[Row]:
     modules = [tensor.module or OUTSIDE for tensor in tensors]
     columns = Columns(
         [
-            Column("saved in", 8, grow_to=longest(modules), keep_end=True),
+            Column("saved in", 8, grow_to=longest(modules), names=tuple(modules)),
             Column("op", 8, grow_to=longest([tensor.op for tensor in tensors])),
             Column("shape", min(max(longest(shapes), 5), 18)),
             Column("dtype", 8),

@@ -58,6 +58,7 @@ class Parameters(Pane):
         self._selected: int | str | None = None  # None: the first row, whichever that is
         self._index = 0
         self._all: list[Entry] = []
+        self._names: tuple[str, ...] = ()  # of them all
         self._others: dict[str, ParamRow] = {}  # of the overlaid run
         self._gathered: Hashable = None
         self._arranged: Hashable = None
@@ -77,6 +78,7 @@ class Parameters(Pane):
         view = self.view
         if self._gathered != view.stamp:
             self._gathered, self._all = view.stamp, gather(view)
+            self._names = tuple(entry.name for entry in self._all)
             others = view.overlay.parameters(view.cursor, view.table_rank) if view.overlay else []
             self._others = {row.name: row for row in others}
         wanted = self._spotlit() if self._spotlights != view.spotlights else None
@@ -153,7 +155,7 @@ class Parameters(Pane):
         shape_cells = min(max(shape_cells, 6), MAX_SHAPE_CELLS)
         overlaid = [numbers(f"in {other}", 2)] if self.view.overlay else []
         return [
-            Column("name", max(min(name, NAME_CELLS), 5), grow_to=name, keep_end=True),
+            Column("name", max(min(name, NAME_CELLS), 5), grow_to=name, names=self._names),
             Column("shape", shape_cells, spare=spare("shape", 5)),
             Column("dtype", 8, spare=7),
             numbers("grad norm", 0),

@@ -50,10 +50,11 @@ class Twins(Pane):
         self.subject = twin_subject(chosen.name, chosen.declared)
         chart_width = round(width * CHART_SHARE)
         room = width - chart_width
-        longest = max((len(tensor.name) for tensor in chosen.worst), default=0)
+        names = tuple(tensor.name for tensor in chosen.worst)
+        longest = max(map(len, names), default=0)
         columns = Columns(
             [
-                Column("  tensor", 12, grow_to=longest + 2, keep_end=True),
+                Column("  tensor", 12, grow_to=longest + 2, names=names),
                 Column("abs diff", 8, right=True),
                 Column("rel diff", 8, right=True, spare=1),
                 Column("", 1),

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..spans import Line, Span, fit, tail
+from ..abbreviation import abbreviated
+from ..spans import Line, Span, fit
 
 GAP = 2
 LUXURY = 5  # columns at least this spare give way to a whole name
@@ -17,14 +18,14 @@ class Column:
     right: bool = False
     spare: int = 0  # columns with the highest number go first when room is short; 0 never goes
     grow_to: int = 0  # the width that it takes if there is room
-    keep_end: bool = False  # a name that does not fit loses its start
+    names: tuple[str, ...] = ()  # all that it lists, if those are dotted names to be shortened
 
 
 class Columns:
     def __init__(self, columns: Sequence[Column], width: int) -> None:
         self._columns = columns
         self.widths = {index: column.width for index, column in enumerate(columns)}
-        cut = sum(max(min(c.grow_to, WHOLE_NAME_CELLS) - c.width, 0) for c in columns if c.keep_end)
+        cut = sum(max(min(c.grow_to, WHOLE_NAME_CELLS) - c.width, 0) for c in columns if c.names)
         for index in sorted(self.widths, key=lambda index: -columns[index].spare):
             spare = columns[index].spare
             if spare and self.used() + cut * (spare >= LUXURY) > width:
@@ -41,7 +42,8 @@ class Columns:
         for index, width in self.widths.items():
             column, cell = self._columns[index], cells[index]
             if isinstance(cell, tuple):
-                cell = [(tail(cell[0], width), cell[1]) if column.keep_end else cell]
+                text, role = cell
+                cell = [(_shortened(text, width, column.names) if column.names else text, role)]
             line += [*fit(cell, width, column.right), (" " * GAP, "")]
         return line[:-1]
 
@@ -62,3 +64,11 @@ class Columns:
             if x < 0:
                 return index
         return None
+
+
+def _shortened(text: str, width: int, names: tuple[str, ...]) -> str:
+    """A tree's indent and arrows stay, unless they would take half of the room."""
+    name = text.lstrip(" ▾▸")
+    lead = text.removesuffix(name)
+    lead = lead if len(text) <= width else lead[-(width // 2) :]
+    return lead + abbreviated(name, width - len(lead), names)

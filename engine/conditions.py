@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
-NAMES = ("loss", "grad_norm", "delta_norm", "saved_bytes", "lr", "step")
+NAMES = ("loss", "grad_norm", "grad_norm_before_clip", "delta_norm", "saved_bytes", "lr", "step")
 _COMPARISONS: dict[type, Callable[[float, float], bool]] = {
     ast.Gt: operator.gt,
     ast.GtE: operator.ge,

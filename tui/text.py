@@ -52,6 +52,12 @@ def number(value: float | None, digits: int = 3, *, estimated: bool = False) -> 
     return f"~{text}" if estimated else text
 
 
+def clipped_from(before: float | None, after: float | None) -> str | None:
+    """The norm before a clip, or None unless the clip has visibly changed it."""
+    is_changed = before is not None and after is not None and number(before) != number(after)
+    return number(before) if is_changed else None
+
+
 def byte_size(size_bytes: float | None) -> str:
     """Such as 512 B, 416 KiB or 1.25 GiB."""
     if size_bytes is None:

@@ -103,6 +103,12 @@ class History:
         with self._lock:
             return self._store.charts.keys(metric, rank)
 
+    def span(self, key: SeriesKey) -> tuple[int, int] | None:
+        """The first and the last step of a series, if there is one."""
+        with self._lock:
+            series = self._store.charts.series.get(key)
+            return (series.first, series.last) if series else None
+
     def label(self, key: SeriesKey) -> str:
         """For a legend, without the rank. Empty for a script with no optimizer."""
         if key.track is None:

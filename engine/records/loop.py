@@ -12,6 +12,7 @@ from .base import MAX_LIST_SERIES, Columnar, Metric, Part, Place, Record, Sample
 
 LOSS = Metric("loss", "loss")
 GRAD_NORM = Metric("grad_norm", "gradient norm")
+BEFORE_CLIP = Metric("grad_norm_before_clip", "")  # it is drawn on the chart of `GRAD_NORM`
 SAVED_BYTES = Metric("saved_bytes", "saved bytes", "bytes")
 DELTA_NORM = Metric("delta_norm", "parameter delta")
 LOSS_SCALE = Metric("loss_scale", "loss scale", log_scale=True)
@@ -104,6 +105,7 @@ class Step(Columnar, frozen=True, kw_only=True, tag="step"):
     METRICS = (
         LOSS,
         GRAD_NORM,
+        BEFORE_CLIP,
         DELTA_NORM,
         Metric("weight_norm", "weight norm"),
         Metric("step_s", "seconds a step"),
@@ -116,7 +118,8 @@ class Step(Columnar, frozen=True, kw_only=True, tag="step"):
     track: int
     track_step: int
     loss: float | None
-    grad_norm: float | None
+    grad_norm: float | None  # as the optimizer got it
+    grad_norm_before_clip: float | None = None  # None if nothing was clipped
     delta_norm: float | None
     weight_norm: float | None = None
     delta_estimated: bool = False

@@ -86,6 +86,7 @@ class ShardCombiner:
                 return _combined(record, shards, self._partners[record.rank])
         columns = [column for column in _TOTALS if hasattr(record, column)]
         missing: dict[str, Any] = {_TOTALS[c]: None for c in columns} | {c: [] for c in columns}
+        missing |= {"grad_norm_before_clip": None} if isinstance(record, Step) else {}
         return replace(record, params=[], **missing)
 
 
@@ -112,7 +113,19 @@ def _combined(
         is_measured = all(getattr(each, column) or not each.params for each in shards.values())
         changes[column] = norms if is_measured else []
         changes[_TOTALS[column]] = _norm(changes[column])
+    steps = [shard for shard in shards.values() if isinstance(shard, Step)]
+    if steps:
+        changes["grad_norm_before_clip"] = _before_clip(steps, changes["grad_norm"])
     return replace(record, **changes)
+
+
+def _before_clip(shards: list[Step], clipped: float | None) -> float | None:
+    """The whole has shrunk as its shards have, which holds too where some parts are replicated."""
+    before = _norm([shard.grad_norm_before_clip for shard in shards])
+    after = _norm([shard.grad_norm for shard in shards])
+    if before and after and clipped and math.isfinite(after):
+        return before * clipped / after
+    return None if clipped is None else before
 
 
 def _key(record: Backward | Step) -> tuple[Any, ...]:

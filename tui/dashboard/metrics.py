@@ -8,9 +8,9 @@ from itertools import groupby
 from engine.history import Bucket, History, SeriesKey
 from engine.records import RECORD_TYPES
 from engine.records.base import Metric, StepRecord
-from engine.records.loop import DELTA_NORM, GRAD_NORM, LOSS, LOSS_SCALE, SAVED_BYTES
+from engine.records.loop import BEFORE_CLIP, DELTA_NORM, GRAD_NORM, LOSS, LOSS_SCALE, SAVED_BYTES
 
-from ..text import byte_size, number
+from ..text import byte_size, clipped_from, number
 from .charting.chart import Point, Trace
 from .view import View
 
@@ -19,6 +19,7 @@ MAX_TRACES = 8  # one for each symbol
 ORDER = ("loss_scale", "log", "lr", "twin", "allocated_bytes", "step_s", "weight_norm")
 SHOW_SKIPS = (LOSS, GRAD_NORM, DELTA_NORM, LOSS_SCALE)
 _DECLARED = [kind.METRICS for kind in RECORD_TYPES if issubclass(kind, StepRecord)]
+_STAGES = {GRAD_NORM.key: "as given", BEFORE_CLIP.key: "before clip"}
 _LEGENDS = {metric.key: metric.legend for metrics in _DECLARED for metric in metrics}
 
 
@@ -118,13 +119,33 @@ def _keys(view: View, history: History, metric: str, name: str | None) -> list[S
     return list(filter(wanted, history.series(metric, view.rank)))
 
 
+def _drawn_for(history: History, key: SeriesKey) -> list[SeriesKey]:
+    """A clipped norm is a flat line, so the norm before the clip takes its place. If only a part
+    of the run was clipped, both are drawn."""
+    before = key._replace(metric=BEFORE_CLIP.key)
+    span = history.span(before) if key.metric == GRAD_NORM.key else None
+    if span is None:
+        return [key]
+    return [before] if span == history.span(key) else [key, before]
+
+
+def clipped_to(series: Series, step: int | None) -> str | None:
+    """What the optimizer got, if this is a norm that a clip has changed on that step."""
+    key, history = series.key, series.history
+    if key.metric != BEFORE_CLIP.key or not (before := history.value(key, step)):
+        return None
+    after = history.value(key._replace(metric=GRAD_NORM.key), before.step)
+    return number(after.value) if after and clipped_from(before.value, after.value) else None
+
+
 def series_of(view: View, subject: Subject) -> tuple[list[Series], int]:
     """Those to draw, and how many more there are."""
     found = [
-        (history, run, key)
+        (history, run, drawn)
         for history, run in _runs(view)
         for metric in subject.metrics
         for key in _keys(view, history, metric, subject.name)
+        for drawn in _drawn_for(history, key)
     ]
     limits = [entry for entry in found if entry[2].metric == "twin_tolerance"]
     data = [entry for entry in found if entry[2].metric != "twin_tolerance"]
@@ -140,9 +161,11 @@ def series_of(view: View, subject: Subject) -> tuple[list[Series], int]:
     several_ranks = len({key.rank for _, _, key in data}) > 1
     labels = [_label(history, key, subject) for history, _, key in data]
     alone = len(set(labels)) == 1 and len(data) > 1
+    has_both_stages = _STAGES.keys() <= {key.metric for _, _, key in data}
     series = []
     for colour, ((history, run, key), label) in enumerate(zip(data, labels, strict=True)):
-        parts = ("" if alone else label, f"rank {key.rank}" if several_ranks else "", run)
+        stage = _STAGES.get(key.metric, "") if has_both_stages else ""
+        parts = ("" if alone else label, stage, f"rank {key.rank}" if several_ranks else "", run)
         series.append(Series(history, key, " ".join(filter(None, parts)), colour))
     series += [Series(history, key, "tolerance", 0) for history, _, key in limits[:1]]
     return series, left_out

@@ -10,7 +10,7 @@ from engine.records.loop import Backward, ManualUpdate, Params, Step, Track
 from engine.records.names import Names
 from engine.records.run import UNWATCHED, Finding, Output, RunEnded, RunStarted, Unchecked
 
-from ..text import byte_size, clean, counted, duration, location, number
+from ..text import byte_size, clean, clipped_from, counted, duration, location, number
 from .outcome import Outcome
 
 MAX_TRACKS_A_STEP = 4  # an optimizer for each parameter must not fill the log
@@ -188,6 +188,8 @@ class TextLog:
         if len(self._names.tracks) > 1:
             parts.append(self._names.track(update.track))
         parts.append(f"loss {number(update.loss, 4)}  grad_norm {number(update.grad_norm)}")
+        if before := clipped_from(update.grad_norm_before_clip, update.grad_norm):
+            parts[-1] += f" (clipped from {before})"
         parts.append(f"delta_norm {number(update.delta_norm, estimated=update.delta_estimated)}")
         if update.lrs:
             parts.append(f"lr {number(update.lrs[0])}")

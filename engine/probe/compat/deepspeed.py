@@ -29,6 +29,13 @@ def inner_optimizer(engine: Any) -> Any:
     return vars(engine).get("basic_optimizer")
 
 
+def clipping(engine: Any) -> tuple[Any, Any]:
+    """During the inner optimizer's step: the limit, and the global norm free of the loss scale."""
+    holders = (getattr(vars(engine).get("optimizer"), "__dict__", {}), vars(engine))
+    norms = (held["_global_grad_norm"] for held in holders if "_global_grad_norm" in held)
+    return getattr(vars(engine).get("_config"), "gradient_clipping", None), next(norms, None)
+
+
 def partitions(engine: Any) -> Iterator[Partition]:
     held = getattr(vars(engine).get("optimizer"), "__dict__", {})
     kind = next((k for k in (_ZERO_1_AND_2, _ZERO_3, _BF16, _FP16) if held.keys() >= {*k}), None)

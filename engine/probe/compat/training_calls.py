@@ -15,6 +15,7 @@ from .patches import Observer, Patches, is_wrapper, reduced_to
 _run_backward = private("autograd._engine_run_backward", Feature.BACKWARD)
 _hook_step = private("optim.Optimizer.profile_hook_step", Feature.STEPS)
 private("optim.Optimizer._patch_step_function", Feature.STEPS)
+_clip_by = private("nn.utils.clip_grad._clip_grads_with_norm_", Feature.OPTIONAL)
 _APPLY_IS_PYTHON = hasattr(torch.autograd.Function.apply, "__func__")
 _functorch = private("_functorch.utils", Feature.GRADCHECK) if _APPLY_IS_PYTHON else None
 _unwrap: Any = _functorch and private("_functorch.utils.unwrap_dead_wrappers", Feature.GRADCHECK)
@@ -27,6 +28,12 @@ def observe_backward(patches: Patches, observer: Observer) -> None:
     if _run_backward:
         run = torch.autograd._engine_run_backward
         patches.set(torch.autograd, "_engine_run_backward", patches.wrap(run, observer))
+
+
+def observe_clip_factors(patches: Patches, observer: Observer) -> None:
+    """For the second half of `clip_grad_norm_`: `(parameters, max_norm, total_norm)`."""
+    if _clip_by:
+        patches.observe(torch.nn.utils.clip_grad, "_clip_grads_with_norm_", observer)
 
 
 class _Step(functools.partial[Any]):

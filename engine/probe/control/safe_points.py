@@ -198,6 +198,7 @@ def _condition_values(record: Backward | Step) -> Values:
     shared = {"step": record.step, "loss": record.loss, "grad_norm": record.grad_norm}
     if isinstance(record, Backward):
         return {**shared, "saved_bytes": record.saved_bytes}
+    shared["grad_norm_before_clip"] = record.grad_norm_before_clip
     return {**shared, "delta_norm": record.delta_norm, "lr": next(iter(record.lrs), None)}
 
 

@@ -1,4 +1,4 @@
-"""Follows DeepSpeed: its flat master weights, its loss scale and the steps that it skips."""
+"""Follows DeepSpeed: its flat master weights, loss scale and clipping, and the steps it skips."""
 
 import functools
 import sys
@@ -26,9 +26,14 @@ def install(patches: Patches, state: LoopState, steps: Steps, safe_point: SafePo
         state.tracks.on_settle.append(functools.partial(adopt, weakref.ref(engine)))
 
     def before_step(args: list[Any], _: Any) -> tuple[Any, int]:
+        state.clipping.ask_library = functools.partial(deepspeed.clipping, args[0])
         return args[0], args[0].skipped_steps
 
+    def step_left(*_: Any) -> None:
+        state.clipping.ask_library = None
+
     def after_step(token: tuple[Any, int], _: Any) -> None:
+        step_left()
         engine, skipped = token
         if engine.skipped_steps > skipped:
             for track in state.tracks:
@@ -46,7 +51,7 @@ def install(patches: Patches, state: LoopState, steps: Steps, safe_point: SafePo
     def observe() -> None:
         engine = sys.modules[deepspeed.ENGINE].DeepSpeedEngine
         patches.observe(engine, "__init__", Observer(lambda args, _: args[0], built))
-        patches.observe(engine, "step", Observer(before_step, after_step))
+        patches.observe(engine, "step", Observer(before_step, after_step, step_left))
         # Without this method, the scale is found in the graph like any other.
         scaler: Any = getattr(sys.modules.get(deepspeed.SCALERS), "LossScalerBase", None)
         if hasattr(scaler, "scale_loss"):

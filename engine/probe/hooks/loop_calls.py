@@ -1,4 +1,4 @@
-"""Sees the loop's other calls: clearing and clipping gradients, `eval()`, saving."""
+"""Sees the loop's other calls: clearing gradients, `eval()`, saving."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,19 +9,12 @@ from ..compat.patches import Observer, Patches
 from ..compat.training_calls import observe_functions
 from ..script.frames import user_frame, user_place
 from ..training.calls import Calls
-from ..training.events import Clip, FunctionCall, Save, ScaleRead, SwitchToEval
-
-_CLIPS = ("clip_grad_norm_", "clip_grad_value_", "clip_grads_with_norm_")
+from ..training.events import FunctionCall, Save, ScaleRead, SwitchToEval
 
 
 def install(
     patches: Patches, calls: Calls, note_written: Callable[[object], None], with_functions: bool
 ) -> None:
-    def clip(args: list[Any], kwargs: dict[str, Any]) -> None:
-        # The parameters may be a generator, so they are left alone.
-        limit = args[1] if len(args) > 1 else kwargs.get("max_norm", kwargs.get("clip_value"))
-        calls.loop_call(Clip(limit if isinstance(limit, int | float) else None, user_place()))
-
     def switch_to_eval(args: list[Any], _: Any) -> None:
         frame = user_frame()
         calls.loop_call(SwitchToEval(args[0], user_place(), frame and frame.f_code))
@@ -36,11 +29,6 @@ def install(
 
     for owner in (torch.optim.Optimizer, torch.nn.Module):
         patches.observe(owner, "zero_grad", Observer(lambda *_: calls.gradients_cleared()))
-    utils = torch.nn.utils
-    for name in (name for name in _CLIPS if hasattr(utils, name)):
-        patches.observe(utils, name, Observer(clip))
-        if hasattr(utils.clip_grad, name):
-            patches.set(utils.clip_grad, name, getattr(utils, name))
     scale_read = Observer(lambda *_: calls.loop_call(ScaleRead()))
     patches.observe(torch.amp.GradScaler, "get_scale", scale_read)
     patches.observe(torch.nn.Module, "eval", Observer(switch_to_eval))

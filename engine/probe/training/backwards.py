@@ -119,6 +119,7 @@ class Backwards:
         state.scaling.read_loss(facts, reach.roots, seeds, graph.nodes)
         readback.then(self._open, facts, *reached)
         state.scaling.unscaled.clear()
+        state.clipping.backward_began(facts)
         bypass.backward_began(state, reach.tracks, state.gradients_were_cleared or not adds)
         state.latest_backward, state.gradients_were_cleared = pending, False
         state.unstepped = facts.tracks

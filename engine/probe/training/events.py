@@ -98,6 +98,7 @@ class StepFacts:
     is_skipped: bool = False  # by a fused optimizer, to which GradScaler has handed an overflow
     grad_scale: float | None = None  # if a fused optimizer is given gradients that are still scaled
     grad_norms: Norms = field(default_factory=list)  # free of the scale
+    norm_before_clip: float | None = None  # their total; None if nothing was clipped
     inputs: StepInputs | None = None  # only for a main step that is not skipped
     # After the outermost step. They stay empty if the weights cannot be read.
     delta_norms: list[float] = field(default_factory=list)

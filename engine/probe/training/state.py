@@ -14,6 +14,7 @@ from ..graph.sites import Sites
 from ..tensors.readback import Readback
 from .accumulation import Accumulator, PendingBackward
 from .catalog import Catalog
+from .clipping import Clipping
 from .clock import Clock
 from .parameters import Track
 from .scaling import Scaling
@@ -56,6 +57,7 @@ class LoopState:
         self.unstepped: list[Track] | None = None  # its tracks, until one of them steps
         self.gradients_were_cleared = False  # by a `zero_grad` since that backward
         self.scaling = Scaling(readback, outbox.emit, may_hold=not self.stops_at_faults)
+        self.clipping = Clipping(readback)
         self.sites = Sites(self.catalog.module_label)
         self.test: str | None = None  # the pytest test that is running
         # The ids of the modules that have been called since this step's first backward, and of

@@ -21,6 +21,7 @@ from ..tensors.readable import scalar
 from . import bypass
 from .backwards import Backwards
 from .changes import LastChanges
+from .clipping import NormBefore
 from .deltas import Deltas, Weighing, weighing_of
 from .events import LiveBackward, LiveStep, StepFacts
 from .parameters import Param, Track, gradients_of, ids_of, tensors_of, with_gradient
@@ -155,7 +156,8 @@ class Steps:
         for name, fact in _HANDED if "found_inf" in attributes else ():
             if isinstance(handed := attributes.get(name), Tensor):
                 readback.numbers([handed], functools.partial(_store, facts, fact))
-        arrived = functools.partial(self._gradients_arrived, facts, list(map(id, grads)))
+        unclip = state.clipping.before(_pick(call.tensors, active)) if call.is_main else None
+        arrived = functools.partial(self._gradients_arrived, facts, list(map(id, grads)), unclip)
         grads = _pick(grads, active)
         measure_norms(readback, grads, arrived)
         is_one_of_many = state.clock.has_many_updates
@@ -170,7 +172,9 @@ class Steps:
             if state.stops_at_faults and not self._in_pass:
                 readback.drain()
 
-    def _gradients_arrived(self, facts: StepFacts, grad_ids: list[int], norms: Norms) -> None:
+    def _gradients_arrived(
+        self, facts: StepFacts, grad_ids: list[int], unclip: NormBefore | None, norms: Norms
+    ) -> None:
         track, scale = facts.track, facts.grad_scale
         facts.grad_norms = [norm and norm / scale for norm in norms] if scale else norms
         facts.track_step = track.updates
@@ -178,6 +182,7 @@ class Steps:
             self._skipped(track, facts.step, facts.place)
         elif facts.is_main:
             self._state.scaling.step_given(facts)
+            facts.norm_before_clip = unclip(facts) if unclip else None
             given = dict(zip(facts.active, facts.grad_norms, strict=True))
             settle = self._state.accumulator.settle
             facts.inputs = settle(track, facts.step, facts.params, grad_ids, given)
@@ -270,6 +275,7 @@ class Steps:
                 track_step=facts.track_step,
                 loss=facts.inputs.loss,
                 grad_norm=total(facts.grad_norms),
+                grad_norm_before_clip=facts.norm_before_clip,
                 delta_norm=total(moved.delta_norms) if facts.active or moved.delta_norms else 0.0,
                 weight_norm=total(moved.weight_norms),
                 delta_estimated=bool(moved.estimated),

@@ -94,6 +94,9 @@ class ChartBox:
                 title = whole if width_of(whole) <= inner - 2 else joined([title, worst], " ")
         elif values:
             title = joined([title, [values[0]]])
+        limits = {metrics.clipped_to(series, at) for series in self._series}
+        if len(limits) == 1 and (limit := limits.pop()):
+            title = _with_clip(title, limit, inner - 2)
         title = _shortened(title, inner - 2)
         rows = height - 2 - len(key)
         log, smooth = self._looks.of(subject)
@@ -139,6 +142,11 @@ class ChartBox:
             return figure(point.value if point else None)
         sign = metrics.is_approximate(self._view, series)
         return sign + subject.text(point.value, 3), "italic" if sign else "bold"
+
+
+def _with_clip(title: Line, limit: str, width: int) -> Line:
+    whole: Line = [*title, (f", clipped to {limit}", "muted")]
+    return whole if width_of(whole) <= width else [*title, (f" → {limit}", "muted")]
 
 
 def _shortened(title: Line, width: int) -> Line:

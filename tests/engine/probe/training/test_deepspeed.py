@@ -35,6 +35,8 @@ def test_healthy_training_is_quiet_true_and_unchanged(forked):
         assert steps[0].loss == pytest.approx(sum(truth["losses"][-2:]) / 2, rel=1e-3)
         norm = math.hypot(*(step.grad_norm for step in steps))
         assert norm == pytest.approx(min(truth["norm"], 1.0), rel=1e-4)  # it is clipped
+        before = math.hypot(*(step.grad_norm_before_clip for step in steps))
+        assert before == pytest.approx(truth["norm"], rel=1e-4)
         skips = [skip for skip in run.of(SkippedStep) if skip.track == steps[0].track]
         assert len(skips) == truth["skipped"] and bool(skips) == ("fp16" in options)
         assert steps[0].loss_scale == (skips[-1].loss_scale / 2 if skips else None)

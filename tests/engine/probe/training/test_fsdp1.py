@@ -11,15 +11,20 @@ SCRIPT = ROOT / "tests" / "fixtures" / "stacks" / "fsdp1.py"
 
 
 @pytest.mark.parametrize(
-    "options", ["nested accumulate", "orig nested no-sync", "orig accumulate fp16"]
+    "options",
+    ["nested accumulate", "orig nested no-sync", "orig accumulate fp16", "orig nested clip"],
 )
 def test_healthy_training_is_quiet_and_its_norms_are_whole(forked, options):
     run = forked.watched(SCRIPT, *options.split())
     assert (run.returncode, run.findings, run.failures) == (0, [], []), run.stderr
     truth = json.loads(run.stdout)
+    norms = [step["grad_norm"] for step in truth]
+    given = [min(norm, 0.4) for norm in norms] if "clip" in options else norms
+    assert (given != norms) == ("clip" in options)
     for rank in (0, 1):
-        norms = [step.grad_norm for step in run.steps if step.rank == rank]
-        assert norms == pytest.approx([step["grad_norm"] for step in truth], rel=1e-4)
+        steps = [step for step in run.steps if step.rank == rank]
+        assert [step.grad_norm_before_clip for step in steps] == pytest.approx(norms, rel=1e-4)
+        assert [step.grad_norm for step in steps] == pytest.approx(given, rel=1e-4)
     losses = [step.loss for step in run.steps if step.rank == 0]
     assert losses == pytest.approx([step["loss"] for step in truth])
     if "orig" in options:

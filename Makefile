@@ -8,7 +8,9 @@ BIN := .venv/bin
 demo: .venv/.product
 	$(BIN)/tui run scenarios/accum.py
 
+# Under PYTHONDONTWRITEBYTECODE, each process of the tests would otherwise compile our code again.
 test: .venv/.dev
+	$(BIN)/python -m compileall -q engine tui
 	$(BIN)/pytest -n 2 --dist worksteal
 
 check: .venv/.dev

@@ -118,3 +118,6 @@ def test_sharded_norms_are_the_whole_tensors(work):
     for rank in (0, 1):
         seen = [r["grad_norm"] for r in records if r["type"] == "backward" and r["rank"] == rank]
         assert sorted(seen) == pytest.approx(sorted(true_norms), abs=1e-3)
+        steps = [r for r in records if r["type"] == "step" and r["rank"] == rank]
+        assert [step["grad_norm_before_clip"] for step in steps] == pytest.approx(seen, rel=1e-5)
+        assert max(seen) > 1.1 and max(step["grad_norm"] for step in steps) == pytest.approx(1.0)

@@ -36,6 +36,12 @@ def training(steps, optimizer=True):
                 yield Step(track=0, track_step=step, delta_norm=0.001, lrs=[0.1], **common)
 
 
+def test_a_step_that_was_clipped_says_from_what():
+    step = Step(step=0, track=0, track_step=0, loss=0.5, grad_norm=1.0, delta_norm=0.1)
+    cut, spared = (logged([replace(step, grad_norm_before_clip=n), END])[0] for n in (568.0, 1.0))
+    assert "grad_norm 1 (clipped from 568)  delta" in cut and "grad_norm 1  delta" in spared
+
+
 def test_a_whole_log():
     later = [replace(FINDING, count=27), Unchecked(key="a", text="LBFGS updates"), END]
     assert logged([START, *training(1), FINDING, *later]) == [

@@ -1,6 +1,5 @@
 """The gradient norm before a clip, against the one that the script itself can read."""
 
-import json
 import math
 
 import pytest
@@ -8,7 +7,6 @@ import torch
 from torch import nn
 
 from tests.support.models import sgd
-from tests.support.processes import ROOT
 from tests.support.watching import watching
 
 both_paths = pytest.mark.parametrize("lagged", [False, True], ids=["cpu", "lagged"])
@@ -100,13 +98,3 @@ def test_each_optimizer_has_its_own_part(clips_both):
             optimizer.step()
     expected = before if clips_both else [before[0], None]
     assert [step.grad_norm_before_clip for step in run.steps] == expected
-
-
-def test_the_shards_of_fsdp2_give_the_whole_norm(forked):
-    run = forked.watched(ROOT / "tests" / "fixtures" / "stacks" / "fsdp2_clipped.py")
-    assert (run.returncode, run.findings, run.failures) == (0, [], []), run.stderr
-    printed = json.loads(run.stdout)
-    for rank in (0, 1):
-        steps = [step for step in run.steps if step.rank == rank]
-        assert [step.grad_norm_before_clip for step in steps] == pytest.approx(printed, rel=1e-4)
-        assert [step.grad_norm for step in steps] == pytest.approx([0.1] * 4, rel=1e-4)

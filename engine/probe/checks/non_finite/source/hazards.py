@@ -72,6 +72,11 @@ def is_guarded(risk: Hazard) -> bool:
     return False
 
 
+def fails_only_in_backward(risk: Hazard) -> bool:
+    """As the root of a sum of squares does, at zero."""
+    return risk.op == "sqrt" and risk.operand is not None and _is_never_negative(risk.operand)
+
+
 def _is_offset(node: ast.expr) -> bool:
     return isinstance(node, ast.Constant) or "eps" in (dotted(node) or "").lower()
 

@@ -10,13 +10,14 @@ from torch import Tensor
 from .....records.autograd import NonFinite
 from ....script.frames import Frames, is_user_file, users
 from ....script.variables import tensors_in, variables
-from ....tensors.non_finite import bad_rows, level, looks_like_mask, same_places, summarize
+from ....tensors.non_finite import Level, bad_rows, level, looks_like_mask, same_places, summarize
 from ....tensors.readable import floating
 from .slicing import Suspect
 from .suspects import suspects_of_variable
 
 MAX_SEARCHED_TENSORS = 5_000
 MAX_HOLDERS = 8
+MAX_SAMPLES = 64  # of a dataset's that overflow float16, which are compared with a bad row
 _BATCH_NAMES = ("batch", "inputs")  # what trainers call the data that they pass on
 
 
@@ -53,12 +54,19 @@ class Variables:
         return next(filter(None, matches), [])
 
     def overflowing_as(self, tensor: Tensor) -> Variable | None:
-        """A finite one of which this is autocast's float16 copy."""
-        for variable in self.all if tensor.dtype == torch.float16 else ():
-            values = floating(variable.tensor)
-            fits = values is not None and values.numel() == tensor.numel() and not level(values)
-            if fits and values is not None and same_places(values, tensor, torch.float16):
+        """A finite one of which this is autocast's float16 copy, or else the sample of a dataset
+        of which its first bad row is."""
+        held = ((v, floating(v.tensor)) for v in self.all if tensor.dtype == torch.float16)
+        wider = [(v, values) for v, values in held if values is not None and values.itemsize > 2]
+        for variable, values in wider:
+            if same_places(values, tensor, torch.float16) and not level(values):
                 return variable
+        if not wider or tensor.dim() < 2 or level(tensor) != Level.INF:
+            return None
+        row = tensor[bad_rows(tensor).tolist().index(True)]
+        for variable, values in wider:
+            if (sample := _sample_cast_to(values, row)) is not None:
+                return Variable(f"a sample of {variable.name}", sample, variable.frames)
         return None
 
     def being(self, tensor: Tensor, in_graph: bool = True) -> list[Variable]:
@@ -84,6 +92,17 @@ def _search(frames: Frames) -> Iterator[Variable]:
                 continue
             held = {n: value for n, value in variables(frame).items() if n in _BATCH_NAMES}
             yield from (Variable(name, tensor, []) for name, tensor in tensors_in(held))
+
+
+def _sample_cast_to(dataset: Tensor, row: Tensor) -> Tensor | None:
+    if dataset.shape[-row.dim() :] != row.shape or not dataset.is_contiguous():
+        return None
+    samples, bad = dataset.view(-1, row.numel()), row.flatten().isinf().nonzero()[0, 0].item()
+    overflowing = samples[:, int(bad)].to(row.dtype).isinf().nonzero().flatten()
+    for sample in (samples[at].view(row.shape) for at in overflowing[:MAX_SAMPLES].tolist()):
+        if not level(sample) and torch.equal(sample.to(row), row):
+            return sample
+    return None
 
 
 def _same_memory(a: Tensor, b: Tensor) -> bool:

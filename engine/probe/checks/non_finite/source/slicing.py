@@ -195,6 +195,7 @@ class Slicer:
             ("np.", "numpy.")
         )
         guarded = hazards.is_guarded(hazard)
+        guarded |= not self._strict and hazards.fails_only_in_backward(hazard)
         suspect = Suspect("op", place, hazard.op, guarded, _each_step(scope, line) and not by_numpy)
         return Trail(trail.suspects | {suspect})
 

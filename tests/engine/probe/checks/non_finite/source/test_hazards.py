@@ -64,3 +64,11 @@ def test_a_healthy_line_is_not_blamed_for_the_log_of_a_negative_number(tmp_path)
     script.write_text(TWO_SUSPECTS)
     (finding,) = run(script).findings
     assert (finding.op, finding.line) in [("log", 6), (None, 12)]  # the log, or its use
+
+
+def test_the_root_of_a_sum_of_squares_is_no_suspect_outside_the_graph(tmp_path):
+    script = tmp_path / "train.py"
+    source = TWO_SUSPECTS.replace("y / count", "y * (y * y).sum().sqrt()")
+    script.write_text(source)
+    (finding,) = run(script).findings
+    assert (finding.op, finding.line, finding.certainty) == ("log", 6, "inferred")

@@ -93,7 +93,7 @@ class LiveRun:
             stdout=streams.stdout_fd,
             stderr=streams.stderr_fd,
             close_fds=False,  # ours are not inheritable; those we were given, as by `<(...)`, are
-            preexec_fn=_leave_the_terminal if plan.interactive or plan.nproc else None,
+            preexec_fn=partial(_prepare_process, plan),
         )
         streams.close_script_ends()
         self._guard_groups()
@@ -182,6 +182,11 @@ class LiveRun:
 
     def pass_on(self, number: int) -> None:
         """Sees to it that the script gets, once, this signal that we have got."""
+        if number in self.plan.ignored_signals:  # it ends nothing, unless the script has a handler
+            # torchrun has one for SIGHUP, and would undo nohup.
+            if not (number == signal.SIGHUP and self.plan.leaves_the_terminal):
+                self._relay.pass_on(number)
+            return
         self._signalled_to_end |= number in ENDING
         self._relay.pass_on(number)
         if number == signal.SIGINT:
@@ -352,8 +357,11 @@ class LiveRun:
         )
 
 
-def _leave_the_terminal() -> None:
-    """Runs in the new process. A new session would do as much, but then `os.setpgrp()` raises."""
-    os.setpgid(0, 0)
-    with suppress(OSError):  # there may be no terminal
-        fcntl.ioctl(os.open("/dev/tty", os.O_RDONLY), termios.TIOCNOTTY)
+def _prepare_process(plan: RunPlan) -> None:
+    """Runs in the new process, before it becomes the script."""
+    for number in plan.ignored_signals:
+        signal.signal(number, signal.SIG_IGN)
+    if plan.leaves_the_terminal:  # a new session would do as much, but then `os.setpgrp()` raises
+        os.setpgid(0, 0)
+        with suppress(OSError):  # there may be no terminal
+            fcntl.ioctl(os.open("/dev/tty", os.O_RDONLY), termios.TIOCNOTTY)

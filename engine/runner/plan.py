@@ -28,10 +28,16 @@ class RunPlan:
     ignores: tuple[Ignore, ...] = ()
     stop_on: tuple[Severity, ...] = ()  # findings that end the run at once
     first_go: Go | None = None  # None: headless, and never paused
+    ignored_signals: frozenset[int] = frozenset()  # the script starts with these ignored
 
     @property
     def interactive(self) -> bool:
         return self.first_go is not None
+
+    @property
+    def leaves_the_terminal(self) -> bool:
+        """Whether the script gets a process group of its own, out of the terminal's reach."""
+        return self.interactive or bool(self.nproc)
 
     def command_line(self) -> list[str]:
         if self.nproc is None:

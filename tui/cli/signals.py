@@ -2,6 +2,8 @@
 
 import os
 import signal
+from collections.abc import Iterable
+from itertools import filterfalse
 from types import FrameType
 
 from engine.runner.companions import RELAYED
@@ -16,7 +18,9 @@ class Signals:
         self._run: LiveRun | None = None
         self._early: list[int] = []
         self._terminals = [fd for fd in (0, 1, 2) if os.isatty(fd)]
-        self._take(*RELAYED)
+        # As by nohup or a shell script's `&`. The script may still set a handler, so we listen.
+        self.ignored = frozenset(filter(_is_ignored, RELAYED))
+        self._take(RELAYED)
 
     def direct_to(self, run: LiveRun) -> None:
         self._run = run
@@ -25,7 +29,7 @@ class Signals:
 
     def follow_the_terminal(self) -> None:
         """Pass on resizing and Ctrl-Z, which the dashboard would take for itself."""
-        self._take(signal.SIGWINCH, signal.SIGTSTP)
+        self._take(filterfalse(_is_ignored, (signal.SIGWINCH, signal.SIGTSTP)))
 
     def drop_lost_terminal(self) -> bool:
         """Writes to a terminal that has closed raise, so send them nowhere."""
@@ -36,15 +40,16 @@ class Signals:
                 os.dup2(nowhere.fileno(), fd)
         return self.hung_up
 
-    def _take(self, *numbers: int) -> None:
+    def _take(self, numbers: Iterable[int]) -> None:
         for number in numbers:
-            if signal.getsignal(number) != signal.SIG_IGN:  # as by nohup: the script inherits that
-                signal.signal(number, self._handle)
+            signal.signal(number, self._handle)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         run = self._run
         if run is None:
             self._early.append(number)
+        elif number in self.ignored:
+            run.pass_on(number)
         elif number == signal.SIGWINCH:
             run.resize()
         elif number == signal.SIGTSTP:
@@ -55,6 +60,10 @@ class Signals:
         else:
             self.asked_to_end |= number in ENDING
             run.pass_on(number)
+
+
+def _is_ignored(number: int) -> bool:
+    return signal.getsignal(number) == signal.SIG_IGN
 
 
 def _suspend(run: LiveRun) -> None:

@@ -67,11 +67,11 @@ class Supervisor:
     _documents: list[_Document]
 
     def __init__(self, plan: RunPlan, outputs: Outputs, notes: list[str]) -> None:
-        self._plan = plan
         self._outputs = outputs
         self._notes = notes  # lines that wait until the terminal is ours
         self._console = Console()
         self._signals = Signals()
+        self._plan = replace(plan, ignored_signals=self._signals.ignored)
         self._restarting = threading.Lock()
         self._dashboard_open = plan.interactive
         self._written: WrittenFiles | None = None

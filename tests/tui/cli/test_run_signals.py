@@ -19,6 +19,7 @@ TRAINS_UNTIL_TOLD = """
 """
 # Signals are passed on in order, so once the last one has come, any echo of the others has too.
 LAST = signal.SIGPROF
+IGNORED = [signal.SIGHUP, signal.SIGINT, signal.SIGQUIT]
 NOTES_SIGNALS = """
     def note(number, _):
         with open("signals", "a") as file:
@@ -39,6 +40,15 @@ def _no_script_outlives_a_failed_test(work):
 def start_training(work, *options, source=TRAINS_UNTIL_TOLD):
     process = work.start("run", work.write_fake(source), *REPORT, *options, process_group=0)
     return process, int(work.read("pid"))
+
+
+def start_ignoring(work, source, *options):
+    """As `nohup tui run ... &` in a shell script."""
+    shell = ["/bin/sh", "-c", 'trap "" HUP INT QUIT; exec "$@"', "sh", *TUI]
+    arguments = ["run", work.write_fake(source), *REPORT, *options]
+    process = work.start(*arguments, command=shell, process_group=0)
+    work.read("pid")
+    return process
 
 
 def await_line(process, text):
@@ -83,6 +93,38 @@ def test_each_signal_arrives_once(work, send, start):
     work.touch("go")
     assert finish(process).returncode == 0
     assert sorted(work.read("signals").split()) == sorted([*names, LAST.name])
+
+
+@pytest.mark.parametrize("send", [to_tui, to_the_group])
+def test_signals_ignored_at_the_start_reach_a_script_that_sets_handlers(work, send):
+    process = start_ignoring(work, NOTES_SIGNALS)
+    for number in IGNORED:
+        send(process, number)
+    process.send_signal(LAST)
+    wait_until(lambda: LAST.name in work.read("signals"))
+    work.touch("go")
+    assert finish(process).returncode == 0
+    assert sorted(work.read("signals").split()) == sorted(each.name for each in [*IGNORED, LAST])
+
+
+def test_signals_ignored_at_the_start_end_nothing_however_often_they_come(work):
+    process = start_ignoring(work, NOTES_SIGNALS.replace("INT TERM HUP QUIT", "TERM"))
+    for count in range(1, 4):
+        for number in [*IGNORED, LAST]:
+            process.send_signal(number)
+        wait_until(lambda n=count: work.read("signals").split() == [LAST.name] * n)
+    work.touch("go")
+    assert (finish(process).returncode, work.report()["status"]) == (0, "completed")
+
+
+def test_nohup_holds_for_ranks_although_torchrun_handles_the_hangup(work):
+    process = start_ignoring(work, NOTES_SIGNALS, "--nproc", "1")
+    to_the_group(process, signal.SIGHUP)
+    process.terminate()
+    wait_until(lambda: work.read("signals"))
+    work.touch("go")
+    finish(process)
+    assert work.read("signals").split() == ["SIGTERM"]
 
 
 @pytest.mark.parametrize("start", ["", "    os.setsid()"], ids=["our group", "its own session"])

@@ -1,13 +1,10 @@
 """A script running in a child process, and the thread that serves it."""
 
-import fcntl
 import itertools
 import os
 import selectors
 import signal
 import socket
-import subprocess
-import termios
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -31,6 +28,7 @@ from .processes import Job
 from .redaction import Redactor
 from .relay import ENDING, SignalRelay
 from .shutdown import Shutdown, ShutdownThread
+from .spawn import spawn
 from .streams import Channel, Streams
 
 TICK_S = 0.25
@@ -86,16 +84,7 @@ class LiveRun:
         self._started_at = time.time()
         self._companions = Companions(streams, self._probes.listener.folder, plan.argv)
         environment = plan.environment(self._probes.listener.path, writes_log)
-        self._process = subprocess.Popen(
-            plan.command_line(),
-            env=environment,
-            stdin=streams.stdin_fd,
-            stdout=streams.stdout_fd,
-            stderr=streams.stderr_fd,
-            close_fds=False,  # ours are not inheritable; those we were given, as by `<(...)`, are
-            preexec_fn=partial(_prepare_process, plan),
-        )
-        streams.close_script_ends()
+        self._process = spawn(plan, environment, streams)
         self._guard_groups()
         self._job = Job(self._process.pid, environment[SETTINGS_VARIABLE])
         ranks = self._probes.ranks
@@ -182,11 +171,6 @@ class LiveRun:
 
     def pass_on(self, number: int) -> None:
         """Sees to it that the script gets, once, this signal that we have got."""
-        if number in self.plan.ignored_signals:  # it ends nothing, unless the script has a handler
-            # torchrun has one for SIGHUP, and would undo nohup.
-            if not (number == signal.SIGHUP and self.plan.leaves_the_terminal):
-                self._relay.pass_on(number)
-            return
         self._signalled_to_end |= number in ENDING
         self._relay.pass_on(number)
         if number == signal.SIGINT:
@@ -194,6 +178,12 @@ class LiveRun:
                 self._ending.interrupted = True
                 self._ending.stop_reason = self.stop_reason or "interrupted"
             self._shutdown_thread.post(partial(self._shutdown.note_interrupt, time.monotonic()))
+
+    def pass_on_ignored(self, number: int) -> None:
+        """For a signal that the script started with ignored: we expect no end to follow it."""
+        # torchrun sets a handler for SIGHUP, and so would undo nohup.
+        if not (number == signal.SIGHUP and self.plan.leaves_the_terminal):
+            self._relay.pass_on(number)
 
     def signal_all(self, number: int) -> None:
         if not self.exited:
@@ -355,13 +345,3 @@ class LiveRun:
             max_steps=plan.max_steps,
             nproc=plan.nproc or 1,
         )
-
-
-def _prepare_process(plan: RunPlan) -> None:
-    """Runs in the new process, before it becomes the script."""
-    for number in plan.ignored_signals:
-        signal.signal(number, signal.SIG_IGN)
-    if plan.leaves_the_terminal:  # a new session would do as much, but then `os.setpgrp()` raises
-        os.setpgid(0, 0)
-        with suppress(OSError):  # there may be no terminal
-            fcntl.ioctl(os.open("/dev/tty", os.O_RDONLY), termios.TIOCNOTTY)

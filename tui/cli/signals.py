@@ -49,7 +49,7 @@ class Signals:
         if run is None:
             self._early.append(number)
         elif number in self.ignored:
-            run.pass_on(number)
+            run.pass_on_ignored(number)
         elif number == signal.SIGWINCH:
             run.resize()
         elif number == signal.SIGTSTP:

@@ -3,27 +3,30 @@
 import math
 import threading
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from ..records.autograd import SavedTensors
-from ..records.base import Key, Record
-from ..records.inspection import Evaluation, Inspection
+from ..records.base import Key, Record, Snapshot
+from ..records.inspection import Answer
 from ..records.loop import Backward, Step, Track
 from ..records.names import Names
 from ..records.run import UNWATCHED, Finding
+from ..records.spikes import Spike
 from ..records.updates import Twin, UpdateChecked
 from .output import OutputLine
 from .parameters import ParamPoint, ParamRow, table, trail
 from .points import Bucket, Point, SeriesKey
 from .progress import Progress, RunState
 from .store import Store
-from .timelines import Entry
+from .timelines import Entry, until
 
 if TYPE_CHECKING:
     from .buckets import Rows
 
 MAX_NOTICES = 50
 LOOKBACK_STEPS = 1_024  # for columns, of which a long recording holds few
+
+S = TypeVar("S", bound=Snapshot)
 
 
 class Archive(Protocol):
@@ -186,6 +189,27 @@ class History:
         """One for each set of tracks that a backward reaches."""
         return self._records("saved", rank, step)
 
+    def snapshots(self, kind: type[S], step: int | None = None, rank: int = 0) -> list[S]:
+        """One of each identity."""
+        return self._records(kind.__name__, rank, step)
+
+    def trail(self, latest: S, limit: int) -> list[S]:
+        """Up to `limit` of its identity, spread evenly from the run's start to its own step."""
+        with self._lock:
+            lines = dict(self._store.timelines.lines(type(latest).__name__, latest.rank))
+            line = lines.get(latest.identity(), [])
+            count = until(line, latest.step)
+            kept = min(limit, count)
+            return [line[count * (n + 1) // kept - 1].item for n in range(kept)]
+
+    def spikes(self) -> list[Spike]:
+        with self._lock:
+            return list(self._store.notes.spikes.values())
+
+    def suspicions(self) -> list[Finding]:
+        with self._lock:
+            return list(self._store.notes.suspicions.values())
+
     def findings(self) -> list[Finding]:
         """In the order in which they were first reported."""
         with self._lock:
@@ -203,7 +227,7 @@ class History:
         with self._lock:
             return self._store.notes.sources.get(file)
 
-    def answer(self, request: int) -> Inspection | Evaluation | None:
+    def answer(self, request: int) -> Answer | None:
         with self._lock:
             return self._store.notes.answers.get(request)
 

@@ -1,12 +1,16 @@
 """What a run says in words: findings, what went unchecked, source files and answers."""
 
+from collections.abc import Hashable
 from typing import TypeVar
 
 from ..records.base import Record
-from ..records.inspection import Evaluation, Inspection
+from ..records.inspection import Answer
 from ..records.run import Finding, Source, Unchecked
+from ..records.spikes import Spike
+from ..records.trends import Suspicion
 
 MAX_FINDINGS = 3_000
+MAX_SPIKES = 1_000
 MAX_UNCHECKED = 500
 MAX_SOURCES = 64
 MAX_ANSWERS = 64
@@ -18,9 +22,11 @@ V = TypeVar("V")
 class Notes:
     def __init__(self) -> None:
         self.findings: dict[int, Finding] = {}
+        self.suspicions: dict[int, Finding] = {}
+        self.spikes: dict[Hashable, Spike] = {}
         self.unchecked: dict[tuple[int, str], str] = {}
         self.sources: dict[str, str] = {}
-        self.answers: dict[int, Inspection | Evaluation] = {}
+        self.answers: dict[int, Answer] = {}
         self.notices: dict[str, None] = {}
 
     def feed(self, record: Record) -> None:
@@ -31,6 +37,13 @@ class Notes:
                 self.findings[record.id] = record
             else:
                 self.notices[f"Only the first {MAX_FINDINGS:,} findings are shown."] = None
+        elif isinstance(record, Suspicion):
+            if record.finding.withdrawn:
+                self.suspicions.pop(record.finding.id, None)
+            else:
+                _keep_latest(self.suspicions, record.finding.id, record.finding, MAX_FINDINGS)
+        elif isinstance(record, Spike):
+            _keep_latest(self.spikes, record.identity(), record, MAX_SPIKES)
         elif isinstance(record, Unchecked):
             key = record.rank, record.key
             if key in self.unchecked or len(self.unchecked) < MAX_UNCHECKED:
@@ -39,7 +52,7 @@ class Notes:
                 self.notices[f"Only the first {MAX_UNCHECKED} unchecked items are shown."] = None
         elif isinstance(record, Source):
             _keep_latest(self.sources, record.file, record.text, MAX_SOURCES)
-        elif isinstance(record, Inspection | Evaluation):
+        elif isinstance(record, Answer):
             _keep_latest(self.answers, record.request, record, MAX_ANSWERS)
 
 

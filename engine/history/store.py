@@ -3,10 +3,11 @@
 from msgspec.structs import replace
 
 from ..records.autograd import SavedTensors
-from ..records.base import Key, Record
+from ..records.base import Key, Record, Snapshot
 from ..records.loop import Backward, ManualUpdate, Step
 from ..records.names import Names
 from ..records.run import Finding, Output, RunEnded, RunStarted, Source, Unchecked
+from ..records.trends import Suspicion
 from ..records.updates import Twin, UpdateChecked
 from .charts import Charts
 from .notes import Notes
@@ -40,9 +41,7 @@ class Store:
             self.end = record
         elif isinstance(record, Output):
             self.output.feed(record)
-        elif isinstance(
-            record, Finding | Unchecked | Source
-        ):  # the runner's, whose rank may be none
+        elif isinstance(record, Finding | Suspicion | Unchecked | Source):  # maybe of no rank
             self.notes.feed(record)
             if isinstance(record, Finding):
                 self.timelines.pin(record.step)
@@ -91,6 +90,9 @@ class Store:
         elif isinstance(record, SavedTensors):
             size = PART_BYTES * len(record.tensors)
             add(("saved", rank, tuple(record.tracks)), record.step, record, size)
+        elif isinstance(record, Snapshot):
+            key = type(record).__name__, rank, record.identity()
+            add(key, record.step, record, record.size_bytes())
         else:
             self.names[rank].observe(record)
             self.notes.feed(record)

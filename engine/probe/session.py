@@ -20,7 +20,18 @@ from .control.connection import Connection
 from .control.link import RunnerLink
 from .control.questions import Questions
 from .control.safe_points import SafePoints
-from .hooks import clips, deepspeed, forward, grad_scaler, loop_calls, losses
+from .hooks import (
+    clips,
+    deepspeed,
+    forward,
+    grad_scaler,
+    loaders,
+    loads,
+    loggers,
+    loop_calls,
+    losses,
+    schedulers,
+)
 from .hooks.backward import BackwardHook
 from .hooks.optimizers import OptimizerHook
 from .hooks.safe_point import enter_step
@@ -83,6 +94,10 @@ class Probe:
         OptimizerHook(state, steps, gradient_calls, safe_point).install(patches)
         forward.install(patches, state, calls, self.switch_off)
         losses.install(patches, calls)
+        loaders.install(patches, state, calls)
+        loads.install(patches, state, calls)
+        schedulers.install(patches, state, calls)
+        loggers.install(patches, state, calls)
         clips.install(patches, calls, state.clipping)
         grad_scaler.install(patches, state, steps, safe_point)
         deepspeed.install(patches, state, steps, safe_point)

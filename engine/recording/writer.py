@@ -7,6 +7,7 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from ..records.base import Columnar, Record
+from ..records.inspection import Answer
 from ..records.loop import Params
 from ..records.run import Finding, Output, RunEnded, Unchecked
 from ..records.wire import encode
@@ -33,6 +34,8 @@ class Writer:
         self._begin_segment()
 
     def add(self, record: Record) -> None:
+        if isinstance(record, Answer):
+            return
         missed: list[Columnar] = []
         if isinstance(record, Columnar):
             if record.params and not self._thinner.keeps(record):

@@ -1,11 +1,34 @@
 """Typed, frozen records and commands: all that passes between a script and the runner."""
 
-from . import autograd, evidence, inspection, loop, run, updates
+from . import (
+    autograd,
+    batches,
+    evaluations,
+    evidence,
+    inspection,
+    layers,
+    loads,
+    logs,
+    loop,
+    losses,
+    run,
+    schedules,
+    setup,
+    spikes,
+    trends,
+    updates,
+)
 from .base import Record
+
+_MODULES = (run, loop, autograd, updates, evidence, inspection, logs, setup, layers, spikes)
+_EVIDENCE = (batches, evaluations, loads, losses, schedules, trends)
 
 RECORD_TYPES: tuple[type[Record], ...] = tuple(
     value
-    for module in (run, loop, autograd, updates, evidence, inspection)
+    for module in (*_MODULES, *_EVIDENCE)
     for value in vars(module).values()
-    if isinstance(value, type) and issubclass(value, Record) and value.__module__ == module.__name__
+    if isinstance(value, type)
+    and issubclass(value, Record)
+    and value.__module__ == module.__name__
+    and value is not inspection.Answer
 )

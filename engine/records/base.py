@@ -32,6 +32,7 @@ class Record(Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="t
     """One fact about a run. Recordings outlive releases: add fields with defaults, rename none."""
 
     PUBLIC: ClassVar[bool] = False  # JSON output has it, so its fields are a promise to users
+    JSON_TYPE: ClassVar[str] = ""  # its `type` there, where recordings already use that tag
 
     rank: int = 0
 
@@ -77,6 +78,17 @@ class Columnar(StepRecord, frozen=True, kw_only=True):
 
     def identity(self) -> Hashable:
         return self.rank, getattr(self, "track", None)
+
+
+class Snapshot(StepRecord, frozen=True, kw_only=True):
+    """A record that holds until the next one of its identity. Views look it up by step."""
+
+    def identity(self) -> Hashable:
+        return self.rank
+
+    def size_bytes(self) -> int:
+        """Roughly what its lists take in memory. A long history keeps fewer of the large ones."""
+        return 0
 
 
 class Place(Part, frozen=True, kw_only=True):

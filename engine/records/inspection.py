@@ -3,6 +3,12 @@
 from .base import Part, Record
 
 
+class Answer(Record, frozen=True, kw_only=True):
+    """It may hold weights or a sample's contents, so it is for the screen and is never written."""
+
+    request: int
+
+
 class TensorView(Part, frozen=True, kw_only=True):
     """Statistics are over the finite elements, and None if there are none."""
 
@@ -23,14 +29,12 @@ class TensorView(Part, frozen=True, kw_only=True):
     estimated: bool = False  # from a sample
 
 
-class Inspection(Record, frozen=True, kw_only=True, tag="inspection"):
-    request: int
+class Inspection(Answer, frozen=True, kw_only=True, tag="inspection"):
     param: int
     views: list[TensorView] = []
     error: str = ""
 
 
-class Evaluation(Record, frozen=True, kw_only=True, tag="evaluation"):
-    request: int
+class Evaluation(Answer, frozen=True, kw_only=True, tag="evaluation"):
     text: str  # what it printed, then its value or its error
     failed: bool = False

@@ -16,6 +16,9 @@ BEFORE_CLIP = Metric("grad_norm_before_clip", "")  # it is drawn on the chart of
 SAVED_BYTES = Metric("saved_bytes", "saved bytes", "bytes")
 DELTA_NORM = Metric("delta_norm", "parameter delta")
 LOSS_SCALE = Metric("loss_scale", "loss scale", log_scale=True)
+PHASES = tuple(
+    Metric(f"{phase}_s", "", legend=phase) for phase in ("data", "forward", "backward", "optimizer")
+)
 
 
 class ParamInfo(Part, frozen=True, kw_only=True):
@@ -109,6 +112,7 @@ class Step(Columnar, frozen=True, kw_only=True, tag="step"):
         DELTA_NORM,
         Metric("weight_norm", "weight norm"),
         Metric("step_s", "seconds a step"),
+        *PHASES,
         LOSS_SCALE,
         Metric("lr", "learning rate", field="lrs"),
     )
@@ -127,6 +131,11 @@ class Step(Columnar, frozen=True, kw_only=True, tag="step"):
     weight_decays: list[float | None] = []
     loss_scale: float | None = None
     step_s: float | None = None  # since this track's last step, pauses left out
+    # Where that time went. On an accelerator these are the device's own times.
+    data_s: float | None = None
+    forward_s: float | None = None
+    backward_s: float | None = None
+    optimizer_s: float | None = None
     time_s: float = 0.0
     params: list[int] = []
     grad_norms: list[float | None] = []

@@ -155,6 +155,7 @@ class Finding(Record, frozen=True, kw_only=True, tag="finding"):
     phase: Phase | None = None
     op: str | None = None
     certainty: Certainty | None = None
+    samples: list[int] | None = None  # dataset indices, where rows of a batch are to blame
 
     def identity(self) -> Hashable:
         return self.id

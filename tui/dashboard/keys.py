@@ -24,8 +24,10 @@ class Command:
 
 
 def _tab(number: int) -> Command:
-    shown = "1-7" if number == 1 else ""
-    return Command(str(number), shown, "show a pane", lambda d: d.panes.show_tab_number(number))
+    shown = "1-0" if number == 1 else ""
+    return Command(
+        str(number % 10), shown, "show a pane", lambda d: d.panes.show_tab_number(number)
+    )
 
 
 def _table(action: Callable[[Parameters], None]) -> Callable[[Actions], None]:
@@ -104,7 +106,7 @@ SECTIONS = {
         Command("C", "", "", lambda d: d.panes.turn_charts(-1)),
     ),
     "Panes": (
-        *map(_tab, range(1, 8)),
+        *map(_tab, range(1, 11)),
         Command("tab", "tab", "move the focus", lambda d: d.screen.focus_next()),
         Command("shift+tab", "", "", lambda d: d.screen.focus_previous()),
         Command("z", "z", "full screen", lambda d: d.panes.toggle_alone()),
@@ -142,11 +144,11 @@ def palette(d: Actions) -> Iterator[tuple[str, str, Callable[[], object]]]:
     """Each entry's title, its key, and what it does. Titles may hold text from the script."""
     for command in COMMANDS:
         usable = d.session.controls or not command.live
-        if usable and command.shown not in ("", "1-7", "tab", "← →", "< >"):
+        if usable and command.shown not in ("", "1-0", "tab", "← →", "< >"):
             title = command.text[0].upper() + command.text[1:]
             yield title, command.shown, partial(command.run, d)
     for number, pane in enumerate(d.panes.tabs, 1):
-        yield f"Pane: {pane.TITLE}", str(number), partial(d.panes.show_tab, pane)
+        yield f"Pane: {pane.TITLE}", str(number % 10), partial(d.panes.show_tab, pane)
     for subject in d.panes.charts.subjects[:MAX_PALETTE_CHOICES]:
         yield f"Chart: {safe(subject.title)}", "", partial(_bring_up, d, subject)
     for title in SORTS:

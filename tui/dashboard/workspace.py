@@ -10,11 +10,13 @@ from textual.widget import Widget
 
 from engine.history import ParamRow
 
+from .panes.batch import BatchPane
 from .panes.charts import MAX_CHARTS, ChartPanel, Charts
 from .panes.findings import Findings
 from .panes.header import Header
 from .panes.help import Help, Sections
 from .panes.inspector import Inspector
+from .panes.layers import LayersPane
 from .panes.memory import Memory
 from .panes.optimizer import Optimizer
 from .panes.output import Output
@@ -22,6 +24,7 @@ from .panes.pane import Pane
 from .panes.parameters import Parameters
 from .panes.python import Python
 from .panes.source import SourcePane
+from .panes.time import TimePane
 from .panes.twins import Twins
 from .session import Session
 from .spans import Line, tail, width_of
@@ -52,6 +55,7 @@ class Workspace(Vertical):
         self.tabs: list[Pane] = [
             *(self.parameters, Optimizer(view), self.twins, Memory(view), self.source, self.output),
             *([self.python] if session.controls else []),
+            *(LayersPane(view), BatchPane(session), TimePane(view)),
         ]
         self.tab: Pane = self.parameters
         self.alone: Panel | None = None  # the one that fills the screen
@@ -194,7 +198,7 @@ class Workspace(Vertical):
         return left, [(noted, None), *(paging if width_of(noted + more) <= room else [])]
 
     def _tab_item(self, pane: Pane, numbered: bool, letters: int) -> Item:
-        number = [(f" {self.tabs.index(pane) + 1}", "muted")] if numbered else []
+        number = [(f" {(self.tabs.index(pane) + 1) % 10}", "muted")] if numbered else []
         if pane is self.tab:
             role = "accent badge" if pane.has_focus else "accent bold underline"
             line = [(text, role) for text, _ in (*number, (f" {pane.TITLE} ", ""))]

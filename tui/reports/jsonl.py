@@ -57,7 +57,8 @@ class JsonLines:
         elif record.PUBLIC:
             if isinstance(record, RunEnded):
                 self.finish()
-            self._line({"type": record.__struct_config__.tag, **self._fields(record)})
+            kind = record.JSON_TYPE or record.__struct_config__.tag
+            self._line({"type": kind, **self._fields(record)})
 
     def finish(self) -> None:
         """Write what is held back. `RunEnded` does so; a recording that was cut has none."""

@@ -22,6 +22,7 @@ class Feature(enum.Enum):
     LINES = "the lines and modules of ops"
     VERSIONS = "in-place changes of gradients"
     TRANSFORMS = "training through torch.func"
+    LOADERS = "the batches of DataLoaders, and their dataset indices"
     TRACE = "--trace-step"
     GRADCHECK = "--gradcheck"
     REDIRECTION = "some requests for CUDA under --device"

@@ -1,102 +1,13 @@
-"""Sees module calls, and reads what modules hold without running any of their code."""
+"""Reads what modules hold without running any of their code."""
 
-import sys
-import threading
-from collections.abc import Callable, Iterator, Mapping
-from types import FrameType, MethodType
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
-from torch.compiler import is_compiling
-
-from .compiler import never_compiled
-from .features import Feature, has, private
-from .patches import Observer, Patches
 
 REGISTRIES = ("_modules", "_parameters", "_buffers")
 # The attributes under which torch's wrappers keep the user's module.
 WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_forward_module")
-
-_call = private("nn.Module._call_impl", Feature.MODULE_CALLS)
-_CALLER = getattr(private("nn.Module._wrapped_call_impl", Feature.MODULE_CALLS), "__code__", None)
-
-
-class _Thread(threading.local):
-    inside_root = False
-
-
-class _ModuleCall:
-    """Stands in for `Module._call_impl`, which each call of a module looks up.
-
-    Only the outermost call gets a wrapper. The others get torch's own method, so a model's depth
-    costs no further frames, and Dynamo finds the method that it expects. Forward hooks would
-    disturb `torch.compile`, and turn off the transformer fast path.
-    """
-
-    def __init__(self, patches: Patches, root: Observer, called: set[int]) -> None:
-        self._guard, self._called, self._thread = patches.guard, called, _Thread()
-        self._root = root
-        self.observer = Observer(self._enter, self._leave, self._fail)
-        self._root_call = patches.wrap(_call, self.observer)
-
-    @never_compiled
-    def __get__(self, module: nn.Module | None, owner: Any = None) -> Any:
-        if module is None:
-            return _call
-        if not is_compiling() and self._guard.active:
-            self._called.add(id(module))
-            if not self._thread.inside_root and sys._getframe(1).f_code is _CALLER:
-                return MethodType(self._root_call, module)
-        return MethodType(_call, module)
-
-    def _enter(self, args: list[Any], kwargs: dict[str, Any]) -> tuple[Any] | None:
-        if self._thread.inside_root:
-            return None
-        token = self._root.before(args, kwargs)
-        self._thread.inside_root = True
-        return (token,)
-
-    def _leave(self, entered: tuple[Any], output: Any) -> None:
-        self._thread.inside_root = False
-        if entered[0] is not None and self._root.after:
-            self._root.after(entered[0], output)
-
-    def _fail(self, entered: tuple[Any], error: BaseException) -> None:
-        self._thread.inside_root = False
-
-
-def observe_modules(patches: Patches, root: Observer, called: set[int]) -> None:
-    """`root` sees each outermost call, and `called` gets the id of every module that is called."""
-    if not has(Feature.MODULE_CALLS):
-        return
-    stand_in = _ModuleCall(patches, root, called)
-
-    def after_compile(module: nn.Module, _: Any) -> None:
-        """`Module.compile` gives a module a call of its own, which bypasses `_call_impl`."""
-        if compiled := vars(module).get("_compiled_call_impl"):
-            call = patches.wrap(lambda _, *a, **k: compiled(*a, **k), stand_in.observer)
-            vars(module)["_compiled_call_impl"] = MethodType(call, module)
-
-    patches.set(nn.Module, "_call_impl", stand_in)
-    patches.observe(nn.Module, "compile", Observer(lambda args, _: args[0], after_compile))
-
-
-def observe_deletions(patches: Patches, ids: set[int], deleted: Callable[[Any], None]) -> None:
-    """`deleted` gets each module with one of these ids, while it still holds its tensors. The
-    callback of a weak reference would come too late for that."""
-    enter, identity = patches.guard.enter, id  # builtins may be gone as the interpreter ends
-
-    @never_compiled
-    def finalize(module: nn.Module) -> None:
-        if identity(module) in ids:
-            enter(deleted, module)
-
-    patches.set(nn.Module, "__del__", finalize)
-
-
-def called_in(frame: FrameType) -> nn.Module | None:
-    """The module, if this is the frame in which torch calls one."""
-    return frame.f_locals["self"] if frame.f_code is _CALLER else None
 
 
 def children(module: nn.Module) -> Mapping[str, Any]:

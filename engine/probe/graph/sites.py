@@ -12,7 +12,7 @@ from types import FrameType
 from typing import Any
 
 from ...bounded import BoundedDict
-from ..compat import anomaly, compiler, modules
+from ..compat import anomaly, compiler, module_calls
 from ..compat.nodes import Node
 from ..script.frames import is_user_file
 from .layouts import Layout, ModuleNamer, SiteMap, Stamp
@@ -41,7 +41,7 @@ def current_stamp() -> Stamp:
     for _ in range(MAX_FRAMES):
         if frame is None:
             break
-        if (module := modules.called_in(frame)) is not None:
+        if (module := module_calls.called_in(frame)) is not None:
             called.append(id(module))
         elif user is None and is_user_file(frame.f_code.co_filename):
             user = frame

@@ -6,10 +6,10 @@ from typing import Any
 from torch.utils.data import get_worker_info
 
 from ..compat.modes import in_backward, is_recording
-from ..compat.modules import observe_deletions, observe_modules
+from ..compat.module_calls import Layers, observe_deletions, observe_modules
 from ..compat.patches import Observer, Patches
 from ..training.calls import Calls
-from ..training.events import ModuleCall
+from ..training.events import LayerCall, ModuleCall
 from ..training.state import LoopState
 
 
@@ -24,7 +24,13 @@ def install(
             return None
         module, *inputs = args
         state.catalog.note_called(module)
-        return None if is_recording() else calls.forward_began(module, [*inputs, *kwargs.values()])
+        return None if is_recording() else calls.forward_began(module, inputs, kwargs)
 
-    observe_modules(patches, Observer(before, calls.forward_ended), state.called)
+    def layer_began(args: list[Any], kwargs: dict[str, Any], depth: int) -> LayerCall | None:
+        if in_backward() or is_recording():
+            return None
+        return calls.layer_began(args[0], args[1:], kwargs, depth)
+
+    layers = Layers(state.inside, layer_began, calls.layer_ended)
+    observe_modules(patches, Observer(before, calls.forward_ended), layers, state.called)
     observe_deletions(patches, calls.models, calls.model_deleted)

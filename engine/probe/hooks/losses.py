@@ -1,5 +1,6 @@
 """Sees each call of a loss function of torch's, which the loss modules call too."""
 
+import inspect
 import threading
 from typing import Any
 
@@ -19,14 +20,18 @@ class _Thread(threading.local):
 def install(patches: Patches, calls: Calls) -> None:
     thread = _Thread()
 
-    def observer(name: str) -> Observer:
-        def before(args: list[Any], kwargs: dict[str, Any]) -> list[Any] | None:
+    def observer(name: str, function: Any) -> Observer:
+        parameters = inspect.signature(function).parameters
+        defaults = {key: p.default for key, p in parameters.items() if p.default is not p.empty}
+        names = tuple(parameters)
+
+        def before(args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any] | None:
             if thread.is_inside or in_backward() or is_recording():
                 return None
             thread.is_inside = True
-            return [*args, *kwargs.values()]
+            return {**defaults, **dict(zip(names, args, strict=False)), **kwargs}
 
-        def after(arguments: list[Any], loss: Any) -> None:
+        def after(arguments: dict[str, Any], loss: Any) -> None:
             thread.is_inside = False
             calls.loss_computed(name, arguments, loss)
 
@@ -35,6 +40,6 @@ def install(patches: Patches, calls: Calls) -> None:
     functional = torch.nn.functional
     for name, function in list(vars(functional).items()):
         if name.endswith(_ENDINGS) and not name.startswith("_"):
-            patches.observe(functional, name, observer(name))
+            patches.observe(functional, name, observer(name, function))
             # TorchScript would look for the function's globals in the wrapper's.
             getattr(functional, name).__prepare_scriptable__ = lambda bare=function: bare

@@ -1,7 +1,7 @@
 """Turns the loop's other calls, beside backward and step, into facts and events."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from ..compat import modules, nodes
 from ..compat.modes import is_recording, unobserved
 from ..script.frames import user_place
 from .accumulation import PendingBackward
-from .events import Clip, LoopCall, LossCall, ModuleCall
+from .events import Clip, LayerCall, LoopCall, LossCall, ModuleCall
 from .state import LoopState
 
 
@@ -24,8 +24,12 @@ class Calls:
         self.models: set[int] = set()  # the ids of the live modules that were called outermost
         self._is_evaluating = False
 
-    def forward_began(self, module: Module, inputs: Sequence[Any]) -> ModuleCall:
-        call = ModuleCall(module, inputs, torch.is_grad_enabled(), nodes.next_number())
+    def forward_began(
+        self, module: Module, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> ModuleCall:
+        inputs, first_node = [*args, *kwargs.values()], nodes.next_number()
+        call = ModuleCall(module, inputs, torch.is_grad_enabled(), first_node, tuple(kwargs))
+        self._state.inside.clear()
         self.models.add(id(module))
         if call.grad_enabled:
             # A loss module may be called after the `no_grad` block.
@@ -42,12 +46,27 @@ class Calls:
         if not call.grad_enabled:  # an evaluation may be long, and the last step should show
             self._collect()
 
+    def layer_began(
+        self, module: Module, args: Sequence[Any], kwargs: Mapping[str, Any], depth: int
+    ) -> LayerCall:
+        call = LayerCall(module, args, kwargs, depth, nodes.next_number())
+        self._notify_inside("layer_began", call)
+        return call
+
+    def layer_ended(self, call: LayerCall, output: Any) -> None:
+        self._notify_inside("layer_ended", call, output)
+
+    @unobserved
+    def _notify_inside(self, hook: str, *args: Any) -> None:
+        for notify in self._state.inside:
+            notify(hook, *args)
+
     def end_evaluation(self) -> None:
         if self._is_evaluating:
             self._is_evaluating = False
             self._notify("evaluation_ended")
 
-    def loss_computed(self, function: str, arguments: Sequence[Any], loss: Any) -> None:
+    def loss_computed(self, function: str, arguments: Mapping[str, Any], loss: Any) -> None:
         self._notify("loss_computed", LossCall(function, arguments, loss, user_place()))
 
     def model_deleted(self, model: Module) -> None:

@@ -5,11 +5,13 @@ from typing import Any, ClassVar
 from torch.nn import Module
 
 from ..compat.features import Feature
+from .batches import LoadedBatch
 from .context import Context
 from .events import (
     BackwardFacts,
     Exit,
     GradientCall,
+    LayerCall,
     LiveBackward,
     LiveStep,
     LoopCall,
@@ -31,18 +33,28 @@ class Check:
 
     name: ClassVar[str]  # as shown under `unchecked`
     needs: ClassVar[tuple[Feature, ...]] = ()  # it does not run on a torch that lacks one
+    hooks: ClassVar[list[str]] = []  # those that it overrides
 
     def __init_subclass__(cls) -> None:
         for name, value in vars(cls).items():
             if callable(value) and not name.startswith("_") and name not in HOOKS:
                 raise TypeError(f"{cls.__name__}.{name} is none of the hooks: {', '.join(HOOKS)}")
+        cls.hooks = [hook for hook in HOOKS if getattr(cls, hook) is not getattr(Check, hook)]
 
     def __init__(self, context: Context) -> None:
         self.context, self.loop = context, context.loop
 
+    def batch_loaded(self, batch: LoadedBatch) -> None: ...
+
     def forward_began(self, call: ModuleCall) -> None: ...
 
     def forward_ended(self, call: ModuleCall, output: Any) -> None:
+        """Not called if the module raised."""
+
+    def layer_began(self, call: LayerCall) -> None:
+        """Only after `context.look_inside()`."""
+
+    def layer_ended(self, call: LayerCall, output: Any) -> None:
         """Not called if the module raised."""
 
     def loss_computed(self, call: LossCall) -> None: ...
@@ -105,3 +117,6 @@ class Check:
 
 
 HOOKS = tuple(name for name, value in vars(Check).items() if callable(value) and name[0] != "_")
+# A check gets these even while it rests.
+RARE_HOOKS = {"evaluation_began", "evaluation_ended", "model_deleted", "loop_call", "step_skipped"}
+RARE_HOOKS |= {"script_ended", "process_ended", "close"}

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence, Set
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.nn import Module
@@ -12,9 +12,13 @@ from ...records.commands import Settings
 from ..tensors.norms import Norms, measure_norms
 from ..tensors.readback import Values
 from .accumulation import PendingBackward, dropped_from
+from .batches import Rows
+from .events import LiveBackward
 from .parameters import Param, Track
 from .scheduler import Pace
 from .state import LoopState
+
+MAX_REST_STEPS = 500
 
 
 class LoopView:
@@ -86,6 +90,17 @@ class LoopView:
         return param
 
 
+class Attention(NamedTuple):
+    """How one check changes which events it gets."""
+
+    tell: Callable[..., None]  # calls one of its hooks, by name
+    rest: Callable[[int], None]  # until that step is over
+    wake: Callable[[], None]
+
+
+_NO_CHECK = Attention(*[lambda *_: None] * 3)
+
+
 class Context:
     def __init__(
         self,
@@ -93,12 +108,35 @@ class Context:
         settings: Settings,
         run: Callable[..., Any],
         suspended: Callable[[], AbstractContextManager[None]],
+        attention: Attention = _NO_CHECK,
     ) -> None:
         """`run(callback, *args)` makes a late callback on the check's behalf."""
         self.loop, self.settings, self.suspended = LoopView(state), settings, suspended
         outbox = state.outbox
         self.emit, self.unchecked, self.alarm = outbox.emit, outbox.unchecked, outbox.alarm
-        self._state, self._run = state, run
+        self._state, self._run, self._attention = state, run, attention
+
+    def rest(self, steps: int | None = None) -> None:
+        """The check gets only `RARE_HOOKS` for what is left of this step and for `steps` more, and
+        so costs nothing. By default it rests longer as the run goes on. Values that it has asked
+        for still arrive."""
+        step = self._state.clock.step
+        if steps is None:
+            steps = min(step // 2, MAX_REST_STEPS)
+        self._attention.rest(step + steps)
+
+    def wake(self) -> None:
+        """Ends a rest at once, as for an evaluation or after a load."""
+        self._attention.wake()
+
+    def look_inside(self) -> None:
+        """In `forward_began`: asks for `layer_began` and `layer_ended` until that call returns. It
+        costs a few microseconds a layer, so take turns at it. Compiled code stays closed."""
+        self._state.inside.append(self._attention.tell)
+
+    def read_rows(self, backward: LiveBackward, then: Callable[[Rows | None], None]) -> None:
+        """In `loss_measured`: `then` gets each row's own loss, or None if that cannot be told."""
+        self._run(then, None)  # PLACEHOLDER
 
     def read(self, tensors: Sequence[Tensor], then: Callable[[list[Values]], None]) -> None:
         """`then` gets the values of these small tensors, which must be the check's own copies."""

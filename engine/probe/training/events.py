@@ -6,7 +6,7 @@ the CPU, and from an accelerator by the end of the next backward.
 """
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from types import CodeType, TracebackType
 from typing import Any, NamedTuple
@@ -30,13 +30,24 @@ class ModuleCall(NamedTuple):
     inputs: Sequence[Any]  # its arguments, by position and by keyword
     grad_enabled: bool  # in the script; checks always run with no grad
     first_node: int  # the number that the first node made in it will get
+    keywords: Sequence[str] = ()  # the names of the last of `inputs`
+
+
+class LayerCall(NamedTuple):
+    """A call of a module within a `ModuleCall` that a check has asked to look inside."""
+
+    module: Module
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    depth: int  # 0 for the outermost module itself
+    first_node: int
 
 
 class LossCall(NamedTuple):
     """A loss function of `torch.nn.functional` has returned, outside any backward."""
 
     function: str
-    arguments: Sequence[Any]  # by position and by keyword
+    arguments: Mapping[str, Any]  # by name, with the defaults: "input", "target", "reduction", ...
     loss: Any
     place: Place | None
 

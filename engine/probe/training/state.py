@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Callable
 from typing import Protocol
 
 from torch.nn import Module
@@ -19,6 +20,7 @@ from .clock import Clock
 from .parameters import Track
 from .scaling import Scaling
 from .scheduler import Income
+from .timing import Timing
 from .tracks import Tracks
 
 _TEST_VARIABLE = "PYTEST_CURRENT_TEST"
@@ -64,6 +66,9 @@ class LoopState:
         # those between the last step's and this one's.
         self.called: set[int] = set()
         self.called_earlier: set[int] = set()
+        # One for each check that looks inside the module call that is running.
+        self.inside: list[Callable[..., None]] = []
+        self.timing = Timing(readback)
 
     def begin_step(self) -> None:
         self.clock.begin_step()

@@ -119,7 +119,7 @@ class UnusedLosses:
         edge = nodes.edge_of(loss)
         seen = NonFinite(phase="forward", certainty="unknown", op=call.function, place=call.place)
         bad = _Bad(seen, call.place, edge and nodes.number(edge[0]), self._reporter.now())
-        held = weakly([loss] if edge else [loss, *call.arguments])
+        held = weakly([loss] if edge else [loss, *call.arguments.values()])
         self._context.read_numbers([loss], functools.partial(self._loss_arrived, bad, held))
 
     def _loss_arrived(

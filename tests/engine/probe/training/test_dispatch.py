@@ -69,3 +69,30 @@ def test_ranks_with_no_declared_replicas_say_so(monkeypatch):
 def test_a_misspelt_hook_is_an_error(name):
     with pytest.raises(TypeError, match=f"Misspelt.{name} is none of the hooks: .*backward_began"):
         type("Misspelt", (Check,), {"name": "misspelt", name: lambda self, event: None})
+
+
+@pytest.mark.parametrize("lagged", [False, True])
+def test_a_check_that_rests_wakes_in_time_for_a_steps_forward(lagged):
+    seen = []
+
+    class Resting(Check):
+        name = "resting"
+
+        def forward_began(self, call):
+            seen.append("forward")
+
+        def backward_began(self, backward):
+            seen.append(backward.facts.step)
+            self.context.rest(3)
+
+        def script_ended(self, ending):
+            seen.append("end")
+
+    model = torch.nn.Linear(2, 1)
+    with watching(checks=[Resting], lagged=lagged):
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for _ in range(10):
+            for _ in range(2):
+                model(torch.ones(2)).sum().backward()
+            optimizer.step()
+    assert seen == ["forward", 0, "forward", 4, "forward", 8, "end"]

@@ -1,0 +1,7 @@
+"""PLACEHOLDER"""
+
+from ..training.check import Check
+
+
+class ConstantLossCheck(Check):
+    name = "constant loss"

@@ -1,0 +1,7 @@
+"""PLACEHOLDER"""
+
+from ..training.check import Check
+
+
+class LayersCheck(Check):
+    name = "layers"

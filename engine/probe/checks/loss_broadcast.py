@@ -1,0 +1,7 @@
+"""PLACEHOLDER"""
+
+from ..training.check import Check
+
+
+class LossBroadcastCheck(Check):
+    name = "loss broadcast"

@@ -1,0 +1,26 @@
+"""Steps whose loss or gradient norm stands far above its neighbours'."""
+
+from collections.abc import Hashable
+from typing import Literal
+
+from .base import StepRecord
+
+
+class Spike(StepRecord, frozen=True, kw_only=True, tag="spike"):
+    """It is no finding, since healthy runs have them."""
+
+    PUBLIC = True
+
+    step: int
+    of: Literal["loss", "grad_norm"]
+    value: float
+    usual: float
+    rows: list[int] = []  # of the batch, worst first
+    samples: list[int] | None = None  # their dataset indices
+    layer: str | None = None  # the first to jump, in forward order
+    batch_size: int | None = None
+    share: float | None = None  # of the loss, from `rows`
+    track: int | None = None
+
+    def identity(self) -> Hashable:
+        return self.rank, self.track, self.step, self.of

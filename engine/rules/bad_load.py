@@ -1,0 +1,8 @@
+from .base import Rule
+
+
+class BadLoad(Rule):
+    name = "bad-load"
+    summary = "PLACEHOLDER"
+    reads = ()
+    explanation = "PLACEHOLDER"

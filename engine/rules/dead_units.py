@@ -1,0 +1,8 @@
+from .base import Rule
+
+
+class DeadUnits(Rule):
+    name = "dead-units"
+    summary = "PLACEHOLDER"
+    reads = ()
+    explanation = "PLACEHOLDER"

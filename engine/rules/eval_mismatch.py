@@ -1,0 +1,8 @@
+from .base import Rule
+
+
+class EvalMismatch(Rule):
+    name = "eval-mismatch"
+    summary = "PLACEHOLDER"
+    reads = ()
+    explanation = "PLACEHOLDER"

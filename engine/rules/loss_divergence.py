@@ -1,0 +1,8 @@
+from .base import Rule
+
+
+class LossDivergence(Rule):
+    name = "loss-divergence"
+    summary = "PLACEHOLDER"
+    reads = ()
+    explanation = "PLACEHOLDER"

@@ -1,0 +1,8 @@
+from .base import Rule
+
+
+class MemoryGrowth(Rule):
+    name = "memory-growth"
+    summary = "PLACEHOLDER"
+    reads = ()
+    explanation = "PLACEHOLDER"

@@ -1,0 +1,8 @@
+from .base import Rule
+
+
+class NoTraining(Rule):
+    name = "no-training"
+    summary = "PLACEHOLDER"
+    reads = ()
+    explanation = "PLACEHOLDER"

@@ -1,0 +1,8 @@
+from .base import Rule
+
+
+class TrainMode(Rule):
+    name = "train-mode"
+    summary = "PLACEHOLDER"
+    reads = ()
+    explanation = "PLACEHOLDER"

@@ -1,0 +1,8 @@
+from .base import Rule
+
+
+class VanishingGradient(Rule):
+    name = "vanishing-gradient"
+    summary = "PLACEHOLDER"
+    reads = ()
+    explanation = "PLACEHOLDER"

@@ -1,0 +1,8 @@
+from .base import Rule
+
+
+class WrongLabels(Rule):
+    name = "wrong-labels"
+    summary = "PLACEHOLDER"
+    reads = ()
+    explanation = "PLACEHOLDER"

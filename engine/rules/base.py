@@ -19,6 +19,11 @@ class Findings(Protocol):
 
     def withdraw(self, rule: str, key: Hashable, rank: int) -> None: ...
 
+    def suspect(self, key: Hashable, finding: Finding, scope: Scope) -> None: ...
+
+    def acquit(self, rule: str, key: Hashable, rank: int, test: str | None) -> None:
+        """Ends a suspicion. One from an earlier pytest test stands: it held when that ended."""
+
     def hold_back(self, rule: str) -> None:
         """That rule's new warnings count, but are not announced until they are errors, or until
         `release`."""
@@ -69,9 +74,21 @@ class Rule:
     def finish(self, end: RunEnded) -> None:
         """Report what only the end of the run can show."""
 
-    def report(
+    def report(self, key: Hashable, step: int, message: str, **details: Any) -> None:
+        """`key` stands for the cause: a repeat adds to the first finding's count, and equal keys
+        on several ranks merge. `details` are the keywords of `_finding`."""
+        self.context.findings.add(key, *self._finding(step, message, **details))
+
+    def suspect(self, key: Hashable, step: int, message: str, **details: Any) -> None:
+        """Says that a trend holds now, and has since `step`. A repeat replaces the wording.
+
+        It is shown as a suspicion until `withdraw`, and becomes a finding if the run ends first.
+        A finding or suspicion of a rule in `superseded_by` hides it, whichever came first.
+        """
+        self.context.findings.suspect(key, *self._finding(step, message, **details))
+
+    def _finding(
         self,
-        key: Hashable,
         step: int,
         message: str,
         *,
@@ -80,9 +97,8 @@ class Rule:
         concerns: Params | None = None,
         explains: Explained | None = None,
         **fields: Any,
-    ) -> None:
-        """`key` stands for the cause: a repeat adds to the first finding's count, and equal keys
-        on several ranks merge. `fields` are those of `Finding`.
+    ) -> tuple[Finding, Scope]:
+        """`fields` are those of `Finding`.
 
         A finding of a rule in `superseded_by` hides this one if it explains any parameter that this
         one `concerns`. By default that is `params`, and it also `explains` those from now on.
@@ -105,10 +121,13 @@ class Rule:
         scope = Scope(
             self.superseded_by, own if concerns is None else concerns, explains or Explained(own)
         )
-        self.context.findings.add(key, finding, scope)
+        return finding, scope
 
     def withdraw(self, key: Hashable) -> None:
-        self.context.findings.withdraw(self.name, key, self.context.rank)
+        """Takes back a finding, or ends a suspicion."""
+        context = self.context
+        context.findings.withdraw(self.name, key, context.rank)
+        context.findings.acquit(self.name, key, context.rank, context.test)
 
     def listed(self, params: Iterable[int]) -> str:
         """Such as "a.weight, a.bias, b.weight and 4 more"."""

@@ -27,7 +27,7 @@ class Judge:
         return [finding for finding in self._ledger.by_id if not finding.withdrawn]
 
     def feed(self, record: Record) -> list[Record]:
-        """The findings that are new or changed, and an `Unchecked` for a rule that failed.
+        """The findings and suspicions that are new or changed, and what goes unchecked.
 
         Feed `RunEnded` before passing it on: it brings the last findings and the final counts.
         """
@@ -36,11 +36,10 @@ class Judge:
         elif isinstance(record, RunEnded):
             for rule in self._rules:
                 self._apply(rule, record)
-            self._ledger.announce_counts()
+            self._ledger.close()
         else:
             self._observe(record)
-        news, self._ledger.news = self._ledger.news, []
-        return news
+        return self._ledger.take_news()
 
     def _observe(self, record: Record) -> None:
         context = self._contexts.get(record.rank) or self._add_rank(record.rank)

@@ -1,6 +1,6 @@
 """Keeps the findings of a run: one for each cause."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import PurePath
@@ -10,7 +10,8 @@ from msgspec.structs import replace
 
 from ..records.base import Record
 from ..records.run import Finding, Unchecked
-from .superseding import ALL, Cause, Scope
+from .superseding import Cause, Scope, is_near
+from .suspicions import Suspicions, Trend
 
 MAX_FINDINGS_A_RULE = 200  # further causes add to the count of the rule's last finding
 LATE_CAUSE_STEPS = 32  # a rule may need this long to be sure of a cause whose symptom shows at once
@@ -41,8 +42,9 @@ class Ledger:
 
     def __init__(self, ignores: Sequence[Ignore]) -> None:
         self.several_ranks = False
-        self.news: list[Record] = []
         self.by_id: list[Finding] = []
+        self._news: list[Record] = []
+        self._suspicions = Suspicions(self._explanation)
         self._ignores = ignores
         self._ids: dict[str, dict[tuple[Hashable, str | None], int]] = {}
         self._announced_counts: list[int] = []
@@ -53,6 +55,10 @@ class Ledger:
         self._unchecked: set[str] = set()  # the keys that have been shown
         self._held: dict[str, set[int]] = {}  # by rule: the ids of the warnings held back
         self._error_ranks: dict[int, set[int]] = {}  # by id: the ranks on which it is an error
+
+    def take_news(self) -> list[Record]:
+        news, self._news = self._news, []
+        return [*self._suspicions.news(self.several_ranks), *news]
 
     def reach_step(self, rank: int, step: int) -> None:
         if step > self._steps.get(rank, 0):
@@ -72,6 +78,28 @@ class Ledger:
             reported_at = max(self._steps.get(kept.rank, 0), kept.step)
             self._fresh.append(_Symptom(key, self.by_id[index], scope, reported_at))
 
+    def suspect(self, key: Hashable, finding: Finding, scope: Scope) -> None:
+        if kept := self._without_ignored(finding):
+            self._suspicions.hold(Trend(key, kept, scope, self._steps.get(kept.rank, 0)))
+        else:
+            self.acquit(finding.rule, key, finding.rank, finding.test)
+
+    def acquit(self, rule: str, key: Hashable, rank: int, test: str | None) -> None:
+        self._suspicions.drop(rule, key, test, rank)
+
+    def close(self) -> None:
+        """The run has ended: the suspicions that still hold become findings."""
+        trends = list(self._suspicions.with_causes())
+        self._suspicions.clear()
+        for trend, cause in sorted(trends, key=lambda pair: pair[0].finding.step):
+            if cause is None:
+                self._enter(trend.key, trend.finding)
+            else:
+                self._note_hidden(trend.finding, cause, f"{cause.rule} {cause.test}")
+        for finding in self.by_id:
+            if finding.count != self._announced_counts[finding.id]:
+                self._announce(finding)
+
     def _hide_symptoms(self, cause: Finding) -> None:
         """Those seen before their cause: in this very step, or since the cause began."""
         for symptom in [s for s in self._fresh if cause.rule in s.scope.superseded_by]:
@@ -84,25 +112,36 @@ class Ledger:
 
     def _is_superseded(self, finding: Finding, scope: Scope) -> bool:
         now = self._steps.get(finding.rank, 0)
+        for first, cause in self._possible_causes(finding, scope):
+            if cause.explains(finding, scope.concerns, now):
+                self._note_hidden(finding, first, str(first.id))
+                return True
+        return False
+
+    def _explanation(self, trend: Trend) -> Finding | None:
+        for first, cause in self._possible_causes(trend.finding, trend.scope):
+            if cause.explains_trend(trend.scope.concerns, trend.seen_at):
+                return first
+        return None
+
+    def _possible_causes(self, finding: Finding, scope: Scope) -> Iterator[tuple[Finding, Cause]]:
         for rule in scope.superseded_by:
             for (index, rank), cause in self._causes.get(rule, {}).items():
                 first = self.by_id[index]
-                is_near = first.test == finding.test and (
-                    rank == finding.rank or scope.concerns == ALL
-                )
-                if is_near and not first.withdrawn and cause.explains(finding, scope.concerns, now):
-                    self.unchecked(
-                        f"superseded {finding.rule} {index}",
-                        f"{finding.rule} from step {finding.step}: {rule} at step {first.step} "
-                        "would explain it, so mend that first",
-                    )
-                    return True
-        return False
+                if not first.withdrawn and is_near(first, rank, finding, scope.concerns):
+                    yield first, cause
+
+    def _note_hidden(self, finding: Finding, cause: Finding, cause_key: str) -> None:
+        self.unchecked(
+            f"superseded {finding.rule} {cause_key}",
+            f"{finding.rule} from step {finding.step}: {cause.rule} at step {cause.step} "
+            "would explain it, so mend that first",
+        )
 
     def unchecked(self, key: str, text: str) -> None:
         if key not in self._unchecked:
             self._unchecked.add(key)
-            self.news.append(Unchecked(key=key, text=text))
+            self._news.append(Unchecked(key=key, text=text))
 
     def _enter(self, cause: Hashable, kept: Finding) -> int:
         """Returns the id of the finding that it has become, or been counted in."""
@@ -170,16 +209,12 @@ class Ledger:
     def has(self, rule: str) -> bool:
         return any(finding.rule == rule and not finding.withdrawn for finding in self.by_id)
 
-    def announce_counts(self) -> None:
-        for finding in self.by_id:
-            if finding.count != self._announced_counts[finding.id]:
-                self._announce(finding)
-
     def _announce(self, finding: Finding) -> None:
         self.by_id[finding.id] = finding
+        self._suspicions.stale = True  # it may explain one, or have ceased to
         if finding.severity == "error" or finding.id not in self._held.get(finding.rule, ()):
             self._announced_counts[finding.id] = finding.count
-            self.news.append(finding)
+            self._news.append(finding)
 
     def _without_ignored(self, finding: Finding) -> Finding | None:
         ignores = [ignore for ignore in self._ignores if ignore.rule == finding.rule]

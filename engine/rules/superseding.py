@@ -48,6 +48,20 @@ class Cause:
             self.steps.start <= finding.step and now <= self.steps.stop
         ):
             return False
-        if isinstance(self.params, str) or isinstance(concerns, str):
-            return bool(self.params and concerns)
-        return not self.params.isdisjoint(concerns)
+        return overlaps(self.params, concerns)
+
+    def explains_trend(self, concerns: Params, seen_at: int) -> bool:
+        """A trend may also lead up to it, as a rising loss does to a NaN."""
+        is_over = self.steps is not None and seen_at > self.steps.stop
+        return not is_over and overlaps(self.params, concerns)
+
+
+def overlaps(some: Params, others: Params) -> bool:
+    if isinstance(some, str) or isinstance(others, str):
+        return bool(some and others)
+    return not some.isdisjoint(others)
+
+
+def is_near(cause: Finding, cause_rank: int, finding: Finding, concerns: Params) -> bool:
+    """Ids of parameters mean something only on their own rank."""
+    return cause.test == finding.test and (cause_rank == finding.rank or concerns == ALL)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from ..records.base import Record
 from ..records.run import AwaitingVerdict, Finding, Output, Paused, RunEnded, Source, Unchecked
 from ..records.shards import ShardCombiner
+from ..records.trends import Suspicion
 from ..rules.judge import Judge
 from ..rules.ledger import Ignore
 from .excerpts import Excerpts
@@ -69,8 +70,9 @@ class Pipeline:
         if not isinstance(record, RunEnded):
             self.emit(record)
         for item in news:
-            if isinstance(item, Finding) and item.file:
-                self._add_source(item.file, item.line or 1)
+            finding = item.finding if isinstance(item, Suspicion) else item
+            if isinstance(finding, Finding) and finding.file:
+                self._add_source(finding.file, finding.line or 1)
             self.emit(item)
         if isinstance(record, RunEnded):
             self.emit(record)

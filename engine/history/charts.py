@@ -1,11 +1,12 @@
 """All the series of a run, bounded in number."""
 
 from ..records.base import Key, Record
+from ..records.logs import MAX_LOGGED_NAMES
 from .points import SeriesKey, samples
 from .series import Series
 
 MAX_A_METRIC = 64  # series of one metric on one rank: more than a legend can show
-MAX_LOGGED = 256
+MAX_LOGGED = MAX_LOGGED_NAMES
 MAX_SERIES = 4_096
 
 

@@ -175,13 +175,14 @@ class SkippedStep(StepRecord, frozen=True, kw_only=True, tag="skipped_step"):
 
 
 class Logged(StepRecord, frozen=True, kw_only=True, tag="log"):
-    """Numbers from `engine.log`."""
+    """Numbers that the script has given to a logger, or to `engine.log`."""
 
     PUBLIC = True
     METRICS = (Metric("log", "{name}", field="values"),)
 
     step: int
     values: dict[str, float]
+    source: str = "engine.log"
 
 
 class DeviceMemory(StepRecord, frozen=True, kw_only=True, tag="device_memory"):

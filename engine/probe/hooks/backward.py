@@ -73,6 +73,7 @@ class BackwardHook:
             outer = outer or next(iter(self._backwards.running.values()), None)
             return outer and self._backwards.nest(outer, roots)
         self._calls.end_evaluation()
+        state.timing.backward_began()
         if state.latest_backward is None:
             self._gradient_calls.forget()
         reach = self._backwards.reach_of(roots, inputs)
@@ -111,6 +112,7 @@ class BackwardHook:
         if ended.creates_graph:
             self._stamp_gradients(ended.backward, result)
         if ended.backward:
+            self._state.timing.backward_ended(ended.backward.tensors)
             self._backwards.end(ended.backward, self._steps.pass_ended(ended.backward))
             self._safe_point("backward")
         elif ended.asked and self._gradient_calls.ended(*ended.asked, result, ended.creates_graph):
@@ -125,5 +127,6 @@ class BackwardHook:
     def _failed(self, ended: _Pass, error: BaseException) -> None:
         self._close(ended)
         if ended.backward:
+            self._state.timing.backward_ended([])
             self._steps.pass_ended(ended.backward)
             self._backwards.fail(ended.backward, error)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch.utils.data import get_worker_info
 
 from ..compat.modes import in_backward, is_recording
@@ -24,7 +25,10 @@ def install(
             return None
         module, *inputs = args
         state.catalog.note_called(module)
-        return None if is_recording() else calls.forward_began(module, inputs, kwargs)
+        if is_recording():
+            return None
+        state.timing.forward_began(torch.is_grad_enabled())
+        return calls.forward_began(module, inputs, kwargs)
 
     def layer_began(args: list[Any], kwargs: dict[str, Any], depth: int) -> LayerCall | None:
         if in_backward() or is_recording():

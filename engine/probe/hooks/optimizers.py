@@ -76,6 +76,7 @@ class OptimizerHook:
         def returned(*_: Any) -> None:
             if running := self._steps.running(key):
                 running.closure_calls += 1
+                self._state.timing.closure_returned()
                 if running.closure_calls == 1:
                     self._begin(running)
 

@@ -41,6 +41,10 @@ class Clock:
     def now_s(self) -> float:
         return wall_s() - self._zero_at - self.paused_s
 
+    def unpaused_s(self) -> float:
+        """From an arbitrary origin, which unlike that of `now_s` never moves."""
+        return wall_s() - self.paused_s
+
     def backward_begins_step(self, params: Sequence[Param], tracks: Sequence[Track]) -> bool:
         if not tracks:
             return bool(self._stepped) or (self.microbatch > 0 and self._nothing_to_feed())

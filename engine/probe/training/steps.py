@@ -26,6 +26,7 @@ from .deltas import Deltas, Weighing, weighing_of
 from .events import LiveBackward, LiveStep, StepFacts
 from .parameters import Param, Track, gradients_of, ids_of, tensors_of, with_gradient
 from .state import LoopState
+from .timing import Stretch
 
 LAYOUT_STEPS = 16  # how often a track's parameters are looked at for a move or a cast
 # GradScaler leaves unscaling and skipping to a fused optimizer, through these two attributes.
@@ -219,6 +220,7 @@ class Steps:
         if not (main and main.event and call.weighing):
             return
         state, event, track = self._state, main.event, main.track
+        stretch = state.timing.step_ended()
         self._notify("weights_written", event)
         bypass.step_ended(state, track, main.params)
         state.readback.then(self._count, event.facts, main.closure_calls > 1)
@@ -230,7 +232,7 @@ class Steps:
         state.clock.update_done(track)
         if state.unstepped and track in state.unstepped:
             state.unstepped = None
-        report = functools.partial(self._report, event.facts, now_s, step_s, lrs, decays)
+        report = functools.partial(self._report, event.facts, now_s, step_s, stretch, lrs, decays)
         call.weighing.ask(main.params, report)
         if call.weighing not in self._in_pass.values():
             call.weighing.finish(state.readback)
@@ -261,6 +263,7 @@ class Steps:
         facts: StepFacts,
         time_s: float,
         step_s: float | None,
+        stretch: Stretch | None,
         lrs: list[float | None],
         weight_decays: list[float | None],
         moved: Deltas,
@@ -268,6 +271,7 @@ class Steps:
         if facts.inputs is None:
             return
         facts.delta_norms, facts.weight_norms = moved.of(facts.active_params)
+        data_s, forward_s, backward_s, optimizer_s = self._state.timing.seconds(stretch)
         self._state.outbox.emit(
             Step(
                 step=facts.step,
@@ -283,6 +287,10 @@ class Steps:
                 weight_decays=weight_decays,
                 loss_scale=self._state.scaling.scale,
                 step_s=step_s,
+                data_s=data_s,
+                forward_s=forward_s,
+                backward_s=backward_s,
+                optimizer_s=optimizer_s,
                 time_s=time_s,
                 params=ids_of(facts.active_params),
                 grad_norms=facts.grad_norms,

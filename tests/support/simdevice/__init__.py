@@ -3,7 +3,8 @@
 Its memory is the host's and its kernels are the CPU's. As on CUDA, mixing devices raises, backward
 runs on autograd's device threads, and optimizers choose foreach kernels. It counts launches by
 CUDA's rules for foreach ops and `cat`, and counts each wait. Work is done at once, so it shows no
-timing and no race between streams. It has no sparse tensors, RNN cells or Inductor.
+race between streams, and by its events each launch takes 1 ms.
+It has no sparse tensors, RNN cells or Inductor.
 
 The first use compiles `device.cpp`, which takes about a minute and needs g++.
 """

@@ -109,6 +109,9 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     if (capturing) wait_for_device("query");
     return true;
   }
+  double elapsedTime(void* start, void* end, c10::DeviceIndex) const override {  // a launch takes 1 ms
+    return reinterpret_cast<int64_t>(end) - reinterpret_cast<int64_t>(start);
+  }
   bool queryStream(const Stream&) const override { return true; }
   bool isStreamCapturing(const Stream&) const { return capturing; }
   void synchronizeEvent(void* event) const override {  // with nothing queued behind it, this is a drain

@@ -1,6 +1,6 @@
 """Answers to questions asked of a paused script."""
 
-from .base import Part, Record
+from .base import Part, Place, Record
 
 
 class Answer(Record, frozen=True, kw_only=True):
@@ -38,3 +38,5 @@ class Inspection(Answer, frozen=True, kw_only=True, tag="inspection"):
 class Evaluation(Answer, frozen=True, kw_only=True, tag="evaluation"):
     text: str  # what it printed, then its value or its error
     failed: bool = False
+    place: Place | None = None  # of the frame that `up` or `down` has moved to
+    source: str = ""  # the text of that frame's file

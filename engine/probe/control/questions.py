@@ -12,10 +12,12 @@ from ..script.frames import user_frame
 from ..training.catalog import Catalog
 from ..training.changes import LastChanges
 from ..training.guard import Guard
+from ..training.state import LoopState
 
 
 class Questions:
-    def __init__(self, guard: Guard, catalog: Catalog, changes: LastChanges) -> None:
+    def __init__(self, guard: Guard, state: LoopState | Catalog, changes: LastChanges) -> None:
+        catalog = state if isinstance(state, Catalog) else state.catalog
         self._guard, self._catalog, self._changes = guard, catalog, changes
 
     def answer(self, command: Evaluate | Inspect) -> Evaluation | Inspection:

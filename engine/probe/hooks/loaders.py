@@ -1,8 +1,155 @@
-"""PLACEHOLDER"""
+"""Sees each batch that a DataLoader gives out, with its dataset indices."""
 
-from ..compat.patches import Patches
+import functools
+import itertools
+import weakref
+from array import array
+from collections import deque
+from collections.abc import Sequence
+from types import FunctionType, MethodType
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.utils import data
+
+from ..compat.loaders import LoaderObservers, observe_loaders
+from ..compat.modes import unobserved
+from ..compat.patches import Observer, Patches
+from ..script.frames import user_place
+from ..script.variables import attribute, is_a
+from ..training.batches import Loader, Pass
 from ..training.calls import Calls
 from ..training.state import LoopState
 
+MAX_INDICES = 8192  # of one batch; a larger one is a whole data set
+MAX_WRAPPERS = 4  # around a sampler, as of accelerate's and Lightning's
+_RANDOM_SAMPLERS = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
+_REORDERING = {"sort", "sorted", "argsort", "shuffle", "randperm", "reverse", "reversed", "flip"}
 
-def install(patches: Patches, state: LoopState, calls: Calls) -> None: ...
+
+class _Iteration:
+    """What is known of one iterator."""
+
+    def __init__(self, loader: Loader, knows_indices: bool) -> None:
+        self.current, self.knows_indices = Pass(loader), knows_indices
+        self.drawn: deque[Sequence[int] | None] = deque()  # for the batches that are still to come
+        self.worker: int | None = None
+
+
+class _ById(dict[int, Any]):
+    """Forgets an entry when its object dies. Unlike a weak dict, it calls no `__hash__`."""
+
+    def add(self, owner: Any, value: Any) -> None:
+        key = id(owner)
+        self[key] = value, weakref.ref(owner, lambda _: self.pop(key, None))
+
+    def of(self, owner: Any) -> Any:
+        return self.get(id(owner), (None,))[0]
+
+
+def install(patches: Patches, state: LoopState, calls: Calls) -> None:
+    loaders, iterations, numbers = _ById(), _ById(), itertools.count()
+
+    def began(args: list[Any], kwargs: dict[str, Any]) -> None:
+        source = args[1] if len(args) > 1 else kwargs.get("loader")
+        if not is_a(source, data.DataLoader) or data.get_worker_info():
+            return
+        if loaders.of(source) is None:
+            loaders.add(source, _describe(source, next(numbers)))
+        loader = loaders.of(source)
+        is_in_order = not loader.workers or attribute(source, "in_order") is not False
+        iterations.add(args[0], _Iteration(loader, is_in_order and not loader.is_iterable))
+
+    def find(args: list[Any], _: Any) -> _Iteration | None:
+        return iterations.of(args[0])
+
+    def drew(iteration: _Iteration, indices: Any) -> None:
+        if iteration.knows_indices:
+            iteration.drawn.append(_copy_of(indices))
+
+    def received(args: list[Any], _: Any) -> None:
+        if len(args) > 2 and (iteration := iterations.of(args[0])):
+            iteration.worker = args[2]
+
+    def asked(args: list[Any], _: Any) -> _Iteration | None:
+        if iteration := iterations.of(args[0]):
+            state.timing.loader_began()
+        return iteration
+
+    def gave(iteration: _Iteration, content: Any) -> None:
+        state.timing.loader_ended()
+        indices = iteration.drawn.popleft() if iteration.drawn else None
+        calls.batch_loaded(iteration.current, indices, iteration.worker, content)
+
+    def failed(iteration: _Iteration, error: BaseException) -> None:
+        state.timing.loader_ended()
+        iteration.drawn.clear()
+        if isinstance(error, StopIteration):
+            state.batches.pass_ended(iteration.current)
+        elif (
+            iteration.current.loader.workers
+        ):  # a timeout uses up no indices, and a bad sample does
+            iteration.knows_indices = False
+
+    observers = Observer(began), Observer(find, drew), Observer(received)
+    observe_loaders(patches, LoaderObservers(*observers, Observer(asked, gave, failed)))
+
+
+def _copy_of(indices: Any) -> Sequence[int] | None:
+    if type(indices) is list and indices and type(indices[0]) is int:
+        numbers = indices
+    else:
+        numbers = _as_numbers(indices)
+    try:
+        return array("q", numbers) if 0 < len(numbers) <= MAX_INDICES else None
+    except (TypeError, OverflowError):
+        return None
+
+
+@unobserved
+def _as_numbers(indices: Any) -> list[Any]:
+    def is_on_host(value: Any) -> bool:
+        return value.is_cpu if type(value) is Tensor else is_a(value, (int, np.integer, np.ndarray))
+
+    if type(indices) in (list, tuple):
+        return list(map(_plain, indices)) if all(map(is_on_host, indices)) else []
+    return indices.tolist() if is_on_host(indices) and getattr(indices, "ndim", 0) == 1 else []
+
+
+def _plain(index: Any) -> Any:
+    return index if isinstance(index, int) else index.tolist()
+
+
+def _describe(source: Any, number: int) -> Loader:
+    sampler = source
+    for _ in range(MAX_WRAPPERS):
+        inner = (attribute(sampler, name) for name in ("batch_sampler", "sampler"))
+        sampler = next((each for each in inner if hasattr(type(each), "__iter__")), sampler)
+    is_distributed = is_a(sampler, data.DistributedSampler)
+    is_shuffling = is_distributed and attribute(sampler, "shuffle") is True
+    return Loader(
+        id=number,
+        place=user_place(),
+        dataset=type(source.dataset).__name__,
+        sampler=type(sampler).__name__,
+        is_iterable=is_a(source.dataset, data.IterableDataset),
+        is_distributed=is_distributed,
+        shuffles=is_shuffling or is_a(sampler, _RANDOM_SAMPLERS),
+        workers=source.num_workers,
+        keeps_order=not _may_reorder(source.collate_fn),
+    )
+
+
+def _may_reorder(collate: Any) -> bool:
+    """A `collate_fn` that sorts by length, as for a packed sequence, parts rows from indices."""
+    while type(collate) in (functools.partial, MethodType):
+        collate = collate.func if type(collate) is functools.partial else collate.__func__
+    if type(collate) is not FunctionType:
+        collate = attribute(type(collate), "__call__")
+    if type(collate) is not FunctionType:
+        return False
+    names = collate.__code__.co_names
+    helpers = (collate.__globals__.get(name) for name in names)
+    inner = (each.__code__.co_names for each in helpers if type(each) is FunctionType)
+    return not _REORDERING.isdisjoint(itertools.chain(names, *inner))

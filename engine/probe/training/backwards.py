@@ -131,6 +131,7 @@ class Backwards:
         backward = self.running[thread] = LiveBackward(
             facts, thread, reach.roots, graph, layout, saved_bytes, reach.tensors, adds
         )
+        state.batches.backward_began()
         self._notify("backward_began", backward)
         readback.send()
         is_late = readback.is_waiting and self._can_hold(backward, held)
@@ -158,6 +159,7 @@ class Backwards:
         while self._awaiting_loss:
             backward, held = self._awaiting_loss.pop(0)
             with saved.standing_in(held) if held else _NO_CONTEXT:
+                self._state.feed.loss_measured(backward)
                 self._notify("loss_measured", backward)
 
     @unobserved

@@ -1,17 +1,175 @@
-"""PLACEHOLDER"""
+"""What DataLoaders give out, which of them feed training, and which batch a tensor came from."""
 
+import functools
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ...bounded import BoundedDict
+from ...records.base import Place
+from ..tensors.fingerprints import Fingerprint, fingerprint, is_telling, spread, tensors_of
+from ..tensors.readback import Readback, Values
+
+MAX_LOADERS = 8  # whose latest batches are remembered
+MAX_AHEAD = 128  # batches of each; Trainer fetches all those of a step before the first is used
+MAX_COMPARED = 12  # tensors of one backward
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class _Use:
+    given: int = 0  # batches so far
+    fed: int = 0  # those of them that a backward followed
+    backwards: int = 0  # that followed any
+    trains: bool = False  # most feed backwards; it is known from the second backward on
+
+    def credit(self, batches: int) -> None:
+        self.fed += batches
+        self.backwards += 1
+        self.trains |= self.backwards > 1 and 2 * self.fed > self.given
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class Loader(_Use):
+    """Stands for a DataLoader, and does not keep it alive."""
+
+    id: int
+    place: Place | None  # where it was first gone through
+    dataset: str  # the names of the classes
+    sampler: str
+    is_iterable: bool
+    is_distributed: bool  # its sampler is a DistributedSampler
+    shuffles: bool  # its sampler says so
+    workers: int
+    keeps_order: bool  # a batch's rows are in the order of its indices
+    passes: int = 0
+
+
+@dataclass(slots=True, eq=False)
+class Pass(_Use):
+    """One iteration over a loader, which is often an epoch."""
+
+    loader: Loader
+    number: int = field(default=0, kw_only=True)
+    is_complete: bool = field(default=False, kw_only=True)  # the loader has run out
 
 
 class LoadedBatch(NamedTuple):
-    """A DataLoader has given out a batch, which the script may be fetching ahead."""
+    """A DataLoader has given out a batch, which the script may be fetching ahead. A check may keep
+    all of this but `content`."""
 
-    loader: Any
+    loader: Loader
+    loader_pass: Pass
+    position: int  # in that pass, from 0
+    indices: Sequence[int] | None  # into the loader's dataset
+    worker: int | None
     content: Any
 
 
 class Rows(NamedTuple):
     """Of the batch behind one backward."""
 
-    losses: list[float]
+    losses: list[float]  # each row's mean, over its tokens or elements that count
     samples: list[int] | None  # their dataset indices
+    shares: list[float]  # of the batch's loss, in which a row with more tokens weighs more
+
+
+class _Remembered(NamedTuple):
+    indices: Sequence[int] | None
+    fingerprints: list[Fingerprint]
+
+
+class Batches:
+    def __init__(self, readback: Readback) -> None:
+        self._readback = readback
+        self._recent: BoundedDict[Loader, deque[_Remembered]] = BoundedDict(MAX_LOADERS)
+        # How many batches of each pass the next backward may be for.
+        self._unused: BoundedDict[Pass, int] = BoundedDict(MAX_LOADERS)
+        self._grad_modes: set[bool] = set()  # of the module calls since the latest batch
+
+    def loaded(
+        self, current: Pass, indices: Sequence[int] | None, worker: int | None, content: Any
+    ) -> LoadedBatch:
+        loader = current.loader
+        if not current.given:
+            current.number = loader.passes
+            loader.passes += 1
+        current.given += 1
+        loader.given += 1
+        if self._grad_modes:  # the earlier batches went through a model, and no backward came
+            if True in self._grad_modes:
+                self._unused.pop(current, None)
+            else:
+                self._unused.clear()
+            self._grad_modes.clear()
+        self._unused[current] = self._unused.get(current, 0) + 1
+        if indices:
+            prints = [each for _, tensor in tensors_of(content) if (each := fingerprint(tensor))]
+            recent = self._recent[loader] = self._recent.get(loader) or deque(maxlen=MAX_AHEAD)
+            recent.append(_Remembered(indices if loader.keeps_order else None, prints))
+        return LoadedBatch(loader, current, current.given - 1, indices, worker, content)
+
+    def pass_ended(self, current: Pass) -> None:
+        current.is_complete = True
+        if not current.backwards and current.given > 2:  # more than were fetched ahead
+            self._unused.pop(current, None)
+
+    def forward_began(self, grad_enabled: bool) -> None:
+        self._grad_modes.add(grad_enabled)
+
+    def backward_began(self) -> None:
+        self._grad_modes.clear()
+        while self._unused:
+            current, batches = self._unused.popitem()
+            current.credit(batches)
+            current.loader.credit(batches)
+
+    def identify(
+        self, tensors: Sequence[Tensor], rows: int, then: Callable[[list[int] | None], None]
+    ) -> None:
+        """`then` gets the dataset indices of the one batch of so many rows that these plain tensors
+        came from. Values decide, since the order of calls does not tell what was fetched ahead."""
+        batches = [batch for recent in self._recent.values() for batch in recent]
+        sizes = {each.shape.numel() for batch in batches for each in batch.fingerprints}
+        compared = [tensor for tensor in tensors if tensor.numel() in sizes][:MAX_COMPARED]
+        options = [_Options(tensor, batches) for tensor in compared]
+        decide = functools.partial(_decide, batches, options, rows, then)
+        self._readback.later([spread(tensor) for tensor in compared], decide)
+
+
+class _Options:
+    """The remembered batches that one tensor may have come from, by their place in a list."""
+
+    def __init__(self, tensor: Tensor, batches: list[_Remembered]) -> None:
+        count, self._dtype = tensor.numel(), tensor.dtype
+        self._same_size = [
+            (at, each)
+            for at, batch in enumerate(batches)
+            for each in batch.fingerprints
+            if each.shape.numel() == count
+        ]
+        self.same_memory = {at for at, each in self._same_size if each.is_of(tensor)}
+
+    def with_values(self, values: Values) -> set[int]:
+        return {at for at, each in self._same_size if each.equals(values, self._dtype)}
+
+
+def _decide(
+    batches: list[_Remembered],
+    options: list[_Options],
+    rows: int,
+    then: Callable[[list[int] | None], None],
+    arrays: list[Values],
+) -> None:
+    matches = [
+        each.same_memory or (each.with_values(values) if is_telling(values) else set())
+        for each, values in zip(options, arrays, strict=True)
+    ]
+    found = [match for match in matches if match]
+    agreed = [batches[at] for at in set.intersection(*found)] if found else []
+    answers = {tuple(batch.indices or ()) for batch in agreed}
+    indices = answers.pop() if len(answers) == 1 else ()
+    is_by_rows = all(any(p.shape[:1] == (rows,) for p in batch.fingerprints) for batch in agreed)
+    then(list(indices) if len(indices) == rows and is_by_rows else None)

@@ -12,6 +12,7 @@ from ..compat import modules, nodes
 from ..compat.modes import is_recording, unobserved
 from ..script.frames import user_place
 from .accumulation import PendingBackward
+from .batches import Pass
 from .events import Clip, LayerCall, LoopCall, LossCall, ModuleCall
 from .state import LoopState
 
@@ -19,10 +20,16 @@ from .state import LoopState
 class Calls:
     def __init__(self, state: LoopState, notify: Callable[..., None]) -> None:
         self._state = state
-        self._notify = unobserved(notify)
-        self._collect = unobserved(state.readback.collect)
+        self._notify, self._notify_plainly = unobserved(notify), notify
         self.models: set[int] = set()  # the ids of the live modules that were called outermost
         self._is_evaluating = False
+
+    @unobserved
+    def batch_loaded(
+        self, current: Pass, indices: Sequence[int] | None, worker: int | None, content: Any
+    ) -> None:
+        batch = self._state.batches.loaded(current, indices, worker, content)
+        self._notify_plainly("batch_loaded", batch)
 
     def forward_began(
         self, module: Module, args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -30,21 +37,27 @@ class Calls:
         inputs, first_node = [*args, *kwargs.values()], nodes.next_number()
         call = ModuleCall(module, inputs, torch.is_grad_enabled(), first_node, tuple(kwargs))
         self._state.inside.clear()
+        self._state.batches.forward_began(call.grad_enabled)
         self.models.add(id(module))
         if call.grad_enabled:
             # A loss module may be called after the `no_grad` block.
             if self._is_evaluating and (modules.children(module) or modules.parameters(module)):
                 self.end_evaluation()
         elif not self._is_evaluating:
-            self._is_evaluating = True
+            self._is_evaluating = self._state.logbook.is_evaluating = True
             self._notify("evaluation_began")
         self._notify("forward_began", call)
         return call
 
+    @unobserved
     def forward_ended(self, call: ModuleCall, output: Any) -> None:
-        self._notify("forward_ended", call, output)
-        if not call.grad_enabled:  # an evaluation may be long, and the last step should show
-            self._collect()
+        self._notify_plainly("forward_ended", call, output)
+        if call.grad_enabled:
+            self._state.feed.forward_ended(call)
+            if nodes.next_number() > call.first_node:
+                self._state.logbook.graph_built()
+        else:  # an evaluation may be long, and the last step should show
+            self._state.readback.collect()
 
     def layer_began(
         self, module: Module, args: Sequence[Any], kwargs: Mapping[str, Any], depth: int
@@ -63,8 +76,9 @@ class Calls:
 
     def end_evaluation(self) -> None:
         if self._is_evaluating:
-            self._is_evaluating = False
+            self._is_evaluating = self._state.logbook.is_evaluating = False
             self._notify("evaluation_ended")
+            self._state.logbook.release()
 
     def loss_computed(self, function: str, arguments: Mapping[str, Any], loss: Any) -> None:
         self._notify("loss_computed", LossCall(function, arguments, loss, user_place()))

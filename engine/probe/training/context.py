@@ -136,7 +136,7 @@ class Context:
 
     def read_rows(self, backward: LiveBackward, then: Callable[[Rows | None], None]) -> None:
         """In `loss_measured`: `then` gets each row's own loss, or None if that cannot be told."""
-        self._run(then, None)  # PLACEHOLDER
+        self._state.feed.read_rows(backward, functools.partial(self._run, then))
 
     def read(self, tensors: Sequence[Tensor], then: Callable[[list[Values]], None]) -> None:
         """`then` gets the values of these small tensors, which must be the check's own copies."""

@@ -14,10 +14,14 @@ from ..compat.modes import unobserved
 from ..graph.sites import Sites
 from ..tensors.readback import Readback
 from .accumulation import Accumulator, PendingBackward
+from .batches import Batches
 from .catalog import Catalog
 from .clipping import Clipping
 from .clock import Clock
+from .logbook import Logbook
 from .parameters import Track
+from .plans import Plans
+from .rows import Feed
 from .scaling import Scaling
 from .scheduler import Income
 from .timing import Timing
@@ -68,10 +72,17 @@ class LoopState:
         self.called_earlier: set[int] = set()
         # One for each check that looks inside the module call that is running.
         self.inside: list[Callable[..., None]] = []
+        self.batches = Batches(readback)
+        self.feed = Feed(self.batches, readback, holds=settings.await_verdicts)
         self.timing = Timing(readback)
+        self.logbook = Logbook(self.clock, readback, outbox.emit, outbox.unchecked)
+        self.plans = Plans(outbox.emit)
 
     def begin_step(self) -> None:
         self.clock.begin_step()
+        self.plans.step_began(self.clock.step)
+        if self.clock.step == 0:
+            self.logbook.release()
         if self.trace_step is not None:  # a trace is of use only while the traced tensors live
             self.readback.never_lags = abs(self.clock.step - self.trace_step) <= 1
             if self.readback.never_lags:
@@ -97,6 +108,8 @@ class LoopState:
         """The child speaks for itself, if it trains at all."""
         self.readback.abandon()
         self.clock = Clock(self.tracks)
+        self.logbook = Logbook(self.clock, self.readback, self.outbox.emit, self.outbox.unchecked)
+        self.plans = Plans(self.outbox.emit)
         self.catalog.forget_announcements()
         self.tracks.forget_announcements()
         self.sites.stamper.after_fork()

@@ -74,7 +74,7 @@ class LoopState:
         self.inside: list[Callable[..., None]] = []
         self.batches = Batches(readback)
         self.feed = Feed(self.batches, readback, holds=settings.await_verdicts)
-        self.timing = Timing(readback)
+        self.timing = Timing(self.clock, outbox.unchecked)
         self.logbook = Logbook(self.clock, readback, outbox.emit, outbox.unchecked)
         self.plans = Plans(outbox.emit)
 
@@ -110,6 +110,7 @@ class LoopState:
         self.clock = Clock(self.tracks)
         self.logbook = Logbook(self.clock, self.readback, self.outbox.emit, self.outbox.unchecked)
         self.plans = Plans(self.outbox.emit)
+        self.timing = Timing(self.clock, self.outbox.unchecked)
         self.catalog.forget_announcements()
         self.tracks.forget_announcements()
         self.sites.stamper.after_fork()

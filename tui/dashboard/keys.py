@@ -7,8 +7,9 @@ from functools import partial
 from . import questions
 from .actions import Actions
 from .metrics import Subject
-from .panes.parameters import SORTS, Parameters
+from .panes.parameters import SORTS
 from .spans import Line, safe, width_of
+from .tabs import TABS
 from .widgets.bar import Item
 
 MAX_PALETTE_CHOICES = 300  # of one kind
@@ -23,20 +24,23 @@ class Command:
     live: bool = False  # it needs a script
 
 
-def _tab(number: int) -> Command:
-    shown = "1-0" if number == 1 else ""
-    return Command(
-        str(number % 10), shown, "show a pane", lambda d: d.panes.show_tab_number(number)
-    )
+def _tab(title: str) -> Command:
+    key = TABS[title].key
+    shown = "1-9 T" if key == "1" else ""
+    return Command(key, shown, "show a pane", lambda d: d.panes.show_tab_titled(title))
 
 
-def _table(action: Callable[[Parameters], None]) -> Callable[[Actions], None]:
-    return lambda d: d.panes.with_parameters(action)
+def _table(action: Callable[[questions.Table], None]) -> Callable[[Actions], None]:
+    return lambda d: d.panes.with_table(action)
 
 
 def _filter(d: Actions) -> None:
+    d.panes.with_table(lambda table: d.ask(questions.filter_table(table)))
+
+
+def _sort_parameters(d: Actions, title: str) -> None:
     d.panes.show_tab(d.panes.parameters)
-    d.ask(questions.filter_parameters(d.panes.parameters))
+    d.panes.parameters.sort_by(title)
 
 
 def _until(d: Actions) -> None:
@@ -106,12 +110,15 @@ SECTIONS = {
         Command("C", "", "", lambda d: d.panes.turn_charts(-1)),
     ),
     "Panes": (
-        *map(_tab, range(1, 11)),
+        *map(_tab, TABS),
         Command("tab", "tab", "move the focus", lambda d: d.screen.focus_next()),
         Command("shift+tab", "", "", lambda d: d.screen.focus_previous()),
         Command("z", "z", "full screen", lambda d: d.panes.toggle_alone()),
         Command(
             "e", "e", "read the findings in full", lambda d: d.panes.toggle_alone(d.panes.findings)
+        ),
+        Command(
+            "S", "S", "setup: weights and batch", lambda d: d.panes.toggle_alone(d.panes.setup)
         ),
         Command("t", "t", "next track, or all together", lambda d: d.view.next_track()),
         Command("k", "k", "next rank, or all together", lambda d: d.view.next_rank()),
@@ -119,11 +126,11 @@ SECTIONS = {
         Command("question_mark,f1", "?", "help", lambda d: d.panes.toggle_alone(d.panes.help)),
         Command("escape", "esc", "back, or to the latest step", lambda d: d.panes.back()),
     ),
-    "Parameters": (
+    "Parameters and Layers": (
         Command("slash", "/", "filter", _filter),
-        Command("o", "o", "sort by the next column", _table(Parameters.sort_by_next)),
-        Command("O", "O", "reverse the order", _table(Parameters.reverse)),
-        Command("v", "v", "fold by module", _table(Parameters.toggle_tree)),
+        Command("o", "o", "sort by the next column", _table(lambda table: table.sort_by_next())),
+        Command("O", "O", "reverse the order", _table(lambda table: table.reverse())),
+        Command("v", "v", "fold by module", _table(lambda table: table.toggle_tree())),
     ),
 }
 COMMANDS = [command for section in SECTIONS.values() for command in section]
@@ -136,7 +143,7 @@ def help_sections(live: bool) -> dict[str, list[tuple[str, str]]]:
         for title, commands in SECTIONS.items()
     }
     sections["Panes"].append(("^p", "command palette"))
-    sections["Parameters"].append(("enter", "inspect, or open a module"))
+    sections["Parameters and Layers"].append(("enter", "inspect, or open a module"))
     return sections
 
 
@@ -144,16 +151,15 @@ def palette(d: Actions) -> Iterator[tuple[str, str, Callable[[], object]]]:
     """Each entry's title, its key, and what it does. Titles may hold text from the script."""
     for command in COMMANDS:
         usable = d.session.controls or not command.live
-        if usable and command.shown not in ("", "1-0", "tab", "← →", "< >"):
+        if usable and command.shown not in ("", "1-9 T", "tab", "← →", "< >"):
             title = command.text[0].upper() + command.text[1:]
             yield title, command.shown, partial(command.run, d)
-    for number, pane in enumerate(d.panes.tabs, 1):
-        yield f"Pane: {pane.TITLE}", str(number % 10), partial(d.panes.show_tab, pane)
+    for pane in d.panes.tabs:
+        yield f"Pane: {pane.TITLE}", TABS[pane.TITLE].key, partial(d.panes.show_tab, pane)
     for subject in d.panes.charts.subjects[:MAX_PALETTE_CHOICES]:
         yield f"Chart: {safe(subject.title)}", "", partial(_bring_up, d, subject)
     for title in SORTS:
-        sort = partial(Parameters.sort_by, title=title)
-        yield f"Sort by {title}", "", partial(d.panes.with_parameters, sort)
+        yield f"Sort by {title}", "", partial(_sort_parameters, d, title)
     if len(tracks := d.view.history.tracks(d.view.table_rank)) > 1:
         yield "Track: all together", "", partial(d.view.choose_track, None)
         for track in tracks[-MAX_PALETTE_CHOICES:]:
@@ -169,7 +175,7 @@ def _hints(d: Actions) -> list[tuple[str, str]]:
     session, view, panes = d.session, d.view, d.panes
     charts = [("l", "log"), ("m", "smooth"), ("+", "zoom"), ("[", "pan"), ("z", "full screen")]
     if session.is_over:
-        run = [("←→", "history"), ("g", "go to"), *[("f", "next finding")] * bool(view.findings)]
+        run = [("←→", "history"), ("g", "go to"), *[("f", "next finding")] * bool(view.listed)]
         run += [("r", "restart")] * bool(session.restarter)
     else:
         run = [("space", "pause" if view.state.state == "running" else "run"), ("n", "step")]

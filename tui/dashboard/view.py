@@ -4,6 +4,8 @@ from collections.abc import Callable, Hashable
 
 from engine.history import History
 from engine.records.run import Finding
+from engine.records.setup import Setup
+from engine.records.spikes import Spike
 
 from ..text import location
 from .spans import Span
@@ -12,6 +14,9 @@ ENDED = ("finished", "failed", "stopped")
 MIN_ZOOM_STEPS = 4
 PAN_SHARE = 0.25  # of the window
 LEAP_SHARE = 0.1
+MAX_SETUPS = 50  # of a sweep's models, the latest
+
+Listed = Finding | Spike  # a `Finding` may be only a suspicion
 
 
 def mark(finding: Finding) -> Span:
@@ -34,13 +39,16 @@ class View:
         self.track: int | None = None  # None: all together
         self.rank: int | None = None
         self.message: Span | None = None  # shown until the next key
-        self.spotlights = 0  # grows whenever the panes should turn to `finding`
+        self.spotlights = 0  # grows whenever the panes should turn to `finding` or `spike`
         self.watch(history)
 
     def watch(self, history: History) -> None:
         self.history = history
         self.cursor: int | None = None  # None: the latest step
-        self.finding: Finding | None = None
+        self.finding: Finding | None = None  # at most one of these two is selected
+        self.spike: Spike | None = None
+        self.suspicions: list[Finding] = []
+        self._setups: tuple[Hashable, list[Setup]] = (None, [])
         self.finding_is_news = False  # more recent than the pause, so that Source shows its line
         self._span: int | None = None  # of the zoomed window, in steps
         self._right: int | None = None  # its last step; None: it follows the run
@@ -67,8 +75,15 @@ class View:
         self.findings = sorted(
             self.history.findings(), key=lambda f: (f.severity != "error", f.step, f.id)
         )
+        was_suspected = self.finding in self.suspicions
+        self.suspicions = self.history.suspicions()
+        self.spikes = [s for s in self.history.spikes()[::-1] if self.rank in (None, s.rank)]
         if self.finding:
-            self.finding = next((f for f in self.findings if f.id == self.finding.id), None)
+            peers = self.suspicions if was_suspected else self.findings
+            self.finding = next((f for f in peers if f.id == self.finding.id), None)
+        if self.spike:
+            same = self.spike.identity()
+            self.spike = next((s for s in self.spikes if s.identity() == same), None)
         if self.state.pause and self.state.pause != before.pause:
             self.finding_is_news = False
         if self.state.pause or self.ended:
@@ -81,6 +96,23 @@ class View:
     @property
     def ended(self) -> bool:
         return self.state.state in ENDED
+
+    @property
+    def listed(self) -> list[Listed]:
+        """All that can be selected. The latest spike comes first among the spikes."""
+        return [*self.findings, *self.suspicions, *self.spikes]
+
+    @property
+    def selected(self) -> Listed | None:
+        return self.finding or self.spike
+
+    @property
+    def setups(self) -> list[Setup]:
+        """Of each model, at the step that is looked at."""
+        if self._setups[0] != self.stamp:
+            found = self.history.snapshots(Setup, self.cursor, self.table_rank)
+            self._setups = self.stamp, sorted(found, key=lambda setup: setup.step)[-MAX_SETUPS:]
+        return self._setups[1]
 
     @property
     def without_findings(self) -> str:
@@ -159,26 +191,31 @@ class View:
         step = (self.last if self.cursor is None else self.cursor) + direction * stride
         self.go_to(None if step >= self.last else step)
 
-    def select(self, finding: Finding) -> None:
+    def select(self, item: Listed) -> None:
         """Jumps to its step and tensor."""
-        self._spotlight(finding)
-        self.go_to(finding.step)
+        self._spotlight(item)
+        self.go_to(item.step)
 
-    def _spotlight(self, finding: Finding) -> None:
-        self.finding, self.finding_is_news = finding, True
+    def _spotlight(self, item: Listed) -> None:
         self.spotlights += 1
-        if self.rank is not None and self.rank not in (finding.ranks or [finding.rank]):
+        if isinstance(item, Spike):
+            self.finding, self.spike = None, item
+            return
+        self.finding, self.spike, self.finding_is_news = item, None, True
+        if self.rank is not None and self.rank not in (item.ranks or [item.rank]):
             self.rank = None
 
     def select_next_finding(self) -> None:
-        """In the order of their steps, and round again."""
-        if not self.findings:
+        """In the order of their steps, and round again. With no findings, whatever is listed."""
+        choices = self.findings or self.listed
+        if not choices:
             return self.say(self.without_findings, "muted")
-        ordered = sorted(self.findings, key=lambda finding: (finding.step, finding.id))
-        here = (-1 if self.cursor is None else self.cursor, -1)
-        if self.finding and self.finding.step == self.cursor:
-            here = (self.finding.step, self.finding.id)
-        return self.select(next((f for f in ordered if (f.step, f.id) > here), ordered[0]))
+        ordered = sorted(choices, key=lambda item: item.step)
+        if (selected := self.selected) in ordered and selected.step == self.cursor:
+            later = ordered[ordered.index(selected) + 1 :]
+        else:
+            later = [item for item in ordered if item.step >= (self.cursor or 0)]
+        return self.select((later or ordered)[0])
 
     def choose_track(self, track: int | None) -> None:
         self.track = track

@@ -9,6 +9,8 @@ from textual.containers import Horizontal, Vertical
 from textual.widget import Widget
 
 from engine.history import ParamRow
+from engine.records.run import Finding
+from engine.records.spikes import Spike
 
 from .panes.batch import BatchPane
 from .panes.charts import MAX_CHARTS, ChartPanel, Charts
@@ -23,18 +25,32 @@ from .panes.output import Output
 from .panes.pane import Pane
 from .panes.parameters import Parameters
 from .panes.python import Python
+from .panes.setup import SetupPane
 from .panes.source import SourcePane
 from .panes.time import TimePane
 from .panes.twins import Twins
+from .questions import Table
 from .session import Session
-from .spans import Line, tail, width_of
+from .spans import Line
+from .tabs import tab_bar
 from .widgets.bar import Bar, Item
 from .widgets.panel import Panel
 
 WIDE_CELLS = 150  # from here on there is room for six charts
 TALL_ROWS = 32  # and from here on, for a legend in each
-NOTE_CELLS = 18  # a note beside the tabs is cut to this before their titles are
-TAB_STYLES = ((True, 99), (False, 99), (False, 3))  # with a number or not, and how many letters
+# What shows a rule's evidence: a pane, or the title of a chart. In a title, "{memory}" is "host" or
+# "device". Any other finding turns to its parameters, or else to its line.
+SHOWN_BY: dict[str, type[Pane] | str] = {
+    "twin-mismatch": Twins,
+    "dead-units": LayersPane,
+    "vanishing-gradient": Parameters,
+    "repeated-data": SourcePane,
+    "wrong-labels": SourcePane,
+    "loss-divergence": "loss",
+    "not-learning": "loss",
+    "memory-growth": "{memory} memory",
+    "wrong-schedule": "learning rate",
+}
 
 
 class Workspace(Vertical):
@@ -51,6 +67,7 @@ class Workspace(Vertical):
         self.output = Output(view)
         self.python = Python(session)
         self.inspector = Inspector(session)
+        self.setup: SetupPane = SetupPane(view)
         self.help: Help = Help(view, keys)
         self.tabs: list[Pane] = [
             *(self.parameters, Optimizer(view), self.twins, Memory(view), self.source, self.output),
@@ -66,7 +83,7 @@ class Workspace(Vertical):
         self._arrange_panes()
 
     def compose(self) -> ComposeResult:
-        yield from (self.header, self._top, self._tab_bar, *self._panes)
+        yield from (self.header, self.setup, self._top, self._tab_bar, *self._panes)
 
     def on_resize(self) -> None:
         self._view.on_change()
@@ -76,6 +93,11 @@ class Workspace(Vertical):
         """The pane whose keys the footer shows."""
         return self.alone if isinstance(self.alone, Pane) else self.tab
 
+    @property
+    def table(self) -> Table:
+        """The one that the keys for sorting, filtering and folding act on."""
+        return self.tab if isinstance(self.tab, Table) else self.parameters
+
     def sync(self) -> None:
         self._follow_events()
         self._arrange_panes()
@@ -83,8 +105,8 @@ class Workspace(Vertical):
         self.header.legend = self.charts.share_legend(self.size.width - 1 if cramped else 0)
         if self.alone is self.inspector:
             self.inspector.fetch()
-        panels = [self.header, *self.charts.panels, self.findings, *self._panes, self._tab_bar]
-        for panel in filter(self._shows, panels):
+        upper = [self.header, self.setup, *self.charts.panels, self.findings]
+        for panel in filter(self._shows, [*upper, *self._panes, self._tab_bar]):
             panel.sync()
 
     def _shows(self, panel: Widget) -> bool:
@@ -92,22 +114,49 @@ class Workspace(Vertical):
 
     def _follow_events(self) -> None:
         """Turns to the pane that shows what has just happened."""
-        view, finding = self._view, self._view.finding
+        view = self._view
         spotlights, failed, asking = self._seen
         self._seen = (view.spotlights, view.state.state == "failed", bool(self._session.question))
         wanted: Pane | None = None
-        if view.spotlights != spotlights and finding:
-            if self.tab is self.parameters and not finding.params:
-                twins = finding.rule == "twin-mismatch"
-                wanted = self.twins if twins else self.source if finding.file else None
-            elif self.tab in (self.output, self.python) or self.tab.TITLE == "Memory":
-                wanted = self.parameters if finding.params else self.source
+        if view.spotlights != spotlights and view.finding:
+            self._turn_charts_to(view.finding)
+            wanted = self._pane_for(view.finding)
+        elif view.spotlights != spotlights and view.spike:
+            wanted = self._pane_for_spike(view.spike)
         if self._seen[1] > failed or self._seen[2] > asking:
             wanted = self.output
-        if wanted and self.alone is None:
+        if wanted and self.alone in (None, self.findings):
             had_focus, self.tab = self.screen.focused is self.tab, wanted
             if had_focus:
                 self._give_focus(wanted)
+
+    def _turn_charts_to(self, finding: Finding) -> None:
+        title = SHOWN_BY.get(finding.rule)
+        if isinstance(title, str) and not isinstance(self.alone, ChartPanel):
+            is_host = set(finding.subjects) <= {"host", "cpu"}
+            title = title.format(memory="host" if is_host else "device")
+            if subject := next((s for s in self.charts.subjects if s.title == title), None):
+                self.charts.bring_up(subject)
+
+    def _pane_for(self, finding: Finding) -> Pane | None:
+        kind = SHOWN_BY.get(finding.rule)
+        if isinstance(kind, type):
+            return self._tab_of(kind)
+        if isinstance(self.tab, Optimizer | Twins | SourcePane | BatchPane):
+            return None  # these have something to say of a finding too
+        return self.parameters if finding.params else self.source if finding.file else None
+
+    def _pane_for_spike(self, spike: Spike) -> Pane | None:
+        pause = self._view.state.pause
+        if spike.layer:
+            return self._tab_of(LayersPane)
+        # A batch can be seen only while the script stands at it.
+        return (
+            self._tab_of(BatchPane) if spike.rows and pause and pause.step == spike.step else None
+        )
+
+    def _tab_of(self, kind: type[Pane]) -> Pane:
+        return next(pane for pane in self.tabs if isinstance(pane, kind))
 
     def _arrange_panes(self) -> None:
         alone = self.alone
@@ -120,8 +169,18 @@ class Workspace(Vertical):
         self._tab_bar.display = alone in (None, self.tab)
         for pane in self._panes:
             pane.display = pane is (alone or self.tab)
-        self.findings.set_class(bool(self._view.findings), "-busy")
+        self.findings.set_class(bool(self._view.listed), "-busy")
         self.findings.set_class(alone is self.findings, "-alone")
+        self._arrange_setup()
+
+    def _arrange_setup(self) -> None:
+        """It shows in brief at the step at which it is news, unless a finding needs the room."""
+        setup = self.setup
+        setup.is_alone = setup.can_focus = self.alone is setup
+        has_room = self.is_attached and not (self.alone or self._view.selected)
+        rows = len(setup.news(self.size.width, self.app.size.height)) if has_room else 0
+        setup.display = setup.is_alone or rows > 0
+        setup.styles.height = rows or "1fr"
 
     def _give_focus(self, panel: Panel) -> None:
         self._arrange_panes()
@@ -136,9 +195,11 @@ class Workspace(Vertical):
             self.focus_front()
         self._view.on_change()
 
-    def show_tab_number(self, number: int) -> None:
-        if number <= len(self.tabs):
-            self.show_tab(self.tabs[number - 1])
+    def show_tab_titled(self, title: str) -> None:
+        if pane := next((pane for pane in self.tabs if title == pane.TITLE), None):
+            self.show_tab(pane)
+        else:
+            self._view.say(f"A recording has no {title} pane.", "muted")
 
     def toggle_alone(self, panel: Panel | None = None) -> None:
         """Fills the screen with `panel`, or with the one that has the focus; or undoes that."""
@@ -159,15 +220,15 @@ class Workspace(Vertical):
             self.toggle_alone()
         elif self._view.cursor is not None:
             self._view.go_to(None)
-        elif self.parameters.pattern:
-            self.parameters.filter_by("")
+        elif self.table.pattern:
+            self.table.filter_by("")
         else:
             self._view.reset_zoom()
             self.focus_front()
 
-    def with_parameters(self, action: Callable[[Parameters], None]) -> None:
-        self.show_tab(self.parameters)
-        action(self.parameters)
+    def with_table(self, action: Callable[[Table], None]) -> None:
+        self.show_tab(self.tab if self.table is self.tab else self.parameters)
+        action(self.table)
 
     def turn_charts(self, direction: int) -> None:
         if self.alone and not isinstance(self.alone, ChartPanel):
@@ -186,22 +247,7 @@ class Workspace(Vertical):
 
     def _tab_items(self, width: int) -> tuple[list[Item], list[Item]]:
         page, pages = self.charts.pages
-        more: Line = [(" c", "key"), (f" charts {page}/{pages} ", "muted")]
-        paging: list[Item] = [(more, partial(self.turn_charts, 1))] * (pages > 1 and not self.alone)
-        note = self.tab.note
-        for numbered, letters in TAB_STYLES:
-            left = [self._tab_item(pane, numbered, letters) for pane in self.tabs]
-            room = width - sum(width_of(line) for line, _ in left)
-            if room >= (len(note) + 1 + width_of(more) if numbered else min(len(note), NOTE_CELLS)):
-                break
-        noted: Line = [(tail(note, room - 1) + " ", "accent")] if note else []
-        return left, [(noted, None), *(paging if width_of(noted + more) <= room else [])]
-
-    def _tab_item(self, pane: Pane, numbered: bool, letters: int) -> Item:
-        number = [(f" {(self.tabs.index(pane) + 1) % 10}", "muted")] if numbered else []
-        if pane is self.tab:
-            role = "accent badge" if pane.has_focus else "accent bold underline"
-            line = [(text, role) for text, _ in (*number, (f" {pane.TITLE} ", ""))]
-        else:
-            line = [*number, (f" {pane.TITLE[:letters]} ", "")]
-        return line, partial(self.show_tab, pane)
+        texts = (f" charts {page}/{pages} ", " charts ") if pages > 1 and not self.alone else ()
+        hints: list[Line] = [[(" c", "key"), (text, "muted")] for text in texts]
+        paging: list[Item] = [(hint, partial(self.turn_charts, 1)) for hint in hints]
+        return tab_bar(self.tabs, self.tab, self.show_tab, paging, width)

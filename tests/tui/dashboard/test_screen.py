@@ -117,7 +117,7 @@ async def test_help_and_the_manual_list_every_key():
         await user.press("question_mark")
         await user.sees(*(command.text for command in keys.COMMANDS if command.shown), "estimate")
     shown = {key for command in keys.COMMANDS for key in command.shown.split()}
-    assert {key for key in shown if f"`{key}`" not in manual} == {"^c", "1-0"}
+    assert {key for key in shown if f"`{key}`" not in manual} == {"^c", "1-9"}
 
 
 def test_wide_characters_never_push_a_line_out_of_its_cells():

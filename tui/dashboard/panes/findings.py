@@ -1,4 +1,4 @@
-"""The findings, the selected one with all its evidence, and what could not be checked."""
+"""Findings, suspicions and spikes, the selected one in full; and what could not be checked."""
 
 from collections.abc import Hashable
 from functools import lru_cache
@@ -7,15 +7,20 @@ from textual import events
 from textual.binding import Binding
 
 from engine.records.run import Finding
+from engine.records.spikes import Spike
 
-from ..spans import Line, spread, styled, tail, width_of, wrap
-from ..view import View, mark
+from ... import wording
+from ..spans import Line, Span, spread, styled, tail, width_of, wrap
+from ..view import Listed, View, mark
 from ..widgets.panel import framed
 from ..widgets.scroller import Scroller
 
 BRIEF_ROWS = 3  # of the message of a finding that is not selected
 MAX_DESCRIBED = 30  # any more get their heading alone
 INDENT = "  "
+SPIKE: Span = ("▲", "accent bold")
+SUSPICION: Span = ("◌", "warning")
+SUSPICION_TEXT = "Not a finding yet: it becomes one if it still holds at the end."
 
 
 @lru_cache(maxsize=1024)
@@ -34,28 +39,29 @@ class Findings(Scroller):
     def __init__(self, view: View) -> None:
         super().__init__()
         self._view = view
-        self._owners: list[Finding | None] = []  # of each line
+        self._owners: list[Listed | None] = []  # of each line
         self._spotlights = 0
         self._width = 0
         self._laid_out_from: Hashable = None
-        self._findings: list[Finding] = []
+        self._listed: list[Listed] = []
         self._body: list[Line] = []
 
     def inputs(self) -> Hashable:
-        return self._view.frame, self._view.spotlights
+        return self._view.stamp, self._view.spotlights
 
     def draw(self, width: int, height: int) -> list[Line]:
         view, unchecked = self._view, self._view.history.unchecked()
         source = view.finding and view.finding.file and view.history.source(view.finding.file)
-        wanted = (view.spotlights, width, tuple(unchecked), view.without_findings, bool(source))
+        notes = (tuple(unchecked), view.without_findings, tuple(map(id, view.setups)))
+        wanted = (view.spotlights, width, notes, bool(source))
         moved = self._spotlights != view.spotlights or not self._laid_out_from
-        if wanted != self._laid_out_from or view.findings != self._findings:
-            self._laid_out_from, self._findings = wanted, view.findings
+        if wanted != self._laid_out_from or view.listed != self._listed:
+            self._laid_out_from, self._listed = wanted, view.listed
             self._lay_out(unchecked, width - 4)
-        if (moved or width != self._width) and view.finding:
+        if (moved or width != self._width) and (selected := view.selected):
             self._spotlights = view.spotlights
-            start = self._owners.index(view.finding)
-            if not self.top <= start <= self.top + height - 2 - self._owners.count(view.finding):
+            start = self._owners.index(selected)
+            if not self.top <= start <= self.top + height - 2 - self._owners.count(selected):
                 self.top = start
         self._width = width
         body = [[(" ", ""), *line] for line in self.window(self._body, height - 2)]
@@ -76,40 +82,72 @@ class Findings(Scroller):
         view = self._view
         self._body, self._owners = [], []
 
-        def add(lines: list[Line], owner: Finding | None = None) -> None:
+        def add(lines: list[Line], owner: Listed | None = None) -> None:
             self._body += lines
             self._owners += [owner] * len(lines)
 
-        for index, finding in enumerate(view.findings):
-            selected = finding is view.finding
-            add(self._heading(finding, width, selected), finding)
-            if selected:
-                add(self._in_full(finding, width), finding)
-            elif index < MAX_DESCRIBED:
-                add(self._in_brief(finding, width), finding)
         if not view.findings:
-            add([[(view.without_findings, "muted")], []])
+            add([*wrap(view.without_findings, width, "muted"), []])
+        for index, item in enumerate(self._listed):
+            selected = item is view.selected
+            heading = self._heading(item, width)
+            add([styled(heading, "selected") if selected else heading], item)
+            if selected or index < MAX_DESCRIBED:
+                add([*self._description(item, width, selected), []], item)
         if unchecked:
             add([[("Not checked", "bold")]])
             for text in unchecked:
                 add(_item("?", text, width, "muted"))
+            add([[]])
+        for setup in view.setups[-1:]:
+            add([spread([(setup.model or "tensors", "bold")], [(" S", "key")], width)])
+            for text in filter(
+                None, (wording.trainable_share(setup), wording.ignored_labels(setup))
+            ):
+                add(_wrapped(text, width, "muted"))
         while self._body and not self._body[-1]:
             del self._body[-1], self._owners[-1]
 
-    def _heading(self, finding: Finding, width: int, selected: bool) -> list[Line]:
-        sign, role = mark(finding)
-        rule: Line = [(f"{sign} {finding.rule}", role)]
-        step: Line = [(f" step {finding.step}", "")]
-        repeats: Line = [(f" ×{finding.count:,}", "muted")] if finding.count > 1 else []
+    def _heading(self, item: Listed, width: int) -> Line:
+        step: Line = [(f" step {item.step}", "")]
+        if isinstance(item, Spike):
+            return spread([(f"{SPIKE[0]} spike", SPIKE[1])], step, width)
+        if item in self._view.suspicions:
+            return spread(
+                [(f"{SUSPICION[0]} {item.rule}", SUSPICION[1])], [(" suspected", "muted")], width
+            )
+        sign, role = mark(item)
+        rule: Line = [(f"{sign} {item.rule}", role)]
+        repeats: Line = [(f" ×{item.count:,}", "muted")] if item.count > 1 else []
         fits = width_of(rule + step + repeats) <= width
-        line = spread(rule, step + repeats if fits else step, width)
-        return [styled(line, "selected") if selected else line]
+        return spread(rule, step + repeats if fits else step, width)
+
+    def _description(self, item: Listed, width: int, selected: bool) -> list[Line]:
+        if isinstance(item, Spike):
+            return self._spike(item, width, selected)
+        return self._in_full(item, width) if selected else self._in_brief(item, width)
+
+    def _spike(self, spike: Spike, width: int, selected: bool) -> list[Line]:
+        size, rows = wording.spike_size(spike), wording.spike_rows(spike)
+        if not selected:
+            return _wrapped(rows or size, width)
+        texts = [size, rows, wording.spike_layer(spike)]
+        lines = [line for text in texts if text for line in _item("•", text, width)]
+        tracks = {t.track: t.name for t in self._view.history.tracks(spike.rank)}
+        where = [
+            f"{wording.indices('row', spike.rows)} of the batch" if spike.samples else "",
+            tracks.get(spike.track, "") if spike.track is not None and len(tracks) > 1 else "",
+            f"rank {spike.rank}" * (len(self._view.ranks) > 1),
+        ]
+        return lines + (
+            _wrapped(" · ".join(filter(None, where)), width, "muted") if any(where) else []
+        )
 
     def _in_brief(self, finding: Finding, width: int) -> list[Line]:
         lines = _wrapped(finding.message, width)
         if len(lines) > BRIEF_ROWS:
             lines = [*lines[: BRIEF_ROWS - 1], [*lines[BRIEF_ROWS - 1], ("…", "")]]
-        return [*lines, *self._place(finding, width), []]
+        return [*lines, *self._place(finding, width)]
 
     def _place(self, finding: Finding, width: int) -> list[Line]:
         if finding.file is None:
@@ -119,6 +157,8 @@ class Findings(Scroller):
 
     def _in_full(self, finding: Finding, width: int) -> list[Line]:
         lines = [*_wrapped(finding.message, width), *self._place(finding, width)]
+        if finding in self._view.suspicions:
+            lines += _wrapped(SUSPICION_TEXT, width, "muted")
         source = self._view.history.source(finding.file or "")
         if source and finding.line:
             for code in source.split("\n")[finding.line - 1 : finding.line]:
@@ -135,29 +175,29 @@ class Findings(Scroller):
         }
         if known := [text for text, holds in facts.items() if holds]:
             lines += _wrapped(" · ".join(known), width, "muted")
-        for evidence in finding.evidence:
+        for evidence in filter(None, [wording.samples_line(finding.samples), *finding.evidence]):
             lines += _item("•", evidence, width)
         if any(subject not in told for subject in finding.subjects):
             lines += _item("•", "concerns " + ", ".join(finding.subjects), width, "muted")
         if finding.remedy:
             lines += _item("→", finding.remedy, width, "good")
-        return [*lines, []]
+        return lines
 
     def action_move(self, by: int) -> None:
-        """Scrolls through the selected finding first, then selects its neighbour."""
-        view = self._view
-        index = view.findings.index(view.finding) if view.finding else -1
+        """Scrolls through the selected item first, then selects its neighbour."""
+        view, listed, selected = self._view, self._view.listed, self._view.selected
+        index = listed.index(selected) if selected else -1
         edge = self.top + self.room if by > 0 else self.top - 1
-        unread = 0 <= edge < len(self._owners) and self._owners[edge] is view.finding
-        if view.findings and (by == 0 or index < 0):
-            view.select(view.findings[max(index, 0)])
-        elif abs(by) == 1 and not unread and 0 <= index + by < len(view.findings):
-            view.select(view.findings[index + by])
+        unread = 0 <= edge < len(self._owners) and self._owners[edge] is selected
+        if listed and (by == 0 or index < 0):
+            view.select(listed[max(index, 0)])
+        elif abs(by) == 1 and not unread and 0 <= index + by < len(listed):
+            view.select(listed[index + by])
         else:
             self.scroll_lines(by)
 
     def on_click(self, event: events.Click) -> None:
         index = self.top + event.y - 1
         inside = 0 < event.y <= self.room and index < len(self._owners)
-        if inside and (finding := self._owners[index]):
-            self._view.select(finding)
+        if inside and (item := self._owners[index]):
+            self._view.select(item)

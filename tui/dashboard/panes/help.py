@@ -13,6 +13,7 @@ COLUMN_CELLS = 39
 MAX_COLUMNS = 3
 MARKS = (
     ("✕  !", "an error or a NaN; a warning"),
+    ("◌  ▲", "only suspected so far; a spike"),
     ("?", "could not be checked"),
     ("–  0", "missing; exactly zero"),
     ("~  ≥", "an estimate; at least"),

@@ -9,11 +9,15 @@ import torch
 
 from ...records.base import Record
 from ...records.commands import Go, Welcome
+from ...records.loads import SkippedKeys
 from ...records.run import UNWATCHED, Hello, Unchecked
+from ...records.schedules import UnusedOptimizer
 from ..tensors.readback import Readback
 from .link import RunnerLink
 
 MAX_UNCHECKED = 500
+# A process that has not trained, and may never do so, sends these with no hello.
+_WITHOUT_HELLO = (SkippedKeys, UnusedOptimizer)
 
 
 class Connection:
@@ -50,6 +54,9 @@ class Connection:
 
     def emit(self, record: Record) -> None:
         if not self.is_connected:
+            if isinstance(record, _WITHOUT_HELLO):
+                self._send_apart(msgspec.structs.replace(record, rank=_hello().rank))
+                return
             self.connect()
         if record.rank != self.rank:
             msgspec.structs.force_setattr(record, "rank", self.rank)
@@ -67,11 +74,15 @@ class Connection:
                 self.emit(Unchecked(key=key, text=text))
 
     def unwatched(self, text: str) -> None:
-        """Makes the run's verdict incomplete. It needs neither a hello nor a link that works."""
+        """Makes the run's verdict incomplete."""
+        self._send_apart(Unchecked(rank=self.rank, key=UNWATCHED, text=text))
+
+    def _send_apart(self, record: Record) -> None:
+        """It needs neither a hello nor a link that works."""
         self.link.flush()
         link = self.link.another()
         link.open()
-        link.send(Unchecked(rank=self.rank, key=UNWATCHED, text=text))
+        link.send(record)
         link.flush()
         link.close()
 

@@ -1,8 +1,56 @@
-"""PLACEHOLDER"""
+"""Sees checkpoints being read, and their weights and optimizer states being put in place."""
 
-from ..compat.patches import Patches
+import functools
+import sys
+from typing import Any
+
+import torch
+
+from ..compat.imports import after_import
+from ..compat.patches import Observer, Patches
+from ..script.frames import user_place
+from ..script.variables import is_a
 from ..training.calls import Calls
+from ..training.checkpoints import saved_optimizer
+from ..training.events import FileLoad, OptimizerLoad, WeightsLoad
 from ..training.state import LoopState
 
+# `from_pretrained` never calls `load_state_dict`, but hands its report to this function.
+_TRANSFORMERS, _REPORT = "transformers.modeling_utils", "log_state_dict_report"
 
-def install(patches: Patches, state: LoopState, calls: Calls) -> None: ...
+
+def _owner_and_state(args: list[Any], kwargs: dict[str, Any]) -> tuple[Any, Any] | None:
+    return (args[0], args[1] if len(args) > 1 else kwargs.get("state_dict")) if args else None
+
+
+def install(patches: Patches, state: LoopState, calls: Calls) -> None:
+    def file_loaded(_: Any, content: Any) -> None:
+        if is_a(content, dict):
+            calls.loop_call(FileLoad(content))
+
+    def weights_loaded(call: tuple[Any, Any], keys: Any) -> None:
+        module, given = call
+        given = given if is_a(given, dict) else None
+        missing, unexpected = (getattr(keys, f"{k}_keys", ()) for k in ("missing", "unexpected"))
+        calls.loop_call(WeightsLoad(module, given, missing, unexpected, user_place()))
+
+    def optimizer_loaded(call: tuple[Any, Any], _: Any) -> None:
+        if saved := saved_optimizer(call[1]):
+            calls.loop_call(OptimizerLoad(call[0], saved, user_place()))
+
+    def reported(keywords: dict[str, Any], _: Any) -> None:
+        if is_a(model := keywords.get("model"), torch.nn.Module):
+            if hasattr(report := keywords.get("loading_info"), "missing_keys"):
+                weights_loaded((model, None), report)
+
+    def observe_transformers() -> None:
+        if hasattr(module := sys.modules[_TRANSFORMERS], _REPORT):
+            patches.observe(module, _REPORT, Observer(lambda _, keywords: keywords, reported))
+
+    patches.observe(torch, "load", Observer(lambda *_: True, file_loaded))
+    for owner, after in (
+        (torch.nn.Module, weights_loaded),
+        (torch.optim.Optimizer, optimizer_loaded),
+    ):
+        patches.observe(owner, "load_state_dict", Observer(_owner_and_state, after))
+    after_import(_TRANSFORMERS, functools.partial(patches.guard.enter, observe_transformers))

@@ -6,7 +6,7 @@ the CPU, and from an accelerator by the end of the next backward.
 """
 
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import CodeType, TracebackType
 from typing import Any, NamedTuple
@@ -20,6 +20,7 @@ from ..graph.saved_bytes import SavedBytes
 from ..graph.walk import Graph
 from ..tensors.norms import Norms
 from .accumulation import PendingBackward, StepInputs
+from .checkpoints import SavedOptimizer
 from .parameters import Param, Track
 
 
@@ -134,10 +135,11 @@ class GradientCall(NamedTuple):
 
 
 class Clip(NamedTuple):
-    """One of the clipping functions of `torch.nn.utils` is about to run."""
+    """One of the clipping functions of `torch.nn.utils` has run, or accelerate's in its place."""
 
     limit: float | None
     place: Place | None
+    tensors: Sequence[Tensor] | None = None  # the parameters that it was given, if they were seen
 
 
 class ScaleRead(NamedTuple):
@@ -154,6 +156,48 @@ class Save(NamedTuple):
     content: Any  # as given to `torch.save`
 
 
+class FileLoad(NamedTuple):
+    """`torch.load` has returned a dict."""
+
+    content: dict[Any, Any]
+
+
+class WeightsLoad(NamedTuple):
+    """A module's `load_state_dict` has returned, or transformers' `from_pretrained` is about to."""
+
+    module: Module
+    given: dict[Any, Any] | None  # None where only the names below are known
+    missing: Collection[str]
+    unexpected: Collection[str]
+    place: Place | None
+
+
+class OptimizerLoad(NamedTuple):
+    """An optimizer's `load_state_dict` has returned."""
+
+    optimizer: Any
+    saved: SavedOptimizer
+    place: Place | None
+
+
+class OptimizerBuilt(NamedTuple):
+    """By its constructor, and not by unpickling. It may have no groups yet."""
+
+    optimizer: Any
+    place: Place | None
+
+
+class SchedulerBuilt(NamedTuple):
+    """One of torch's constructors has returned. That of a subclass may still be running."""
+
+    scheduler: Any
+    place: Place | None
+
+
+class Differentiation(NamedTuple):
+    """`autograd.grad` or `torch.func.grad` is called in a process that has run no backward."""
+
+
 class FunctionCall(NamedTuple):
     """A custom `autograd.Function` is applied with grad enabled. Seen only under `--gradcheck`."""
 
@@ -162,7 +206,9 @@ class FunctionCall(NamedTuple):
     keywords: dict[str, Any]
 
 
-LoopCall = Clip | ScaleRead | SwitchToEval | Save | FunctionCall
+Load = FileLoad | WeightsLoad | OptimizerLoad
+Built = OptimizerBuilt | SchedulerBuilt
+LoopCall = Clip | ScaleRead | SwitchToEval | Save | Load | Built | Differentiation | FunctionCall
 
 
 class Exit(NamedTuple):

@@ -20,6 +20,7 @@ class Spike(StepRecord, frozen=True, kw_only=True, tag="spike"):
     layer: str | None = None  # the first to jump, in forward order
     batch_size: int | None = None
     share: float | None = None  # of the loss, from `rows`
+    microbatch: int | None = None  # the one that `rows` are of, where a step has several
     track: int | None = None
 
     def identity(self) -> Hashable:

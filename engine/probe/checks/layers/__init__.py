@@ -1,0 +1,5 @@
+"""Measures what each layer gives out, and looks for layers that let no gradient through."""
+
+from .check import LayersCheck
+
+__all__ = ["LayersCheck"]

@@ -1,0 +1,130 @@
+"""Reduces one output of a layer, and its gradient, to a few numbers."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...compat import nodes, saved
+from ...compat.nodes import Node
+from ...graph.ops import names
+from ...tensors.pieces import pieces
+from ...tensors.readable import floating
+from ...tensors.readback import Values
+from ...training.context import Context
+from ...training.events import BackwardFacts
+
+ACTIVATIONS = names("""
+    relu leaky_relu elu celu gelu silu mish softplus hardswish tanh sigmoid hardtanh hardsigmoid
+""")
+# At and beyond these outputs the slope is under 4% of its greatest.
+_SATURATION = {"tanh": (-0.99, 0.99), "sigmoid": (0.01, 0.99), "hardsigmoid": (0.0, 1.0)}
+# Pieces bound the temporaries. On the host they stay in the cache, and a device wants few launches.
+HOST_PIECE_ELEMENTS = 1 << 17
+DEVICE_PIECE_ELEMENTS = 1 << 22
+DEVICE_PIECE_WORK = 2  # there, launches are what a step is short of
+
+Limits = tuple[float, float]
+
+
+@dataclass(slots=True, eq=False)
+class Reading:
+    """The counts of elements are set at once, and the rest as it arrives."""
+
+    elements: int = 0
+    norm: float = 0.0
+    abs_max: float = 0.0
+    zeros: int = 0
+    limits: Limits | None = None  # None if it cannot saturate
+    saturated: int = 0
+    grad_elements: int = 0
+    grad_norm: float | None = None
+
+
+def dense(value: Any) -> Tensor | None:
+    """Its real values, outside the graph. None if it has none that can be read."""
+    tensor = floating(value)
+    if tensor is None or value.layout is not torch.strided or tensor.is_complex():
+        return None
+    return tensor if tensor.numel() else None
+
+
+def limits_of(op: str, node: Node | None) -> Limits | None:
+    if node is not None and nodes.op(node) == "hardtanh":
+        settings = saved.settings(node)
+        return (settings["min_val"], settings["max_val"]) if settings else None
+    return _SATURATION.get(op)
+
+
+def saved_by(node: Node, *slots: str) -> Tensor | None:
+    """The first of these that can be read. A checkpoint has it only while its block runs back."""
+    kept = saved.tensors(node)
+    for value in map(kept.get, slots):
+        tensor = dense(value.recomputed() if isinstance(value, saved.Packed) else value)
+        if tensor is not None:
+            return tensor
+    return None
+
+
+def greatest(values: Sequence[float]) -> float:
+    return math.nan if any(map(math.isnan, values)) else max(values)
+
+
+class Reader:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self.work = 0  # so far, in reads of one tensor on the host
+
+    def output(
+        self, reading: Reading, tensor: Tensor, apply: Callable[[Tensor], Tensor] | None = None
+    ) -> None:
+        """With `apply`, the output is that elementwise function of `tensor`."""
+        reading.elements = tensor.numel()
+        for piece in self._pieces(tensor):
+            piece = apply(piece) if apply else piece
+            numbers = [_norm(piece), *torch.aminmax(piece), torch.count_nonzero(piece)]
+            if reading.limits:
+                low, high = reading.limits
+                numbers.append(torch.count_nonzero((piece <= low) | (piece >= high)))
+            self._context.read(numbers, functools.partial(_add_piece, reading, piece.numel()))
+
+    def activation(self, reading: Reading, node: Node) -> None:
+        """Of an op in `ACTIVATIONS`. One that saves only its input is worked out again."""
+        if (result := saved_by(node, "result")) is not None:
+            self.output(reading, result)
+        elif (given := saved_by(node, "self")) is not None:
+            op = getattr(torch.ops.aten, nodes.op(node))
+            self.output(reading, given, functools.partial(op, **saved.settings(node)))
+
+    def gradient(self, reading: Reading, gradient: Tensor, facts: BackwardFacts) -> None:
+        def arrived(norms: list[Values]) -> None:
+            norm = math.hypot(*map(float, norms))
+            if facts.scale is None:
+                reading.grad_norm = norm
+            elif math.isfinite(norm):  # a loss scale overflows now and then, by design
+                reading.grad_norm = norm / facts.scale
+
+        reading.grad_elements = gradient.numel()
+        self._context.read(list(map(_norm, self._pieces(gradient))), arrived)
+
+    def _pieces(self, tensor: Tensor) -> list[Tensor]:
+        cut = list(pieces(tensor, HOST_PIECE_ELEMENTS if tensor.is_cpu else DEVICE_PIECE_ELEMENTS))
+        self.work += 1 if tensor.is_cpu else DEVICE_PIECE_WORK * len(cut)
+        return cut
+
+
+def _norm(piece: Tensor) -> Tensor:
+    """In float64 the squares neither overflow nor vanish. Apple's devices lack it."""
+    return torch.linalg.vector_norm(piece, dtype=torch.float32 if piece.is_mps else torch.float64)
+
+
+def _add_piece(reading: Reading, elements: int, numbers: list[Values]) -> None:
+    norm, least, most, nonzero, *saturated = map(float, numbers)
+    reading.norm = math.hypot(reading.norm, norm)
+    reading.abs_max = greatest([reading.abs_max, -least, most])
+    reading.zeros += elements - int(nonzero)
+    reading.saturated += int(sum(saturated))

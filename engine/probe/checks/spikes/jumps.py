@@ -1,0 +1,121 @@
+"""Finds the layer in which a spike began.
+
+Nobody knows of a spike before its loss, when the layers have run. But what they saved for the
+backward pass is still there, and can be compared with the same tensors of an ordinary step.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from ...compat import nodes, saved
+from ...compat.nodes import Node
+from ...compat.tensors import view_base
+from ...graph.layouts import Layout
+from ...graph.ops import PRODUCTS
+from ...graph.walk import walk
+from ...tensors.norms import Norms
+from ...tensors.readable import floating
+from ...training.context import Context
+from ...training.events import LiveBackward
+from ...training.parameters import Param
+
+JUMP_TIMES = 3.0  # training itself may double a layer's output between two profiles
+MAX_NODES = 5_000  # the first ones of a larger graph
+NEARBY_NODES = 16  # from a value back to the weights that made it
+
+Slot = tuple[int, str]  # a position in the graph, and the name of what is saved there
+
+
+class Profile(NamedTuple):
+    """How large the values saved by one pass were."""
+
+    layout: Layout
+    rms: dict[Slot, float]
+
+
+class _Value(NamedTuple):
+    slot: Slot
+    tensor: Tensor
+    maker: Node
+
+
+def _values(backward: LiveBackward) -> list[_Value]:
+    """The outputs of ops, and the data that goes into the first layers, in the order of making."""
+    found: dict[int, _Value] = {}
+    for position in backward.layout.order[:MAX_NODES]:
+        node = backward.graph.nodes[position]
+        for name, tensor in saved.tensors(node).items():
+            if (values := floating(tensor)) is None or not values.dim() or not values.numel():
+                continue
+            whole = tensor if (base := view_base(tensor)) is None else base
+            edge = nodes.edge_of(whole)
+            is_data = nodes.op(node) in PRODUCTS and not isinstance(whole, nn.Parameter)
+            if edge or is_data or name == "result":
+                value = _Value((position, name), values, edge[0] if edge else node)
+                found.setdefault(values.data_ptr(), value)
+    return sorted(found.values(), key=lambda value: nodes.number(value.maker))
+
+
+def _measure(
+    context: Context, values: list[_Value], then: Callable[[dict[Slot, float]], None]
+) -> None:
+    sizes = [(value.slot, math.sqrt(value.tensor.numel())) for value in values]
+
+    def arrived(norms: Norms) -> None:
+        then({slot: norm / root for (slot, root), norm in zip(sizes, norms, strict=True) if norm})
+
+    context.read_norms([value.tensor for value in values], arrived)
+
+
+def take_profile(context: Context, backward: LiveBackward, then: Callable[[Profile], None]) -> None:
+    layout = backward.layout
+    _measure(context, _values(backward), lambda rms: then(Profile(layout, rms)))
+
+
+def find_first_jump(
+    context: Context, backward: LiveBackward, usual: Profile, then: Callable[[str | None], None]
+) -> None:
+    """The layer is the last one with weights before the first value that is far above its usual."""
+    if backward.layout is not usual.layout:
+        return
+    values = _values(backward)
+    params = dict(zip(map(id, backward.tensors), backward.facts.params, strict=True))
+    layers: dict[Slot, Param] = {}  # worked out now, since the graph must not be kept
+    for value in values:
+        leaves = walk([value.maker], NEARBY_NODES).leaves
+        if param := next(filter(None, map(params.get, map(id, leaves))), None):
+            layers[value.slot] = param
+
+    def arrived(rms: dict[Slot, float]) -> None:
+        jumped = (slot for slot in rms if rms[slot] > JUMP_TIMES * usual.rms.get(slot, math.inf))
+        param = next(filter(None, map(layers.get, jumped)), None)
+        then(_layer_of(param, list(params.values())) if param else None)
+
+    _measure(context, values, arrived)
+
+
+def first_gradient_jump(params: Sequence[Param], norms: Norms, usual: Norms) -> str | None:
+    """A gradient flows back from the last layer, so this is the last one whose gradient has grown
+    far more than that of the model's last. None if all have grown alike: the loss gave that."""
+    growth = {
+        param: norm / before
+        for param, norm, before in zip(params, norms, usual, strict=True)
+        if norm and before and param.info and len(param.info.shape) > 1
+    }
+    if not growth:
+        return None
+    last, *earlier = sorted(growth, key=lambda param: -param.id)  # ids follow the model's order
+    ordinary = max(growth[last], 1.0)
+    bar = max(JUMP_TIMES * ordinary, math.sqrt(ordinary * max(growth.values())))
+    return next((_layer_of(param, params) for param in earlier if growth[param] > bar), None)
+
+
+def _layer_of(param: Param, among: Sequence[Param]) -> str:
+    """Its module's path, led by the model's name where there are several, as in `Layers`."""
+    path = param.name.removesuffix(param.attribute).removesuffix(".")
+    if param.model and (not path or len({other.model for other in among} - {None}) > 1):
+        return f"{param.model.label}.{path}".removesuffix(".")
+    return path

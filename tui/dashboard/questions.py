@@ -38,7 +38,9 @@ def go_to(session: Session) -> Question:
 
 
 def run_until(session: Session) -> Question:
-    return Question("run until", session.run_until, "loss > 5; also " + " ".join(NAMES[1:]))
+    return Question(
+        "run until", session.run_until, "loss > 5; also logged names, " + " ".join(NAMES[1:])
+    )
 
 
 def restart(session: Session, start: Callable[[int | None], object]) -> Question:

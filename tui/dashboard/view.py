@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable
 
 from engine.history import History
+from engine.records.inspection import Evaluation
 from engine.records.run import Finding
 from engine.records.setup import Setup
 from engine.records.spikes import Spike
@@ -47,6 +48,7 @@ class View:
         self.cursor: int | None = None  # None: the latest step
         self.finding: Finding | None = None  # at most one of these two is selected
         self.spike: Spike | None = None
+        self.moved_to: Evaluation | None = None  # by `up` or `down`, in this pause
         self.suspicions: list[Finding] = []
         self._setups: tuple[Hashable, list[Setup]] = (None, [])
         self.finding_is_news = False  # more recent than the pause, so that Source shows its line
@@ -86,6 +88,8 @@ class View:
             self.spike = next((s for s in self.spikes if s.identity() == same), None)
         if self.state.pause and self.state.pause != before.pause:
             self.finding_is_news = False
+        if self.state.pause != before.pause:
+            self.moved_to = None
         if self.state.pause or self.ended:
             news = [finding for finding in self.findings if finding.id not in self._seen]
             self._seen.update(finding.id for finding in news)
@@ -216,6 +220,10 @@ class View:
         else:
             later = [item for item in ordered if item.step >= (self.cursor or 0)]
         return self.select((later or ordered)[0])
+
+    def follow_prompt(self, answer: Evaluation) -> None:
+        if answer.place and self.state.pause:
+            self.moved_to, self.finding_is_news = answer, False
 
     def choose_track(self, track: int | None) -> None:
         self.track = track

@@ -8,6 +8,7 @@ from engine.records.base import Record
 from engine.records.run import Finding, RunEnded, RunStarted
 
 from ..text import clean, location
+from ..wording import samples_line
 from .outcome import Outcome
 
 
@@ -49,5 +50,6 @@ def finding_lines(finding: Finding, cwd: str | None) -> list[str]:
         where.append(location(finding.file, finding.line, cwd))
     if finding.test:
         where.append(f"in {finding.test}")
-    lines = [finding.message, ", ".join(where), *finding.evidence, finding.remedy]
+    lines = [finding.message, ", ".join(where), samples_line(finding.samples)]
+    lines += [*finding.evidence, finding.remedy]
     return [clean(line) for line in lines if line]

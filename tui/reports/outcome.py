@@ -1,8 +1,11 @@
 """What a run came to."""
 
+from collections.abc import Hashable
+
 from engine.records.base import Record
 from engine.records.loop import Backward, Step
 from engine.records.run import UNWATCHED, Finding, RunEnded, RunStarted, Severity, Unchecked
+from engine.records.spikes import Spike
 
 FAILING: dict[str, tuple[Severity, ...]] = {
     "error": ("error",),
@@ -11,6 +14,7 @@ FAILING: dict[str, tuple[Severity, ...]] = {
 }
 INCOMPLETE = 3  # the exit status where 0 would claim more than we know
 MAX_UNCHECKED = 1_000  # a sweep can make optimizers without end
+MAX_SPIKES = 100  # the first are kept, since a later one may follow from an earlier
 
 
 class Outcome:
@@ -20,7 +24,9 @@ class Outcome:
         self.start: RunStarted | None = None
         self.end: RunEnded | None = None
         self.unwatched = False  # in some process, or from some step on
+        self.spike_count = 0
         self._trained = False
+        self._spikes: dict[Hashable, Spike] = {}
         self._findings: dict[int, Finding] = {}
         self._unchecked: dict[tuple[int, str], str] = {}
         self._overflowed = False
@@ -30,6 +36,11 @@ class Outcome:
             self._trained = True
         elif isinstance(record, Finding):
             self._findings[record.id] = record
+        elif isinstance(record, Spike):
+            is_known = record.identity() in self._spikes
+            self.spike_count += not is_known
+            if is_known or len(self._spikes) < MAX_SPIKES:
+                self._spikes[record.identity()] = record
         elif isinstance(record, Unchecked):
             key = (record.rank, record.key)
             self.unwatched |= record.key == UNWATCHED
@@ -48,6 +59,10 @@ class Outcome:
     def findings(self) -> list[Finding]:
         """In the order in which they were found."""
         return [finding for finding in self._findings.values() if not finding.withdrawn]
+
+    @property
+    def spikes(self) -> list[Spike]:
+        return list(self._spikes.values())
 
     @property
     def unchecked(self) -> list[str]:

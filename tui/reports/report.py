@@ -33,5 +33,7 @@ class Report(Document):
             "optimizer_steps": end.optimizer_steps,
             "watched": not self._outcome.unwatched,
             "findings": findings,
+            "spikes": plain(self._outcome.spikes),
+            "spike_count": self._outcome.spike_count,
             "unchecked": self._outcome.unchecked,
         }

@@ -6,14 +6,13 @@ from collections.abc import Callable
 import click
 
 from engine.records.base import Record
-from engine.records.loop import Backward, ManualUpdate, Params, Step, Track
-from engine.records.names import Names
 from engine.records.run import UNWATCHED, Finding, Output, RunEnded, RunStarted, Unchecked
 
-from ..text import byte_size, clean, clipped_from, counted, duration, location, number
+from ..text import clean, counted, duration, location
+from ..wording import samples_line
 from .outcome import Outcome
+from .progress import ProgressLog
 
-MAX_TRACKS_A_STEP = 4  # an optimizer for each parameter must not fill the log
 MAX_FULL_FINDINGS = 50
 MAX_SUMMARY_LINES = 10  # of findings, and of things not checked
 MAX_LINE_CHARACTERS = 2_000
@@ -25,8 +24,7 @@ _COLOURS = {"error": "red", "failed": "red", "warning": "yellow", "completed": "
 class TextLog:
     """A sink. `write_line` gets lines without their newline.
 
-    Progress is shown every `every` steps: by default at steps 0, 1, 2, 5, 10, 20, 50 and so on,
-    and with 0 never. While `quiet`, as under the dashboard, the log only keeps count.
+    `every` is for `ProgressLog`. While `quiet`, as under the dashboard, the log only keeps count.
     """
 
     def __init__(
@@ -38,25 +36,15 @@ class TextLog:
         self.notes: list[str] = []  # warnings that follow the first line
         self._last_output = ""
         self._write_line = write_line
-        self._every = every
         self._colour = colour
-        self._names = Names()
-        self._rank: int | None = None  # the first to be heard from stands for all
-        self._step = -1
-        self._updates: list[Step] = []
-        self._backward: Backward | None = None
-        self._manual: ManualUpdate | None = None
+        self._progress = ProgressLog(self._say_unless_quiet, every)
         self._told: dict[int, tuple[str, bool]] = {}
 
     def __call__(self, record: Record) -> None:
         was_unwatched = self.outcome.unwatched
         self.outcome(record)
-        if isinstance(record, Backward | Step | ManualUpdate | Params | Track):
-            if self._rank is None:
-                self._rank = record.rank
-            if record.rank == self._rank:
-                self._progress(record)
-        elif self.quiet:
+        self._progress(record)
+        if self.quiet:
             if isinstance(record, Output):
                 self._last_output = (self._last_output + record.text)[-LAST_OUTPUT_CHARACTERS:]
         elif isinstance(record, RunStarted):
@@ -67,7 +55,6 @@ class TextLog:
         elif isinstance(record, Unchecked) and record.key == UNWATCHED and not was_unwatched:
             self.say(f"the script runs on, but is not watched: {record.text}", "warning")
         elif isinstance(record, RunEnded):
-            self._close_step(last=True)
             self.summary()
 
     def say(self, text: str, tone: str = "") -> None:
@@ -78,6 +65,10 @@ class TextLog:
         if self._colour and tone in _COLOURS:
             line = click.style(line, fg=_COLOURS[tone], bold=True)
         self._write_line(f"{click.style('tui:', dim=True) if self._colour else 'tui:'} {line}")
+
+    def _say_unless_quiet(self, text: str) -> None:
+        if not self.quiet:
+            self.say(text)
 
     def wake(self) -> None:
         """End `quiet`."""
@@ -148,64 +139,9 @@ class TextLog:
             self.say(f"withdrawn, as later steps disproved it: {self._heading(finding)}")
             return
         self.say(self._heading(finding), finding.severity)
-        for line in filter(None, [finding.message, *finding.evidence, finding.remedy]):
+        lines = [finding.message, samples_line(finding.samples), *finding.evidence, finding.remedy]
+        for line in filter(None, lines):
             self.say(f"  {line}")
-
-    def _progress(self, record: Backward | Step | ManualUpdate | Params | Track) -> None:
-        self._names.observe(record)
-        if isinstance(record, ManualUpdate):
-            self._manual = record
-        elif isinstance(record, Backward | Step):
-            if record.step != self._step:
-                self._close_step(last=False)
-                self._step = record.step
-            if isinstance(record, Backward):
-                self._backward = record
-            elif len(self._updates) < MAX_TRACKS_A_STEP:
-                self._updates.append(record)
-                if self._due():
-                    self._show_update(record)
-
-    def _due(self) -> bool:
-        if self.quiet or self._every == 0:
-            return False
-        if self._every:
-            return self._step % self._every == 0
-        return str(self._step).rstrip("0") in ("", "1", "2", "5")
-
-    def _close_step(self, last: bool) -> None:
-        """A step without an optimizer is shown once it is over, and so is a run's last step."""
-        due = self._due()
-        if last and not due and self._every != 0:
-            for update in self._updates:
-                self._show_update(update)
-        if self._backward and not self._updates and (due or (last and self._every != 0)):
-            self._show_backward(self._backward)
-        self._updates, self._backward = [], None
-
-    def _show_update(self, update: Step) -> None:
-        parts = [f"step {update.step}"]
-        if len(self._names.tracks) > 1:
-            parts.append(self._names.track(update.track))
-        parts.append(f"loss {number(update.loss, 4)}  grad_norm {number(update.grad_norm)}")
-        if before := clipped_from(update.grad_norm_before_clip, update.grad_norm):
-            parts[-1] += f" (clipped from {before})"
-        parts.append(f"delta_norm {number(update.delta_norm, estimated=update.delta_estimated)}")
-        if update.lrs:
-            parts.append(f"lr {number(update.lrs[0])}")
-        if update.step_s is not None:
-            parts.append(f"{duration(update.step_s)}/step")
-        self.say("  ".join(parts))
-
-    def _show_backward(self, backward: Backward) -> None:
-        parts = [f"step {backward.step}  loss {number(backward.loss, 4)}"]
-        parts.append(f"grad_norm {number(backward.grad_norm)}")
-        if (manual := self._manual) and manual.step == backward.step:
-            parts.append(
-                f"delta_norm {number(manual.delta_norm, estimated=manual.delta_estimated)}"
-            )
-        at_least = "at least " if backward.saved_at_least else ""
-        self.say("  ".join([*parts, f"saved {at_least}{byte_size(backward.saved_bytes)}"]))
 
 
 def ending(end: RunEnded) -> str:

@@ -4,23 +4,31 @@ import ast
 import contextlib
 import ctypes
 import io
+import linecache
 import sys
 import threading
 import traceback
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from types import FrameType
 from typing import Any, NoReturn
 
 import torch
 
+from ...records.commands import Evaluate
+from ...records.inspection import Evaluation
 from ..script.variables import variables
 from ..tensors.randomness import random_states_kept
+from ..training.state import LoopState
+from .current import current_step
+from .stack import Stack
 
 MAX_CHARS = 20_000
+MAX_SOURCE_CHARS = 500_000
 TIME_LIMIT_S = 60.0  # an endless loop would otherwise hold the paused script for ever
 _FILE = "<prompt>"
 _UNSET = object()
 _scratch: dict[str, Any] = {}  # names made at the prompt, which the script must not see
+_chosen: dict[tuple[int, ...], int] = {}  # the depth of the frame, for the latest pause alone
 
 
 class TookTooLong(BaseException):
@@ -28,14 +36,39 @@ class TookTooLong(BaseException):
         return f"interrupted after {TIME_LIMIT_S:g} s"
 
 
-def evaluate(source: str, frame: FrameType) -> tuple[str, bool]:
+def answer(command: Evaluate, state: LoopState) -> Evaluation:
+    stack, current = Stack(None), current_step(state)
+    clock = state.clock
+    pause = (clock.backward_calls, clock.optimizer_steps, id(stack.frame), stack.frame.f_lasti)
+    if pause in _chosen:
+        stack = Stack(_chosen[pause])
+    else:
+        _chosen.clear()
+        for name in current:  # one that was set at an earlier pause would pass for this step's
+            _scratch.pop(name, None)
+    source, before = command.source, stack.depth
+    # A U-Net has variables called `up` and `down`. With a number, they are still commands.
+    is_variable = source.strip() in {**_scratch, **variables(stack.frame)}
+    obeyed = None if is_variable else stack.obey(source)
+    text, failed = obeyed or evaluate(source, stack.frame, current)
+    _chosen[pause] = stack.depth
+    if stack.depth == before:
+        return Evaluation(request=command.request, text=text, failed=failed)
+    code = "".join(linecache.getlines(stack.frame.f_code.co_filename))[:MAX_SOURCE_CHARS]
+    return Evaluation(request=command.request, text=text, place=stack.place, source=code)
+
+
+def evaluate(
+    source: str, frame: FrameType, defaults: Mapping[str, Any] | None = None
+) -> tuple[str, bool]:
     """What it printed, then its value or its error; and whether it failed.
 
-    Assigning to one of the script's variables changes it, as in pdb.
+    Assigning to one of the script's variables changes it, as in pdb. `defaults` are for the names
+    that the frame lacks.
     """
     # One namespace, so that comprehensions and lambdas see the frame's locals.
     local = variables(frame)
-    before = {**_scratch, **frame.f_globals, **local}
+    before = {**(defaults or {}), **_scratch, **frame.f_globals, **local}
     namespace = dict(before)
     printed = _Printed()
     failed = False

@@ -26,6 +26,8 @@ class Python(Pane):
         self.note = f"rank {self.view.table_rank}" if len(self.view.ranks) > 1 else ""
         if not self._session.exchanges:
             text = "While the script is paused, p evaluates Python in its frame."
+            text += " batch, loss, model and optimizer are this step's."
+            text += " where shows the stack, and up and down move in it."
             return self.empty(text, width)
         if self._laid_out != (self.inputs(), width, height):
             self._laid_out = (self.inputs(), width, height)

@@ -1,4 +1,4 @@
-"""The line at which the script stands, or that a finding points at."""
+"""The line at which the script stands, that a finding points at, or that the prompt has moved to."""
 
 from collections.abc import Hashable
 from functools import lru_cache, partial
@@ -44,11 +44,15 @@ class SourcePane(Pane):
         self._centred: Hashable = None
 
     def inputs(self) -> Hashable:
-        return self.view.frame, self.view.spotlights
+        return self.view.frame, self.view.spotlights, self.view.moved_to is None
+
+    def _here(self) -> Place | None:
+        moved_to, pause = self.view.moved_to, self.view.state.pause
+        return moved_to.place if moved_to else pause.place if pause else None
 
     def _target(self) -> Place | None:
-        finding, pause = self.view.finding, self.view.state.pause
-        here = pause.place if pause else None
+        finding = self.view.finding
+        here = self._here()
         if finding and finding.file and (self.view.finding_is_news or not (here or self._place)):
             return Place(file=finding.file, line=finding.line or 1)
         return here or self._place
@@ -60,6 +64,8 @@ class SourcePane(Pane):
         if place is None:
             return self.empty("The line of a pause or of a finding shows here.", width)
         source = view.history.source(place.file)
+        if (moved_to := view.moved_to) and moved_to.place == place:
+            source = moved_to.source or None
         if source is None:
             return self.empty(
                 f"The text of {view.where(place.file, None)} was not recorded.", width
@@ -71,7 +77,7 @@ class SourcePane(Pane):
             for finding in reversed(view.findings)
             if finding.file == place.file
         }
-        here = view.state.pause.place if view.state.pause else None
+        here = self._here()
         lines = highlighted(source)
 
         def row(number: int, code: Line, continued: bool = False) -> Line:

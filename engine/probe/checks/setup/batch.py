@@ -1,0 +1,97 @@
+"""Describes the tensors of a batch without giving their contents away."""
+
+import inspect
+from collections import UserDict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from msgspec.structs import replace
+from torch import Tensor
+from torch.nn import Module
+
+from ....records.setup import BatchTensor
+from ...script.variables import attribute, is_a, tensors_in
+from ...tensors.pieces import pieces
+from ...tensors.readable import HALF_TYPES, address, dtype_name, local
+from ...training.context import Context
+from ...training.events import ModuleCall
+
+MIN_RANGE_ELEMENTS = 8  # the range of a few values is those values, and they are a sample's
+RANGE_DIGITS = 3  # so that no float is passed on exactly
+MAX_TENSORS = 8
+PIECE_ELEMENTS = 2**20
+_WHOLE_TYPES = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+_ORDERED_TYPES = (*_WHOLE_TYPES, *HALF_TYPES, torch.float32, torch.float64)
+
+
+class Described:
+    """One tensor. Its range is filled in when it arrives."""
+
+    def __init__(self, context: Context, name: str, tensor: Tensor) -> None:
+        shape = [] if tensor.is_nested else list(tensor.shape)
+        self.part = BatchTensor(name=name, shape=shape, dtype=dtype_name(tensor.dtype))
+        values = _dense(tensor)
+        # Equal for a tensor and its reshaped views, so that labels are listed once.
+        self.memory = values is not None and (address(values), values.storage_offset())
+        is_safe = values is not None and values.numel() >= MIN_RANGE_ELEMENTS
+        if values is not None and is_safe and values.dtype in _ORDERED_TYPES:
+            # `aminmax` would copy a tensor that is not contiguous.
+            context.read_numbers([values.amin(), values.amax()], self._arrived)
+
+    def _arrived(self, ends: list[Any]) -> None:
+        is_float = "float" in self.part.dtype
+        low, high = (float(f"{end:.{RANGE_DIGITS}g}" if is_float else end) for end in ends)
+        self.part = replace(self.part, low=low, high=high)
+
+
+@dataclass
+class Ignored:
+    """How many labels a loss leaves out."""
+
+    labels: int
+    ignored: int = 0
+
+    @classmethod
+    def among(cls, context: Context, target: Any, index: Any) -> "Ignored | None":
+        values = _dense(target)
+        if values is None or values.dtype != torch.int64 or type(index) is not int:
+            return None
+        found = cls(values.numel())
+        counts = [torch.count_nonzero(part == index) for part in pieces(values, PIECE_ELEMENTS)]
+        context.read_numbers(counts, lambda numbers: setattr(found, "ignored", sum(numbers)))
+        return found
+
+
+def _dense(value: Any) -> Tensor | None:
+    tensor = local(value)
+    is_dense = tensor is not None and tensor.layout is torch.strided and tensor.numel() > 0
+    return tensor if is_dense else None
+
+
+def data_in(call: ModuleCall, module: Module) -> list[tuple[str, Tensor]]:
+    """The call's tensors that are neither weights nor made from any. `module` has the names."""
+    names = _positional_names(module, len(call.inputs) - len(call.keywords))
+    found: dict[str, Tensor] = {}
+    for name, value in zip([*names, *call.keywords], call.inputs, strict=True):
+        for path, tensor in _tensors(name, value):
+            if tensor.grad_fn is None and not is_a(tensor, torch.nn.Parameter):
+                found.setdefault(path, tensor)  # the first of a list of images stands for all
+    return list(found.items())[:MAX_TENSORS]
+
+
+def _positional_names(module: Module, count: int) -> Sequence[str]:
+    code = getattr(inspect.getattr_static(type(module), "forward", None), "__code__", None)
+    names = code.co_varnames[1 : code.co_argcount] if code else ()
+    return [names[at] if at < len(names) else f"input {at}" for at in range(count)]
+
+
+def _tensors(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
+    if is_a(value, UserDict):  # as a tokenizer returns
+        value = attribute(value, "data")
+    if is_a(value, dict):
+        return tensors_in({f"{name}.{k}": v for k, v in dict.items(value) if type(k) is str}, 1)
+    if is_a(value, tuple):
+        return tensors_in({f"{name}.{at}": v for at, v in enumerate(tuple.__iter__(value))}, 1)
+    return iter(()) if is_a(value, Module) else tensors_in({name: value}, 1)

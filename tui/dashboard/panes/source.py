@@ -1,4 +1,4 @@
-"""The line at which the script stands, that a finding points at, or that the prompt has moved to."""
+"""The line of the pause, of a finding, or of the frame that the prompt has moved to."""
 
 from collections.abc import Hashable
 from functools import lru_cache, partial

@@ -1,8 +1,7 @@
 """Describes the tensors of a batch without giving their contents away."""
 
 import inspect
-from collections import UserDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +11,8 @@ from torch import Tensor
 from torch.nn import Module
 
 from ....records.setup import BatchTensor
-from ...script.variables import attribute, is_a, tensors_in
+from ...script.variables import is_a, tensors_in
+from ...tensors.fingerprints import MAX_TENSORS, tensors_of
 from ...tensors.pieces import pieces
 from ...tensors.readable import HALF_TYPES, address, dtype_name, local
 from ...training.context import Context
@@ -20,7 +20,6 @@ from ...training.events import ModuleCall
 
 MIN_RANGE_ELEMENTS = 8  # the range of a few values is those values, and they are a sample's
 RANGE_DIGITS = 3  # so that no float is passed on exactly
-MAX_TENSORS = 8
 PIECE_ELEMENTS = 2**20
 _WHOLE_TYPES = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 _ORDERED_TYPES = (*_WHOLE_TYPES, *HALF_TYPES, torch.float32, torch.float64)
@@ -75,9 +74,10 @@ def data_in(call: ModuleCall, module: Module) -> list[tuple[str, Tensor]]:
     names = _positional_names(module, len(call.inputs) - len(call.keywords))
     found: dict[str, Tensor] = {}
     for name, value in zip([*names, *call.keywords], call.inputs, strict=True):
-        for path, tensor in _tensors(name, value):
+        # A graph or a dataclass has its tensors as attributes.
+        for path, tensor in tensors_of(value, name) or tensors_in({name: value}, 1):
             if tensor.grad_fn is None and not is_a(tensor, torch.nn.Parameter):
-                found.setdefault(path, tensor)  # the first of a list of images stands for all
+                found[path] = tensor
     return list(found.items())[:MAX_TENSORS]
 
 
@@ -85,13 +85,3 @@ def _positional_names(module: Module, count: int) -> Sequence[str]:
     code = getattr(inspect.getattr_static(type(module), "forward", None), "__code__", None)
     names = code.co_varnames[1 : code.co_argcount] if code else ()
     return [names[at] if at < len(names) else f"input {at}" for at in range(count)]
-
-
-def _tensors(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
-    if is_a(value, UserDict):  # as a tokenizer returns
-        value = attribute(value, "data")
-    if is_a(value, dict):
-        return tensors_in({f"{name}.{k}": v for k, v in dict.items(value) if type(k) is str}, 1)
-    if is_a(value, tuple):
-        return tensors_in({f"{name}.{at}": v for at, v in enumerate(tuple.__iter__(value))}, 1)
-    return iter(()) if is_a(value, Module) else tensors_in({name: value}, 1)

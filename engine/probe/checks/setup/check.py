@@ -19,9 +19,10 @@ from ...training.check import Check
 from ...training.context import Context
 from ...training.events import LiveBackward, LossCall, ModuleCall
 from ...training.parameters import Track
-from .batch import MAX_TENSORS, Described, Ignored, data_in
+from .batch import Described, Ignored, data_in
 from .folding import Kind, Weight, folded
 
+MAX_BATCH_TENSORS = 16
 MAX_KNOWN = 4_096  # modules, models and lines
 # A loop that makes a module at each step, or reaches other experts each time, waits its turn.
 PACE: dict[str, Any] = {"free_turns": 256, "share": 0.05}
@@ -185,7 +186,7 @@ class SetupCheck(Check):
                 batch += [target.part for target in targets if target.memory not in listed]
             share = ignored.ignored / ignored.labels if ignored else None
             self._first[setup.model] = replace(
-                setup, modules=[], batch=batch[: 2 * MAX_TENSORS], ignored_label_share=share
+                setup, modules=[], batch=batch[: MAX_BATCH_TENSORS], ignored_label_share=share
             )
         first = self._first[setup.model]
         self.context.emit(

@@ -9,7 +9,7 @@ from engine.records.spikes import Spike
 from .text import counted, number
 
 MAX_INDICES = 5  # of rows or samples, in a sentence
-MAX_MODULES_CHARACTERS = 160
+MAX_MODULES_CHARACTERS = 120
 MAX_KINDS = 4  # of weights, by dtype and by whether they are trainable
 _SPIKING = {"loss": "loss", "grad_norm": "gradient norm"}
 
@@ -100,7 +100,8 @@ def weight_lines(setup: Setup) -> list[tuple[str, str]]:
     lines = []
     for (trainable, dtype), rows in list(kinds.items())[:MAX_KINDS]:
         count = weight_count(sum(row.weights for row in rows)) + f" {dtype}" * (not has_one_dtype)
-        names = _first_of([row.name[start:] for row in rows])
+        outermost_first = sorted(rows, key=lambda row: row.name.count("."))
+        names = _first_of([row.name[start:] for row in outermost_first])
         lines.append(("trainable" if trainable else "frozen", f"{count} in {names}"))
     return lines
 

@@ -70,13 +70,13 @@ def _dense(value: Any) -> Tensor | None:
 
 
 def data_in(call: ModuleCall, module: Module) -> list[tuple[str, Tensor]]:
-    """The call's tensors that are neither weights nor made from any. `module` has the names."""
+    """The call's tensors, less scalars, weights and activations. `module` has the names."""
     names = _positional_names(module, len(call.inputs) - len(call.keywords))
     found: dict[str, Tensor] = {}
     for name, value in zip([*names, *call.keywords], call.inputs, strict=True):
         # A graph or a dataclass has its tensors as attributes.
         for path, tensor in tensors_of(value, name) or tensors_in({name: value}, 1):
-            if tensor.grad_fn is None and not is_a(tensor, torch.nn.Parameter):
+            if tensor.ndim and tensor.grad_fn is None and not is_a(tensor, torch.nn.Parameter):
                 found[path] = tensor
     return list(found.items())[:MAX_TENSORS]
 

@@ -7,6 +7,9 @@ import torch
 
 from engine.probe.control import prompt as evaluation
 from engine.probe.control.prompt import evaluate
+from engine.records.commands import Evaluate, Go
+from engine.records.inspection import Evaluation
+from tests.support.watching import run_script
 
 
 @pytest.fixture(autouse=True)
@@ -92,3 +95,83 @@ def test_random_states_and_grad_mode_are_left_as_they_were():
         "random.random(), np.random.rand(), torch.rand(3), torch.set_grad_enabled(False)"
     )
     assert not failed and states() == before and torch.is_grad_enabled()
+
+
+LIBRARY = """
+import torch
+
+def fit(net, batches):
+    sgd = torch.optim.SGD(net.parameters(), lr=0.25)
+    for number, pair in enumerate(batches):
+        epoch(net, sgd, pair, number)
+
+def epoch(*arguments):
+    repeat(*arguments)
+
+def repeat(*arguments):
+    update(*arguments)
+
+def update(net, sgd, pair, number):
+    torch.nn.functional.mse_loss(net(pair[0]), pair[1]).backward()
+    sgd.step()
+"""
+SCRIPT = """
+import sys, torch
+sys.path.insert(0, sys.argv[1])
+import small_trainer
+del sys.path[0], sys.modules["small_trainer"]
+
+def main(up="a variable"):
+    net = torch.nn.Linear(2, 1, bias=False)
+    torch.nn.init.zeros_(net.weight)
+    small_trainer.fit(net, [(torch.zeros(4, 2), torch.full((4, 1), n + 2.0)) for n in range(3)])
+
+outer = "the module"
+main()
+"""
+
+
+@pytest.fixture
+def under_a_trainer(tmp_path):
+    """Types one list of lines at each pause, from the end of step 0 on."""
+    library = tmp_path / "site-packages"
+    library.mkdir()
+    (library / "small_trainer.py").write_text(LIBRARY)
+    (tmp_path / "train.py").write_text(SCRIPT)
+
+    def run(*pauses):
+        def on_pause(paused):
+            go = Go(step=paused.step + 1) if paused.step + 1 < len(pauses) else Go()
+            return [*(Evaluate(request=0, source=line) for line in pauses[paused.step]), go]
+
+        options = {"go": Go(step=0), "on_pause": on_pause, "await_verdicts": True, "checks": []}
+        watched = run_script(tmp_path / "train.py", str(library), **options)
+        assert not {"batch", "loss", "model", "optimizer"} & watched.namespace.keys()
+        return watched.of(Evaluation)
+
+    return run
+
+
+def test_the_steps_own_names_are_bound_where_the_frame_lacks_them(under_a_trainer):
+    first = ["model is net", "optimizer.defaults['lr']", "float(loss)", "loss = 0", "loss"]
+    answers = under_a_trainer(first, ["float(loss)", "batch[1].mean().item()"])
+    assert [answer.text for answer in answers] == ["True", "0.25", "4.0", "", "0", "9.0", "3.0"]
+
+
+def test_a_variable_of_the_frame_comes_before_a_default():
+    loss = "mine"
+    assert evaluate("loss", sys._getframe(), {"loss": 1.0}) == (repr(loss), False)
+
+
+def test_up_and_down_move_in_the_stack_until_the_next_pause(under_a_trainer):
+    first = ["where", "up", "up 1", "up 1", "down 2", "number", "down 99", "down"]
+    where, variable, up, top, down, number, _, bottom, fresh = under_a_trainer(first, ["up"])
+    lines = where.text.split("\n")
+    assert lines[0] == "  train.py:13 in <module>: main()"
+    assert lines[1].startswith("> train.py:10 in main: small_trainer.fit(")
+    assert lines[2].startswith("  small_trainer/small_trainer.py:7 in fit")
+    assert len(lines) == 4 and "frames in small_trainer" in lines[3]
+    assert variable.text == fresh.text == "'a variable'" and variable.place is None
+    assert (up.place.line, up.source) == (13, SCRIPT)
+    assert (down.place.line, down.source, number.text) == (7, LIBRARY, "0")
+    assert top.failed and "outermost" in top.text and bottom.failed and "innermost" in bottom.text

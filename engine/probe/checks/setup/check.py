@@ -49,7 +49,8 @@ class SetupCheck(Check):
         self._inputs: BoundedDict[int, list[Described]] = BoundedDict(MAX_KNOWN)  # by module
         self._targets: dict[Place | None, Described] = {}
         self._ignored: Ignored | None = None
-        self._reached: BoundedDict[Place | None, int] = BoundedDict(MAX_KNOWN)  # by each backward
+        # How many weights a backward reached, by its line and its first track.
+        self._reached: BoundedDict[Hashable, int] = BoundedDict(MAX_KNOWN)
         self._next_look = 0
         self._told: BoundedDict[str, int] = BoundedDict(MAX_KNOWN)  # a hash of its weights
         self._first: BoundedDict[str, Setup] = BoundedDict(MAX_KNOWN)
@@ -91,12 +92,13 @@ class SetupCheck(Check):
 
     def backward_began(self, backward: LiveBackward) -> None:
         facts, count = backward.facts, len(backward.tensors)
+        which = facts.place, facts.tracks[0].id if facts.tracks else None
         if not self._fresh and facts.step < self._next_look:
-            if self._reached.get(facts.place) == count:
+            if self._reached.get(which) == count:
                 return
             if not self._look_pace.due(CALL_COST + COST_A_TENSOR * count):
                 return
-        self._reached[facts.place] = count
+        self._reached[which] = count
         self._next_look = facts.step + min(max(facts.step, LOOK_STEPS[0]), LOOK_STEPS[1])
         self._look(backward)
         self._known |= self._fresh

@@ -6,7 +6,6 @@ from .points import SeriesKey, samples
 from .series import Series
 
 MAX_A_METRIC = 64  # series of one metric on one rank: more than a legend can show
-MAX_LOGGED = MAX_LOGGED_NAMES
 MAX_SERIES = 4_096
 
 
@@ -32,7 +31,7 @@ class Charts:
     def _admit(self, key: Key, step: int) -> Series | None:
         metric, rank = key[:2]
         family = self._families.get((metric, rank), {})
-        limit = MAX_LOGGED if metric == "log" else MAX_A_METRIC
+        limit = MAX_LOGGED_NAMES if metric == "log" else MAX_A_METRIC
         if len(family) >= limit or len(self.series) >= MAX_SERIES:
             self.crowded.add(metric)
             # A sweep's finished tracks make room. Logged names do not: many come once an epoch.

@@ -7,6 +7,7 @@ from typing import Literal
 from msgspec.structs import replace
 
 from ..records.base import Record
+from ..records.logs import AwaitedNames, PlannedSteps
 from ..records.loop import Backward, Params, SkippedStep, Step
 from ..records.run import Paused, Resumed, RunEnded, RunStarted, Stopping
 
@@ -15,6 +16,8 @@ MAX_MICROBATCHES = 1_024
 RATE_SAMPLES = 20
 RATE_INTERVAL_S = 0.25  # between samples, so a fast run's rate is over some five seconds
 MAX_DEVICES = 16
+# The best first. A bar's pace has been measured, while a schedule may be of the wrong length.
+PLAN_SOURCES = ("trainer", "lightning", "tqdm", "scheduler")
 _ENDINGS: dict[str, State] = {"completed": "finished", "failed": "failed", "stopped": "stopped"}
 
 
@@ -27,10 +30,14 @@ class RunState:
     microbatches: int | None = None  # in the step before
     steps_per_s: float | None = None
     total_steps: int | None = None
+    # Where the trainer counts from elsewhere, as on a resume: the steps it has done, and its total.
+    script_step: int | None = None
+    script_total: int | None = None
     progress: float | None = None  # 0 to 1
     time_left_s: float | None = None
     pause: Paused | None = None
     stopping: str = ""  # why the probe has told the script to end
+    awaited: tuple[str, ...] = ()  # names in the break condition that are not logged so far
     devices: tuple[str, ...] = ()  # where the weights are
     run: RunStarted | None = None
     end: RunEnded | None = None
@@ -46,6 +53,8 @@ class Progress:
         self.stopping = ""
         self.devices: dict[str, None] = {}
         self.backwards: deque[Backward] = deque(maxlen=MAX_MICROBATCHES)  # of this step
+        self._plans: dict[str, PlannedSteps] = {}
+        self._awaited: tuple[str, ...] = ()
         self._microbatch = 0
         self._microbatches: int | None = None
         self._stepped = False
@@ -68,6 +77,10 @@ class Progress:
             self.pause = None
         elif isinstance(record, Stopping):
             self.stopping = record.reason
+        elif isinstance(record, PlannedSteps) and record.source in PLAN_SOURCES:
+            self._plans[record.source] = record
+        elif isinstance(record, AwaitedNames):
+            self._awaited = tuple(record.names)
         elif isinstance(record, Params) and len(self.devices) < MAX_DEVICES:
             self.devices.update((info.device, None) for info in record.params)
 
@@ -92,18 +105,29 @@ class Progress:
         (first, start_s), (last, end_s) = self._times[0], self._latest_time
         return (last - first) / (end_s - start_s) if end_s > start_s else None
 
+    def _plan(self) -> tuple[int | None, int]:
+        """The total by the best plan that the run has not outlasted, and its count's lead."""
+        for plan in filter(None, map(self._plans.get, PLAN_SOURCES)):
+            lead = 0 if plan.script_step is None else plan.script_step - plan.step
+            if plan.total_steps and (self.step or 0) + lead < plan.total_steps:
+                return plan.total_steps - lead, lead
+        return None, 0
+
     def state(
-        self, run: RunStarted | None, end: RunEnded | None, total: int | None, cut: bool
+        self, run: RunStarted | None, end: RunEnded | None, limit: int | None, cut: bool
     ) -> RunState:
+        """`limit` is that of --max-steps."""
         state: State = "starting" if self.step is None else "running"
         if end or cut:
             state = _ENDINGS[end.status] if end else "stopped"
         elif self.pause:
             state = "paused"
         rate, progress, left_s = self._rate(), None, None
+        planned, lead = self._plan()
+        total = min(filter(None, (limit, planned)), default=None)
+        done = (self.step or 0) + self._stepped
         if total and self.step is not None and self.step < total:
-            done = self.step + self._stepped
-            progress = done / total
+            progress = (done + lead) / (total + lead) if total == planned else done / total
             left_s = (total - done) / rate if rate and not (end or cut) else None
         return RunState(
             state=state,
@@ -113,10 +137,13 @@ class Progress:
             microbatches=self._microbatches,
             steps_per_s=rate,
             total_steps=total,
+            script_step=done + lead if lead else None,
+            script_total=planned + lead if planned and lead else None,
             progress=progress,
             time_left_s=left_s,
             pause=self.pause if state == "paused" else None,
             stopping=self.stopping,
+            awaited=self._awaited,
             devices=tuple(self.devices),
             run=run,
             end=end,

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from ..oracles import custom
-from ..records.loop import Logged
 from . import session
 from .checks.gradcheck import explicit
 from .checks.twins import declared
@@ -14,6 +13,7 @@ from .compat.compiler import never_compiled
 from .compat.modes import is_recording, unobserved
 from .startup.devices import chosen_device
 from .tensors.readable import scalar
+from .training.logbook import API
 
 
 def _watching() -> session.Probe | None:
@@ -40,22 +40,16 @@ def watch(model: torch.nn.Module, name: str) -> None:
 @never_compiled
 @unobserved
 def log(values: dict[str, Any]) -> None:
-    tensors, numbers = {}, {}
+    numbers = []
     for name, value in values.items():
-        if (tensor := scalar(value)) is not None:
-            tensors[name] = tensor
+        if scalar(value) is not None:
+            numbers.append((name, value))
         elif hasattr(value, "__float__") and not isinstance(value, torch.Tensor):
-            numbers[name] = float(value)
+            numbers.append((name, float(value)))
         else:
             raise TypeError(f"engine.log: {name} must be one number, not {type(value).__name__}")
     if not is_recording() and (probe := _watching()):
-        step = probe.state.clock.step
-
-        def arrived(read: list[float]) -> None:
-            numbers.update(zip(tensors, map(float, read), strict=True))
-            probe.connection.emit(Logged(step=step, values=numbers))
-
-        probe.guard.run(probe.context.read_numbers, list(tensors.values()), arrived)
+        probe.guard.run(probe.state.logbook.write, API, numbers)
         probe.guard.run(probe.connection.link.flush)
 
 

@@ -38,6 +38,7 @@ class Bar:
     start: float = 0
     stack: Stack = ()  # the calls under which it began
     is_iterated: bool = False  # it drives a loop, and is not moved by hand
+    key: int = 0  # a later one with the same key is the same bar, now being iterated
     marks: list[Mark] = field(default_factory=list)  # one for each count that it has shown
     pace: Mark | None = None
     end: int = 0  # the step before which it will be full, once it has a pace
@@ -57,12 +58,13 @@ class Plans:
         self._trainer, self._lead = (source, position), -math.inf
 
     def bar_opened(self, bar: Bar) -> None:
-        self._bars = [*filter(_is_open, self._bars), bar][-MAX_BARS:]
+        others = (other for other in self._bars if other.key != bar.key and other.is_open())
+        self._bars = [*others, bar][-MAX_BARS:]
 
     def step_began(self, step: int) -> None:
         if not (self._trainer or self._bars or self._said):
             return
-        plan = self._from_trainer(step) if self._trainer else self._from_bars(step)
+        plan = self._from_trainer(step) or self._from_bars(step)
         if plan == self._said:
             return
         if self._said and not (plan and plan[0] == self._said[0]):
@@ -75,18 +77,18 @@ class Plans:
 
     def _from_trainer(self, step: int) -> tuple[str, int, int] | None:
         """Its count gains on ours when a loss scale skips a step. If it falls behind, the trainer
-        has finished, or it counts something else."""
-        assert self._trainer
-        source, read = self._trainer
-        position = read()
-        if position is None or position.done - step < self._lead:
+        has stopped, or it counts something else."""
+        if self._trainer:
+            source, read = self._trainer
+            done, total = read() or (0, None)
+            if total and done < total and done - step >= self._lead:
+                self._lead = lead = int(done) - step
+                return source, int(total), lead
             self._trainer = None
-            return None
-        self._lead = lead = int(position.done) - step
-        return (source, int(position.total), lead) if position.total else None
+        return None
 
     def _from_bars(self, step: int) -> tuple[str, int, int] | None:
-        self._bars = bars = list(filter(_is_open, self._bars))
+        self._bars = bars = [bar for bar in self._bars if bar.is_open()]
         for bar in bars:
             if not bar.is_useless and not (bar.pace and step % LOOK_STEPS):
                 _follow(bar, step)
@@ -95,15 +97,11 @@ class Plans:
                 continue
             if loops_around(bar.stack) != 0:  # it covers one round of a loop, such as an epoch
                 continue
-            first = bar.marks[-1]
+            mark = bar.marks[-1]
             is_resumed = bar.pace == (1, 1) and bar.start > 0
-            lead = int(first.done) - first.steps if is_resumed else 0
+            lead = int(mark.done) - mark.steps if is_resumed else 0
             return bar.source, bar.end + lead, lead
         return None
-
-
-def _is_open(bar: Bar) -> bool:
-    return bar.is_open()
 
 
 def _follow(bar: Bar, step: int) -> None:

@@ -98,5 +98,5 @@ def test_a_sweep_charts_its_latest_tracks_and_says_so():
 
 def test_a_flood_of_logged_names_keeps_the_first():
     history = history_of([Logged(step=0, values={f"n{i}": 1.0 for i in range(100_000)})])
-    assert len(history.series("log")) == charts.MAX_LOGGED
+    assert len(history.series("log")) == charts.MAX_LOGGED_NAMES
     assert history.series("log")[0].name == "n0" and "log" in history.notices()[0]

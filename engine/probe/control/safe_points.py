@@ -6,15 +6,15 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from ...conditions import Values, parse_condition
 from ...records import commands
-from ...records.base import Place, Record
-from ...records.loop import Backward, Step
+from ...records.base import Place, Record, StepRecord
+from ...records.logs import AwaitedNames
 from ...records.run import AwaitingVerdict, Paused, Resumed, Source, Stopping
 from ..compat.modes import in_backward, unobserved
 from ..script.frames import user_place
 from ..training.clock import Point, wall_s
 from ..training.state import LoopState
+from .breakpoint import Breakpoint
 from .connection import Connection
 from .questions import Questions
 
@@ -42,16 +42,25 @@ class SafePoints:
         self.has_stopped = False  # the script has been told to end
         self._go = commands.Go()
         self._steps_at_go = 0  # of all optimizers
-        self._condition: Callable[[Values], bool] | None = None
+        self._condition: Breakpoint | None = None
+        self._met_at: int | None = None  # the step at which the condition held
+        self._awaited: list[str] = []
         self._reason: str | None = None  # to pause at the next chance
         self._stop_reason: str | None = None
         self._contact_at = 0.0
         self._sent_sources: set[str] = set()
 
     def record_sent(self, record: Record) -> None:
-        if self._condition and isinstance(record, Backward | Step):
-            if self._condition(_condition_values(record)):
-                self._reason = self._go.condition
+        if self._condition and isinstance(record, StepRecord):
+            if self._condition.is_met_by(record):
+                self._reason, self._met_at = self._go.condition, record.step
+            self._tell_awaited()
+
+    def _tell_awaited(self) -> None:
+        awaited = self._condition.awaited if self._condition else []
+        if awaited != self._awaited:
+            self._awaited = awaited
+            self._connection.emit(AwaitedNames(names=awaited))
 
     def script_pause(self, reason: str) -> None:
         self._obey_all()
@@ -64,11 +73,11 @@ class SafePoints:
             self._obey(self._connection.first_go)
         if in_backward():
             return
+        if self._condition:
+            self._drain()
         if point == "next-step":
             self._before_next_step()
             return
-        if self._condition:
-            self._drain()
         if self._is_alarmed:
             self._await_verdict()
         elif point == "before-update" and self._reason is None:
@@ -83,6 +92,8 @@ class SafePoints:
     def _before_next_step(self) -> None:
         """The current step has certainly ended."""
         clock, limit = self._state.clock, self._settings.max_steps
+        if clock.started and self._met_at is not None and self._met_at <= clock.step:
+            self._pause("step", self._reason or "")  # for what was logged after its update
         if clock.started and self._go.step is not None and clock.step >= self._go.step:
             self._pause("step", "")
         if limit is not None and clock.step + clock.started >= limit:
@@ -140,7 +151,9 @@ class SafePoints:
         if isinstance(command, commands.Go):
             self._go, self._reason, self._connection.first_go = command, None, None
             self._steps_at_go = self._state.clock.optimizer_steps
-            self._condition = parse_condition(command.condition) if command.condition else None
+            logged, self._met_at = self._state.logbook.sources, None
+            self._condition = Breakpoint(command.condition, logged) if command.condition else None
+            self._tell_awaited()
         elif isinstance(command, commands.Hold):
             self._reason = self._reason or ""
         elif isinstance(command, commands.Stop):
@@ -192,14 +205,6 @@ class SafePoints:
         self._connection.link.flush()
         self.has_stopped = True
         raise SystemExit(0)
-
-
-def _condition_values(record: Backward | Step) -> Values:
-    shared = {"step": record.step, "loss": record.loss, "grad_norm": record.grad_norm}
-    if isinstance(record, Backward):
-        return {**shared, "saved_bytes": record.saved_bytes}
-    shared["grad_norm_before_clip"] = record.grad_norm_before_clip
-    return {**shared, "delta_norm": record.delta_norm, "lr": next(iter(record.lrs), None)}
 
 
 def _flush_output() -> None:

@@ -52,7 +52,6 @@ def refusal(work, monkeypatch):
         ("run train.py --format xml", "'text', 'jsonl', 'github'"),
         ("run train.py --device cuda:0 --nproc 2", "would put all 2 ranks on one GPU"),
         ("run train.py --device tpu", "choose cpu, cuda, cuda:N, mps or auto"),
-        ("run train.py --break-when 'los > 3'", "--break-when: unknown name 'los'"),
         ("run train.py --break-when 'loss >'", "not a condition"),
         ("run train.py --ignore twin-mismach", "Did you mean 'twin-mismatch'?"),
         ("run train.py --report nowhere/r.json", "cannot write nowhere/r.json"),

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 
+from engine.conditions import NAMES
 from engine.history import Bucket, History, SeriesKey
 from engine.records import RECORD_TYPES
 from engine.records.base import Metric, StepRecord
+from engine.records.evaluations import EVALUATION_LOSS
 from engine.records.loop import BEFORE_CLIP, DELTA_NORM, GRAD_NORM, LOSS, LOSS_SCALE, SAVED_BYTES
 
 from ..text import byte_size, clipped_from, number
@@ -46,8 +48,10 @@ class Subject:
 
 def _subject(metrics: Sequence[Metric], name: str = "") -> Subject:
     first = metrics[0]
+    # A script's own "loss" may be a mean over many steps, or leave a term out.
+    is_namesake = first.key == "log" and name in NAMES
     return Subject(
-        title=first.title.format(name=name),
+        title="logged " * is_namesake + first.title.format(name=name),
         metrics=tuple(metric.key for metric in metrics),
         name=name if "{name}" in first.title else None,
         text=_bytes if first.unit == "bytes" else number,
@@ -93,6 +97,10 @@ class Series:
     name: str
     colour: int
 
+    @property
+    def is_evaluation(self) -> bool:
+        return self.key.metric == EVALUATION_LOSS.key
+
     def trace(self, columns: int, first: int | None, last: int | None) -> Trace:
         buckets = self.history.buckets(self.key, columns, first, last)
         limit = self.key.metric == "twin_tolerance"
@@ -101,7 +109,7 @@ class Series:
             steps = groupby(points, lambda point: point.step)
             peaks = ((step, max(point.high for point in run)) for step, run in steps)
             points = [Point(step, peak, peak, peak) for step, peak in peaks]
-        return Trace(self.name, points, self.colour, limit)
+        return Trace(self.name, points, self.colour, limit, self.is_evaluation)
 
 
 def _runs(view: View) -> list[tuple[History, str]]:
@@ -171,6 +179,21 @@ def series_of(view: View, subject: Subject) -> tuple[list[Series], int]:
     return series, left_out
 
 
+def with_evaluations(view: View, series: list[Series]) -> tuple[list[Series], int]:
+    """The training losses, then the evaluations' on one rank, and how many more there are."""
+    found = []
+    for history, run in _runs(view):
+        keys = history.series(EVALUATION_LOSS.key, view.rank)
+        found += [(history, run, key) for key in keys if key.rank == keys[0].rank]
+    if found and len(series) == 1:
+        series = [replace(series[0], name="train")]
+    room = MAX_TRACES - len(series)
+    for history, run, key in found[:room]:
+        name = " ".join(filter(None, ("eval", key.name, run)))
+        series = [*series, Series(history, key, name, len(series))]
+    return series, len(found[room:])
+
+
 def _order(key: SeriesKey) -> tuple[int, int]:
     return -1 if key.track is None else key.track, key.rank
 
@@ -187,6 +210,17 @@ def _label(history: History, key: SeriesKey, subject: Subject) -> str:
 def skipped_steps(view: View, columns: int, first: int, last: int) -> list[float]:
     keys = _keys(view, view.history, "skipped", None)[:MAX_TRACES]
     return [b.first for key in keys for b in view.history.buckets(key, columns, first, last)]
+
+
+def spike_steps(view: View, subject: Subject, first: int, last: int) -> list[int]:
+    return [
+        spike.step
+        for spike in view.history.spikes()
+        if spike.of in subject.metrics
+        and first <= spike.step <= last
+        and view.rank in (None, spike.rank)
+        and (spike.track is None or view.track in (None, spike.track))
+    ]
 
 
 def is_approximate(view: View, series: Series) -> str:

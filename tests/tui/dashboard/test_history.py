@@ -164,7 +164,7 @@ async def test_ranks_show_together_or_singly():
 async def test_a_long_legend_is_shown_once_and_whole_on_a_small_screen():
     a, b = (FakeRun(3, tracks=("generator", "discriminator")) for _ in range(2))
     async with watching(a, (80, 24), live=False, overlay=b.history) as user:
-        await user.sees("● generator A  ■ generator B  ▲ discriminator A  ◆ discriminator B")
+        await user.sees("● generator A  ■ generator B  ◆ discriminator A  ○ discriminator B")
         assert user.text().count("generator A") == 1
 
 

@@ -12,8 +12,10 @@ from ..theme import series_role
 from .braille import DOTS_ACROSS, Dot, Stroke, rasterize
 from .scale import Scale, step_ticks
 
-SYMBOLS = "●■▲◆○□△◇"  # tell overlaid lines apart without colour
+SYMBOLS = "●■◆○□★☆◇"  # tell overlaid lines apart without colour
 SKIPPED = "▿"
+SPIKE = "▲"
+CELLS_A_MARKED_POINT = 3  # with less room, the symbols of a trace's points would hide the others
 BLANK_BRAILLE = 0x2800
 CELLS_A_TICK = 7
 MAX_TICKS = 10
@@ -39,6 +41,7 @@ class Trace:
     points: Sequence[Point]
     colour: int = 0
     limit: bool = False  # a threshold, which is drawn dashed and behind the data
+    marks_points: bool = False  # it is measured now and then, so each point gets the symbol
 
     @property
     def symbol(self) -> Span:
@@ -56,6 +59,7 @@ class Look:
     text: Callable[[float, int], str] = number
     skipped: Sequence[float] = ()  # steps
     flags: Sequence[tuple[int, Span]] = field(default=())  # marks on the step axis
+    spikes: Sequence[int] = ()  # steps
 
 
 class Chart:
@@ -77,8 +81,14 @@ class Chart:
         for trace, points in zip(data, drawn, strict=True):
             self._stroke(points, series_role(trace.colour))
         for index, (trace, points) in enumerate(zip(data, drawn, strict=True)):
-            if len(data) > 1 or len(points) == 1:
-                self._tag(points, trace.symbol, (index + 1) / (len(data) + 1))
+            finite = list(filter(_is_finite, points))
+            if trace.marks_points and len(finite) * CELLS_A_MARKED_POINT <= self._width:
+                self._tag(finite, trace.symbol)
+            elif finite and (len(data) > 1 or len(points) == 1):
+                self._tag([finite[(index + 1) * len(finite) // (len(data) + 1)]], trace.symbol)
+        for x in set(map(self.column, look.spikes)):
+            peak = next((y for y, cells in enumerate(self._cells) if cells[x][0] != " "), 0)
+            self._cells[max(peak - 1, 0)][x] = (SPIKE, "accent bold")
         for step in look.skipped:
             x = self.column(step)  # in the highest free cell, so that it hides no spike
             free = (cells for cells in self._cells if cells[x][0] in (" ", SKIPPED))
@@ -130,9 +140,8 @@ class Chart:
             for x in range(start, end):
                 self._cells[self._scale.row(value)][x] = trace.symbol
 
-    def _tag(self, points: Sequence[Point], symbol: Span, share: float) -> None:
-        if finite := list(filter(_is_finite, points)):
-            point = finite[int(share * len(finite))]
+    def _tag(self, points: Sequence[Point], symbol: Span) -> None:
+        for point in points:
             self._cells[self._scale.row(point.mean)][self.column(point.step)] = symbol
 
     def lines(self, cursor: int | None = None) -> list[Line]:

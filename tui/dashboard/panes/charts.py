@@ -12,7 +12,7 @@ from engine.history import Point
 
 from .. import metrics
 from ..charting.braille import DOTS_ACROSS
-from ..charting.chart import SKIPPED, Chart, Look, Trace, legend
+from ..charting.chart import SKIPPED, SPIKE, Chart, Look, Trace, legend
 from ..metrics import Series, Subject
 from ..numbers import figure
 from ..spans import Line, Span, joined, width_of
@@ -70,6 +70,9 @@ class ChartBox:
         if traced != self._traced:
             self._traced = traced
             self._series, self._left_out = metrics.series_of(view, subject)
+            if subject == metrics.MAIN[0]:
+                self._series, more = metrics.with_evaluations(view, self._series)
+                self._left_out += more
             first, last = window or (None, None)
             self._traces = [s.trace(inner * POINTS_A_CELL, first, last) for s in self._series]
         at = None if subject.has_own_axis else view.cursor
@@ -77,10 +80,13 @@ class ChartBox:
         values = [self._value(subject, *pair) for pair in zip(self._series, points, strict=True)]
         title: Line = [(subject.title, "bold")]
         key: list[Line] = []
+        entries = list(zip(self._traces, values, strict=True))
+        names = tuple(trace.name for trace in self._traces)
+        if len(names) > 1 and names != self._looks.shared_legend:
+            key = legend(entries, inner, max((height - 2) // ROWS_A_LEGEND_ROW, 1))
+        own = sum(not series.is_evaluation for series in self._series)  # the title is about these
+        entries, values, points = entries[:own], values[:own], points[:own]
         if len(values) > 1:
-            entries = list(zip(self._traces, values, strict=True))
-            if tuple(trace.name for trace in self._traces) != self._looks.shared_legend:
-                key = legend(entries, inner, max((height - 2) // ROWS_A_LEGEND_ROW, 1))
             shown = [
                 [trace.symbol, (" ", ""), value] for trace, value in entries if not trace.limit
             ]
@@ -106,27 +112,41 @@ class ChartBox:
             text = "nothing in these steps" if self._series else waiting
             body: list[Line] = [*[[]] * ((height - 3) // 2), [(text.center(inner), "faint")]]
             return framed(body, width, height, title, focused=focused)
-        # In mid-step, the status line has a microbatch's value, and the title an earlier step's.
-        newest, pause = max((round(p.step) for p in points if p), default=0), view.state.pause
-        is_behind = pause is not None and view.cursor is None and newest < pause.step
-        is_behind &= not subject.has_own_axis
         charted = (traced, rows, log, smooth)
         if self.chart is None or charted != self._charted:
             self._charted = charted
             self._look = self._look_of(subject, window, inner)
             self.chart = Chart(self._traces, self._look, inner, rows)
+        age = "" if subject.has_own_axis else self._age(points)
         notes = {
-            f"step {newest}": is_behind,
+            age: bool(age),
             "by track step": subject.has_own_axis,
             f"{SKIPPED} skipped": bool(self._look.skipped),
             f"+{self._left_out} more": self._left_out > 0,
             "log": log,
             "smooth": smooth,
+            f"{SPIKE} spike": bool(self._look.spikes),
         }
-        note = joined(([(text, "muted")] for text, holds in notes.items() if holds), " · ")
+        texts = [text for text, holds in notes.items() if holds]
+        while texts and width_of(title) + len(" · ".join(texts)) + 4 > inner:
+            texts.pop()
+        note = joined(([(text, "muted")] for text in texts), " · ")
         body = key + self.chart.lines(None if subject.has_own_axis else view.cursor)
         axis = self.chart.axis()
         return framed(body, width, height, title, note=note, bottom=axis, focused=focused)
+
+    def _age(self, points: list[Point | None]) -> str:
+        """The steps that the title's values come from, unless that is the one being looked at. In
+        mid-step, the status line has a microbatch's value, and the title an earlier step's."""
+        view, steps = self._view, {point.step for point in points if point}
+        pause = view.state.pause if view.cursor is None else None
+        now = pause.step if pause else view.cursor
+        if now is None or not steps:
+            return ""
+        if max(steps) < now:
+            return f"step {max(steps)}"
+        is_mid_step = pause is not None and pause.point == "backward"
+        return f"steps {now - 1}, {now}" if is_mid_step and now - 1 in steps else ""
 
     def _look_of(self, subject: Subject, window: tuple[int, int] | None, width: int) -> Look:
         log, smooth = self._looks.of(subject)
@@ -135,7 +155,8 @@ class ChartBox:
             return Look(0, max(math.ceil(last), 1), log, smooth, subject.text)
         skipped = metrics.skipped_steps(self._view, width, *window) if subject.shows_skips else []
         flags = [(finding.step, mark(finding)) for finding in reversed(self._view.findings)]
-        return Look(*window, log, smooth, subject.text, skipped, flags)
+        spikes = metrics.spike_steps(self._view, subject, *window)
+        return Look(*window, log, smooth, subject.text, skipped, flags, spikes)
 
     def _value(self, subject: Subject, series: Series, point: Point | None) -> Span:
         if point is None or not math.isfinite(point.value):

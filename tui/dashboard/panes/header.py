@@ -1,8 +1,10 @@
 """The top of the screen: where the run stands, and what the user should know about it."""
 
+import difflib
 import os
 from collections.abc import Hashable
 
+from engine.conditions import NAMES, spelling
 from engine.history import RunState
 from engine.records.run import Paused, RunEnded
 
@@ -73,7 +75,8 @@ class Header(Panel):
             (1, [(tail(_script(state), max(SCRIPT_CELLS, width // 3)), "bold")]),
             (2, [(_devices(state.devices), "muted")]),
             (0, [(f" {word} ", f"{role} badge")]),
-            (0, [(f"step {state.step or 0}", "bold")]),
+            (0, _our_step(state)),
+            (3, _trainers_step(state)),
             (4, self._microbatch()),
             (6, [(_speed(state), "muted")]),
             (8, [] if state.progress is None else meter(state.progress, METER_CELLS)),
@@ -198,9 +201,32 @@ class Header(Panel):
         if asked and not all(_is_on(device, asked) for device in state.devices):
             weights = ", ".join(state.devices)
             notes.append((f"You asked for {asked}, but the weights are on {weights}.", "warning"))
+        notes += [(self._awaiting(name), "warning") for name in state.awaited]
         if self._session.repeat_note:
             notes.append(self._session.repeat_note)
         return notes + [(text, "muted") for text in view.history.notices()]
+
+    def _awaiting(self, name: str) -> str:
+        view = self._view
+        known = [*NAMES, *(spelling(key.name) for key in view.history.series("log"))]
+        guess = "".join(f" Is it {near}?" for near in difflib.get_close_matches(name, known, 1))
+        when = "never logged" if view.ended else "has not logged so far"
+        return f"The condition names {name}, which the script {when}.{guess}"
+
+
+def _of(total: int | None) -> str:
+    return f"/{total}" if total else ""
+
+
+def _our_step(state: RunState) -> Line:
+    has_total = state.progress is not None and state.script_step is None
+    return [(f"step {state.step or 0}", "bold"), (_of(state.total_steps) * has_total, "muted")]
+
+
+def _trainers_step(state: RunState) -> Line:
+    if state.script_step is None:
+        return []
+    return [(f"trainer {state.script_step}", ""), (_of(state.script_total), "muted")]
 
 
 def _mid_step(state: RunState) -> bool:

@@ -8,7 +8,16 @@ from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
 from engine.records.base import Record
-from engine.records.loop import Backward, Logged, ManualUpdate, SkippedStep, Step
+from engine.records.evaluations import EvaluationPass
+from engine.records.loop import (
+    BEFORE_CLIP,
+    PHASES,
+    Backward,
+    Logged,
+    ManualUpdate,
+    SkippedStep,
+    Step,
+)
 from engine.records.names import Names
 from engine.records.updates import Twin
 
@@ -18,10 +27,12 @@ from . import Read
 COLUMNS = (
     *("step", "rank", "track", "track_step", "loss", "grad_norm", "delta_norm", "delta_estimated"),
     *("weight_norm", "saved_bytes", "lr", "loss_scale", "skipped", "step_s", "time_s"),
+    *(metric.key for metric in (BEFORE_CLIP, *PHASES)),
 )
 MAX_NAMED_COLUMNS = 1_000
 MAX_HELD_ROWS = 10_000
 Row = dict[str, Any]
+InRows = Backward | ManualUpdate | Step | SkippedStep | Logged | EvaluationPass | Twin
 
 
 def export(read: Read, file: BinaryIO) -> None:
@@ -40,6 +51,9 @@ def _named_values(record: Record) -> Row:
     """The prefixes also keep a spreadsheet from taking a name for a formula."""
     if isinstance(record, Logged):
         return {f"log:{clean(name)}": value for name, value in record.values.items()}
+    if isinstance(record, EvaluationPass) and record.loss is not None:
+        splits = (name for (*_, name), _, _ in record.points())
+        return {f"eval_loss:{clean(split)}".removesuffix(":"): record.loss for split in splits}
     if isinstance(record, Twin) and record.declared:
         return {f"twin:{clean(record.name)}": record.max_abs_diff}
     return {}
@@ -99,7 +113,7 @@ def _rows(records: Iterator[Record]) -> Iterator[Row]:
     open_steps: dict[int, _StepRows] = {}
     for record in records:
         rank = record.rank
-        if not isinstance(record, Backward | ManualUpdate | Step | SkippedStep | Logged | Twin):
+        if not isinstance(record, InRows):
             names[rank].observe(record)
             continue
         current = open_steps.get(rank)

@@ -26,8 +26,7 @@ class FreshOptimizer(Record, frozen=True, kw_only=True, tag="fresh_optimizer"):
     step: int
     track: int
     state_keys: list[str] = []
-    is_saved: bool = True  # False if all of the checkpoint's states are other optimizers'
-    saved_lr: float | None = None
+    saved_lr: float | None = None  # None if all of the checkpoint's states are other optimizers'
     default_lr: float | None = None  # as given to its constructor
     other_was_restored: bool = False  # from the same checkpoint
     scheduler_position: float = 0.0  # how far its scheduler had been stepped by then

@@ -66,6 +66,6 @@ class UnusedOptimizer(Record, frozen=True, kw_only=True, tag="unused_optimizer")
     optimizer: str  # its class
     loaded_weights: bool = False
     loaded_state: bool = False  # an optimizer's
-    called_model: bool = False
+    evaluated: bool = False  # it has called a module with no grad
     eval_calls: int = 0  # the most that one line made for one module
     place: Place | None = None

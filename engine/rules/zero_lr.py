@@ -20,7 +20,7 @@ class ZeroLr(Rule):
     name = "zero-lr"
     summary = "the schedule ran out"
     reads = (Step,)
-    superseded_by = ("non-finite",)
+    superseded_by = ("non-finite", "wrong-schedule")
     explanation = f"""\
 The learning rate of every group was zero or negative for {ZERO_STEPS} steps in a row
 ({ZERO_STEPS_FROM_START} if it was never positive), while gradients kept coming. The usual cause

@@ -48,8 +48,9 @@ def _listed(parameters: Any) -> Sequence[Any] | None:
 
 
 @unobserved
-def _has_gradients(tensors: Sequence[Any]) -> bool:
-    return any(tensor.grad is not None for tensor in tensors)
+def _may_have_gradients(tensors: Sequence[Any]) -> bool:
+    """To read `.grad` of a tensor that is no leaf would give a warning."""
+    return any(not tensor.is_leaf or tensor.grad is not None for tensor in tensors)
 
 
 def install(patches: Patches, calls: Calls, clipping: Clipping) -> None:
@@ -106,7 +107,7 @@ def install(patches: Patches, calls: Calls, clipping: Clipping) -> None:
     def accelerate_began(args: list[Any], kwargs: dict[str, Any]) -> None:
         """With no gradients, it calls none of torch's functions."""
         tensors = _listed(_given(args, kwargs, 1, "parameters"))
-        if tensors is not None and not _has_gradients(tensors):
+        if tensors is not None and not _may_have_gradients(tensors):
             ended(_Running(_given(args, kwargs, 2, "max_norm"), tensors))
 
     observe_accelerate_clip(patches, Observer(accelerate_began))

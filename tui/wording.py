@@ -1,8 +1,10 @@
 """The words for setups, spikes and samples, which the log, the reports and the dashboard share."""
 
+import re
 from collections.abc import Sequence
 from os.path import commonprefix
 
+from engine.records.run import Finding
 from engine.records.setup import BatchTensor, ModuleWeights, Setup
 from engine.records.spikes import Spike
 
@@ -22,8 +24,12 @@ def indices(noun: str, numbers: Sequence[int]) -> str:
     return f"{noun}s {', '.join(first)} and {last}" if first else f"{noun} {last}"
 
 
-def samples_line(samples: Sequence[int] | None) -> str:
-    return f"from {indices('sample', samples)} of the dataset" if samples else ""
+def samples_line(finding: Finding) -> str:
+    """Empty if it has none, or if its own text names them."""
+    told = " ".join([finding.message, *finding.evidence])
+    if not finding.samples or re.search(rf"\b[Ss]amples? {finding.samples[0]}\b", told):
+        return ""
+    return f"from {indices('sample', finding.samples)} of the dataset"
 
 
 def spike_size(spike: Spike) -> str:
@@ -87,6 +93,15 @@ def setup_heading(setup: Setup) -> str:
     return f"{setup.model or 'tensors'}: {trainable_share(setup)}{dtype}"
 
 
+def module_name(setup: Setup, name: str) -> str:
+    """A bare index, as in a Sequential, would read as a count."""
+    return f"{setup.model}.{name}" if _is_indexed(name) else name
+
+
+def _is_indexed(name: str) -> bool:
+    return name.lstrip("{")[:1].isdecimal()
+
+
 def weight_lines(setup: Setup) -> list[tuple[str, str]]:
     """A label and a text for each kind of weight. None if the heading has said it all."""
     kinds: dict[tuple[bool, str], list[ModuleWeights]] = {}
@@ -94,14 +109,15 @@ def weight_lines(setup: Setup) -> list[tuple[str, str]]:
         kinds.setdefault((row.trainable, row.dtype), []).append(row)
     if len(kinds) < 2:
         return []
-    shared = commonprefix([row.name for row in setup.modules])
-    start = shared.rfind(".") + 1  # such as peft's "base_model.model."
+    # What all names begin with goes, such as peft's "base_model.model.", unless an index follows.
+    shared = commonprefix([row.name for row in setup.modules]).rfind(".") + 1
+    start = 0 if any(_is_indexed(row.name[shared:]) for row in setup.modules) else shared
     has_one_dtype = len({dtype for _, dtype in kinds}) == 1
     lines = []
     for (trainable, dtype), rows in list(kinds.items())[:MAX_KINDS]:
         count = weight_count(sum(row.weights for row in rows)) + f" {dtype}" * (not has_one_dtype)
         outermost_first = sorted(rows, key=lambda row: row.name.count("."))
-        names = _first_of([row.name[start:] for row in outermost_first])
+        names = _first_of([module_name(setup, row.name[start:]) for row in outermost_first])
         lines.append(("trainable" if trainable else "frozen", f"{count} in {names}"))
     return lines
 

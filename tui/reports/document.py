@@ -50,6 +50,6 @@ def finding_lines(finding: Finding, cwd: str | None) -> list[str]:
         where.append(location(finding.file, finding.line, cwd))
     if finding.test:
         where.append(f"in {finding.test}")
-    lines = [finding.message, ", ".join(where), samples_line(finding.samples)]
+    lines = [finding.message, ", ".join(where), samples_line(finding)]
     lines += [*finding.evidence, finding.remedy]
     return [clean(line) for line in lines if line]

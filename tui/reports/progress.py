@@ -40,7 +40,7 @@ class ProgressLog:
         self._backward: Backward | None = None
         self._manual: ManualUpdate | None = None
         self._models: set[str] = set()  # that have been described
-        self._setup_lines: set[tuple[str, str]] = set()
+        self._batch_lines: list[tuple[str, str]] = []
         self._setup_changes = 0
         self._spikes = 0
         self._evaluations = 0
@@ -150,8 +150,8 @@ class ProgressLog:
         self._setup_changes += is_change
         self._say(f"from step {setup.step}, " * (setup.step > 0) + wording.setup_heading(setup))
         # Models that are trained together share a batch, and a change leaves it as it was.
-        batch = [line for line in wording.batch_lines(setup) if line not in self._setup_lines]
-        self._setup_lines.update(batch)
+        before, self._batch_lines = self._batch_lines, wording.batch_lines(setup)
+        batch = [] if is_change or before == self._batch_lines else self._batch_lines
         for label, text in (*wording.weight_lines(setup), *batch):
             self._say(f"  {label:<9}  {text}")
 

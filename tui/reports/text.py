@@ -139,7 +139,7 @@ class TextLog:
             self.say(f"withdrawn, as later steps disproved it: {self._heading(finding)}")
             return
         self.say(self._heading(finding), finding.severity)
-        lines = [finding.message, samples_line(finding.samples), *finding.evidence, finding.remedy]
+        lines = [finding.message, samples_line(finding), *finding.evidence, finding.remedy]
         for line in filter(None, lines):
             self.say(f"  {line}")
 

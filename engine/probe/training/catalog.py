@@ -159,6 +159,9 @@ class Catalog:
     def _modules_near(self, unknown: dict[int, Tensor]) -> list[nn.Module]:
         """Those that were called; and all, for a model or wrapper that never is, when it is due."""
         called = list(self.roots.values())
+        # An earlier search may have found what holds them, as for a GAN's other half in Lightning.
+        holders = (model.root() for model in set(map(self.model_of, called)) if model)
+        called += [holder for holder in holders if holder is not None]
         covered = unknown.keys() <= {id(tensor) for root in called for tensor in _held(root)}
         is_free = self._searches < (1 if covered else FREE_SEARCHES)
         if not (is_free or self._search_pace.due(SEARCH_COST)):

@@ -68,6 +68,8 @@ def test_a_findings_samples_are_in_the_log_and_the_report(tmp_path):
     finding = replace(FINDING, samples=list(range(10, 17)))
     assert "tui:   from samples 10, 11, 12, 13, 14 and 2 more of the dataset" in logged([finding])
     assert reported(tmp_path, [finding])["findings"][0]["samples"] == finding.samples
+    told = replace(finding, message="It comes from samples 10 to 16.")
+    assert "dataset" not in "".join(logged([told]))
 
 
 def test_evaluations_thin_out_as_steps_do_and_the_last_is_shown():

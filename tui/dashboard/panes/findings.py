@@ -175,7 +175,7 @@ class Findings(Scroller):
         }
         if known := [text for text, holds in facts.items() if holds]:
             lines += _wrapped(" · ".join(known), width, "muted")
-        for evidence in filter(None, [wording.samples_line(finding.samples), *finding.evidence]):
+        for evidence in filter(None, [wording.samples_line(finding), *finding.evidence]):
             lines += _item("•", evidence, width)
         if any(subject not in told for subject in finding.subjects):
             lines += _item("•", "concerns " + ", ".join(finding.subjects), width, "muted")

@@ -69,7 +69,7 @@ def _in_full(setup: Setup, width: int) -> list[Line]:
     for row in setup.modules:
         state = ("trainable", "good") if row.trainable else ("frozen", "muted")
         cells = columns.row([state, (wording.weight_count(row.weights), ""), (row.dtype, "")])
-        first, *rest = wrap(row.name, width - indent)
+        first, *rest = wrap(wording.module_name(setup, row.name), width - indent)
         lines += [[*cells, ("  ", ""), *first], *([(" " * indent, ""), *line] for line in rest)]
     if setup.batch:
         lines += [[], *_batch(setup, width)]

@@ -142,6 +142,8 @@ def help_sections(live: bool) -> dict[str, list[tuple[str, str]]]:
         title: [(c.shown, c.text) for c in commands if c.shown and (live or not c.live)]
         for title, commands in SECTIONS.items()
     }
+    panes = ", ".join(f"{tab.key} {title}" for title, tab in TABS.items())
+    sections["Panes"].insert(1, ("", panes))
     sections["Panes"].append(("^p", "command palette"))
     sections["Parameters and Layers"].append(("enter", "inspect, or open a module"))
     return sections

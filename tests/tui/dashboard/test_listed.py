@@ -62,7 +62,7 @@ async def test_a_suspicion_is_no_finding_even_with_a_findings_id():
         await user.sees("◌ not-learning", "suspected", "No findings so far.")
         await user.click_on("◌ not-learning")
         run.find(2, samples=[77])
-        await user.sees("1 error", "Not a finding yet")
+        await user.sees("1 error", "It is a")
         assert "warning" not in user.text(user.panes.header)
         run.feed(Suspicion(finding=replace(suspected, withdrawn=True)))
         await user.stops_seeing("not-learning")

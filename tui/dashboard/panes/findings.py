@@ -18,9 +18,8 @@ from ..widgets.scroller import Scroller
 BRIEF_ROWS = 3  # of the message of a finding that is not selected
 MAX_DESCRIBED = 30  # any more get their heading alone
 INDENT = "  "
-SPIKE: Span = ("▲", "accent bold")
+SPIKE: Span = ("▲ spike", "accent bold")
 SUSPICION: Span = ("◌", "warning")
-SUSPICION_TEXT = "Not a finding yet: it becomes one if it still holds at the end."
 
 
 @lru_cache(maxsize=1024)
@@ -109,23 +108,27 @@ class Findings(Scroller):
             del self._body[-1], self._owners[-1]
 
     def _heading(self, item: Listed, width: int) -> Line:
-        step: Line = [(f" step {item.step}", "")]
+        step = f" step {item.step}"
         if isinstance(item, Spike):
-            return spread([(f"{SPIKE[0]} spike", SPIKE[1])], step, width)
-        if item in self._view.suspicions:
-            return spread(
-                [(f"{SUSPICION[0]} {item.rule}", SUSPICION[1])], [(" suspected", "muted")], width
-            )
-        sign, role = mark(item)
+            return spread([SPIKE], [(step, "")], width)
+        sign, role = SUSPICION if item in self._view.suspicions else mark(item)
         rule: Line = [(f"{sign} {item.rule}", role)]
-        repeats: Line = [(f" ×{item.count:,}", "muted")] if item.count > 1 else []
-        fits = width_of(rule + step + repeats) <= width
-        return spread(rule, step + repeats if fits else step, width)
+        repeats = f" ×{item.count:,}" * (item.count > 1)
+        asides: list[Line] = [
+            [(step, ""), (repeats, "muted")],
+            [(step, "")],
+            [(f" {item.step}", "")],
+        ]
+        return spread(rule, next((a for a in asides if width_of(rule + a) <= width), []), width)
 
     def _description(self, item: Listed, width: int, selected: bool) -> list[Line]:
         if isinstance(item, Spike):
             return self._spike(item, width, selected)
-        return self._in_full(item, width) if selected else self._in_brief(item, width)
+        lines = self._in_full(item, width) if selected else self._in_brief(item, width)
+        if item in self._view.suspicions:
+            text = "Only suspected so far." + " It is a finding if it holds to the end." * selected
+            return [*_wrapped(text, width, "muted"), *lines]
+        return lines
 
     def _spike(self, spike: Spike, width: int, selected: bool) -> list[Line]:
         size, rows = wording.spike_size(spike), wording.spike_rows(spike)
@@ -157,8 +160,6 @@ class Findings(Scroller):
 
     def _in_full(self, finding: Finding, width: int) -> list[Line]:
         lines = [*_wrapped(finding.message, width), *self._place(finding, width)]
-        if finding in self._view.suspicions:
-            lines += _wrapped(SUSPICION_TEXT, width, "muted")
         source = self._view.history.source(finding.file or "")
         if source and finding.line:
             for code in source.split("\n")[finding.line - 1 : finding.line]:

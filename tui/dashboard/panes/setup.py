@@ -6,14 +6,13 @@ from engine.records.setup import Setup
 
 from ... import wording
 from ..numbers import shape
-from ..spans import Line, crop, spread, wrap
+from ..spans import Line, crop, joined, spread, wrap
 from ..view import View
 from ..widgets.columns import Column, Columns
 from .pane import Pane
 
-LABEL_CELLS = 12
-ROWS_A_FACT = 2  # in brief
-BRIEF_SHARE = 0.3  # of the screen's height, at most
+LABEL_CELLS = 10
+BRIEF_SHARE = 0.25  # of the screen's height, at most
 
 
 class SetupPane(Pane):
@@ -31,14 +30,16 @@ class SetupPane(Pane):
         """Of the setups that begin at the step at which the run stands, or that is looked at."""
         view = self.view
         step = view.state.pause.step if view.cursor is None and view.state.pause else view.cursor
-        lines: list[Line] = []
-        for setup in (setup for setup in view.setups if setup.step == step):
-            lines.append([(wording.setup_heading(setup), "bold")])
-            for label, text in (*wording.weight_lines(setup), *wording.batch_lines(setup)):
-                lines += _labelled(label, text, width - 2)
+        facts = [fact for setup in view.setups if setup.step == step for fact in _facts(setup)]
+        budget = int(screen_height * BRIEF_SHARE)
+        spare, blocks = max(budget - len(facts), 0), []
+        for label, text in reversed(facts[:budget]):  # the batch is the first to get more rows
+            blocks.append(_labelled(label, text, width - 2, spare + 1))
+            spare -= len(blocks[-1]) - 1
+        lines = [line for block in reversed(blocks) for line in block]
         if lines:
-            lines[0] = spread(lines[0], [("S", "key"), (" in full", "muted")], width - 2)
-        return lines[: int(screen_height * BRIEF_SHARE)]
+            lines[0] = spread(lines[0], [(" S", "key"), (" in full", "muted")], width - 2)
+        return lines
 
     def draw(self, width: int, height: int) -> list[Line]:
         if not self.is_alone:
@@ -49,13 +50,22 @@ class SetupPane(Pane):
         return self.sheet(rows[:-1], width, height)
 
 
-def _labelled(label: str, text: str, width: int) -> list[Line]:
+def _facts(setup: Setup) -> list[tuple[str, str]]:
+    heading = ("", wording.setup_heading(setup))
+    return [heading, *wording.weight_lines(setup), *wording.batch_lines(setup)]
+
+
+def _labelled(label: str, text: str, width: int, most_rows: int) -> list[Line]:
+    if not label:
+        return [[(text, "bold")]]
     room = width - LABEL_CELLS
     rows = wrap(text, room)
-    if len(rows) > ROWS_A_FACT:
-        rows[ROWS_A_FACT - 1 :] = [crop([*rows[ROWS_A_FACT - 1], (" …", "")], room)]
-    lead = f"  {label}".ljust(LABEL_CELLS)
-    return [[(" " * LABEL_CELLS if at else lead, "muted"), *row] for at, row in enumerate(rows)]
+    if rest := rows[most_rows - 1 :]:
+        rows[most_rows - 1 :] = [crop(joined(rest, " "), room)]
+    labels = [label, *[""] * (len(rows) - 1)]
+    return [
+        [(own.ljust(LABEL_CELLS), "muted"), *row] for own, row in zip(labels, rows, strict=True)
+    ]
 
 
 def _in_full(setup: Setup, width: int) -> list[Line]:

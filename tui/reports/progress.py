@@ -130,6 +130,9 @@ class ProgressLog:
         if state.progress is not None:
             left = f", {duration(state.time_left_s)} left" if state.time_left_s else ""
             parts.append(f"{int(state.progress * 100)}% of {state.total_steps:,}{left}")
+        if state.script_step is not None:
+            of = f"/{state.script_total}" if state.script_total else ""
+            parts.append(f"(trainer {state.script_step}{of})")
         self._say("  ".join(parts))
         self._evaluation_is_due = True
 

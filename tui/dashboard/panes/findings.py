@@ -98,7 +98,7 @@ class Findings(Scroller):
             for text in unchecked:
                 add(_item("?", text, width, "muted"))
             add([[]])
-        for setup in view.setups[-1:]:
+        if setup := max(view.setups, key=lambda s: (s.trainable > 0, s.step), default=None):
             add([spread([(setup.model or "tensors", "bold")], [(" S", "key")], width)])
             for text in filter(
                 None, (wording.trainable_share(setup), wording.ignored_labels(setup))

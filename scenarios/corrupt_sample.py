@@ -1,8 +1,8 @@
 """A small language model with one corrupt sample, whose spike names that sample.
 
 It learns simple sentences a byte at a time. One document of the data set was saved compressed and
-is read as if it were text. The loss jumps when that document comes up, and the spike gives its index.
-Run to that step, and the Batch pane shows what is in it.
+is read as if it were text. The loss jumps when that document comes up, and the spike gives its
+index. Run to that step, and the Batch pane shows what is in it.
 """
 
 import argparse

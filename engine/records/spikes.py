@@ -18,6 +18,7 @@ class Spike(StepRecord, frozen=True, kw_only=True, tag="spike"):
     rows: list[int] = []  # of the batch, worst first
     samples: list[int] | None = None  # their dataset indices
     layer: str | None = None  # the first to jump, in forward order
+    layer_times: float | None = None  # its output, or else its gradient, over the usual
     batch_size: int | None = None
     share: float | None = None  # of the loss, from `rows`
     microbatch: int | None = None  # the one that `rows` are of, where a step has several

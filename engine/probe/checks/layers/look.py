@@ -1,8 +1,7 @@
-"""Follows one step through its layers: their outputs on the way in, their gradients on the way back.
+"""Follows one step through its layers: their outputs going forward, their gradients coming back.
 
-Modules are seen as they return. Functions, such as `F.relu`, are found in the graph, and placed among
-the modules by the numbers of their nodes. The gradients come from hooks on the nodes, which change
-nothing.
+Modules are seen as they return. Functions, such as `F.relu`, are found in the graph, and placed
+among the modules by the numbers of their nodes. Gradients come from hooks on the nodes.
 """
 
 import bisect

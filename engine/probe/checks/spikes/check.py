@@ -21,7 +21,7 @@ from ...training.context import Context
 from ...training.events import BackwardFacts, LiveBackward, StepFacts
 from ...training.parameters import Param
 from .gauge import WARM_UP_VALUES, Gauge, Jump, NormGauge
-from .jumps import Profile, find_first_jump, first_gradient_jump, take_profile
+from .jumps import Origin, Profile, find_first_jump, first_gradient_jump, take_profile
 
 MAX_SERIES = 64
 MAX_CLUES = 64
@@ -47,7 +47,7 @@ class _Source:
 class _Steps:
     losses: Gauge = field(default_factory=Gauge)
     norms: Gauge = field(default_factory=NormGauge)
-    # Of the last ordinary step: its parameters, their gradients' norms, and the total before a clip.
+    # Of the last ordinary step: its parameters, their gradient norms, and the unclipped total.
     usual: tuple[list[Param], Norms, float] = ([], [], 0.0)
 
 
@@ -56,7 +56,7 @@ class _Clue:
     jump: Jump
     microbatch: int
     rows: Rows | None = None
-    layer: str | None = None
+    origin: Origin | None = None
 
 
 class SpikesCheck(Check):
@@ -81,7 +81,7 @@ class SpikesCheck(Check):
             clue = self._clues[facts.pending] = _Clue(jump, facts.microbatch)
             self.context.read_rows(backward, functools.partial(setattr, clue, "rows"))
             if source.profile:
-                found = functools.partial(setattr, clue, "layer")
+                found = functools.partial(setattr, clue, "origin")
                 find_first_jump(self.context, backward, source.profile, found)
         elif facts.step >= source.next_profile_step and source.losses.count >= WARM_UP_VALUES:
             gap = min(int(PROFILE_GAP_SHARE * facts.step), MAX_PROFILE_GAP_STEPS)
@@ -131,9 +131,9 @@ class SpikesCheck(Check):
         self._last_spike_step = facts.step
         clues = filter(None, map(self._clues.get, backwards))
         clue = max(clues, key=lambda clue: clue.jump.value - clue.jump.usual, default=None)
-        layer = clue and clue.layer
-        if not layer and norm and jump is of_norm:
-            layer = _layer_by_gradients(steps, params, facts.grad_norms, norm)
+        origin = clue.origin if clue else None
+        if not origin and norm and jump is of_norm:
+            origin = _origin_by_gradients(steps, params, facts.grad_norms, norm)
         blame = _blame(clue, len(backwards) > 1) if clue else {}
         self.context.emit(
             Spike(
@@ -141,16 +141,17 @@ class SpikesCheck(Check):
                 of=of,
                 value=jump.value,
                 usual=jump.usual,
-                layer=layer or None,
+                layer=origin.layer if origin else None,
+                layer_times=origin.times if origin else None,
                 track=track,
                 **blame,
             )
         )
 
 
-def _layer_by_gradients(
+def _origin_by_gradients(
     steps: _Steps, params: list[Param], norms: Norms, norm: float
-) -> str | None:
+) -> Origin | None:
     usual_params, usual_norms, usual_norm = steps.usual
     if not usual_norm:
         return None

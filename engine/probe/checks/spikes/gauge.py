@@ -1,8 +1,8 @@
 """Tells a spike from the noise of one series, in constant time and memory.
 
-A value is compared with the series' recent level, and its rise with the greatest that the series has
-lately made. So the noisier a series is, and the heavier its tails, the more a spike takes. A spike
-raises that bar too, and one that keeps coming back is soon part of the noise.
+A value is compared with the series' recent level, and its rise with the greatest that the series
+has lately made. So the noisier a series is, and the heavier its tails, the more a spike takes. A
+spike raises that bar too, and one that keeps coming back is soon part of the noise.
 """
 
 import math
@@ -16,8 +16,8 @@ DOUBT_VALUES = 20  # the peak of so few is doubled, since a greater one may just
 # The peak fades over so many values, or over this share of all so far if that is more.
 MEMORY_VALUES = 200
 MEMORY_SHARE = 0.1
-# A loss near zero varies by large factors that mean nothing. It must rise by this share of its level
-# after the warm-up, unless that is a loss which began very high.
+# A loss near zero varies by large factors that mean nothing. It must rise by this share of its
+# level in the warm-up, or by `ALWAYS_ENOUGH` if it began very high.
 LEAST_SHARE_OF_START = 0.02
 ALWAYS_ENOUGH = 0.1
 

@@ -36,6 +36,11 @@ class Profile(NamedTuple):
     rms: dict[Slot, float]
 
 
+class Origin(NamedTuple):
+    layer: str
+    times: float  # its usual size
+
+
 class _Value(NamedTuple):
     slot: Slot
     tensor: Tensor
@@ -76,7 +81,7 @@ def take_profile(context: Context, backward: LiveBackward, then: Callable[[Profi
 
 
 def find_first_jump(
-    context: Context, backward: LiveBackward, usual: Profile, then: Callable[[str | None], None]
+    context: Context, backward: LiveBackward, usual: Profile, then: Callable[[Origin], None]
 ) -> None:
     """The layer is the last one with weights before the first value that is far above its usual."""
     if backward.layout is not usual.layout:
@@ -90,14 +95,15 @@ def find_first_jump(
             layers[value.slot] = param
 
     def arrived(rms: dict[Slot, float]) -> None:
-        jumped = (slot for slot in rms if rms[slot] > JUMP_TIMES * usual.rms.get(slot, math.inf))
-        param = next(filter(None, map(layers.get, jumped)), None)
-        then(_layer_of(param, list(params.values())) if param else None)
+        for slot, param in layers.items():
+            if (times := rms.get(slot, 0.0) / usual.rms.get(slot, math.inf)) > JUMP_TIMES:
+                then(Origin(_layer_of(param, list(params.values())), times))
+                break
 
     _measure(context, values, arrived)
 
 
-def first_gradient_jump(params: Sequence[Param], norms: Norms, usual: Norms) -> str | None:
+def first_gradient_jump(params: Sequence[Param], norms: Norms, usual: Norms) -> Origin | None:
     """A gradient flows back from the last layer, so this is the last one whose gradient has grown
     far more than that of the model's last. None if all have grown alike: the loss gave that."""
     growth = {
@@ -110,7 +116,8 @@ def first_gradient_jump(params: Sequence[Param], norms: Norms, usual: Norms) -> 
     last, *earlier = sorted(growth, key=lambda param: -param.id)  # ids follow the model's order
     ordinary = max(growth[last], 1.0)
     bar = max(JUMP_TIMES * ordinary, math.sqrt(ordinary * max(growth.values())))
-    return next((_layer_of(param, params) for param in earlier if growth[param] > bar), None)
+    first = next((param for param in earlier if growth[param] > bar), None)
+    return Origin(_layer_of(first, params), growth[first]) if first else None
 
 
 def _layer_of(param: Param, among: Sequence[Param]) -> str:

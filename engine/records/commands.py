@@ -75,4 +75,11 @@ class Inspect(Command, frozen=True, kw_only=True):
     param: int
 
 
-AnyCommand = Go | Hold | Stop | Welcome | Verdict | Evaluate | Inspect
+class ShowBatch(Command, frozen=True, kw_only=True):
+    """Answered with `BatchContents`."""
+
+    request: int
+
+
+Question = Evaluate | Inspect | ShowBatch
+AnyCommand = Go | Hold | Stop | Welcome | Verdict | Question

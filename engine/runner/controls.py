@@ -30,5 +30,8 @@ class Controls(Protocol):
     def inspect(self, param: int, rank: int = 0) -> int:
         """The request number that the `Inspection` will carry."""
 
+    def show_batch(self, rank: int = 0) -> int:
+        """The request number that the `BatchContents` will carry."""
+
     def send_input(self, text: str) -> None:
         """Type into the script's terminal, for its `input()` or `breakpoint()`."""

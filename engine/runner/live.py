@@ -14,7 +14,7 @@ from queue import SimpleQueue
 
 from ..conditions import parse_condition
 from ..records.base import Record
-from ..records.commands import SETTINGS_VARIABLE, Evaluate, Go, Inspect, Stop
+from ..records.commands import SETTINGS_VARIABLE, Evaluate, Go, Inspect, ShowBatch, Stop
 from ..records.run import UNWATCHED, Finding, Output, RunStarted, Stopping, Unchecked
 from .companion import END_OF_INPUT
 from .companions import Companions
@@ -155,6 +155,11 @@ class LiveRun:
 
     def inspect(self, param: int, rank: int = 0) -> int:
         command = Inspect(request=next(self._requests), param=param)
+        self._post(partial(self._probes.ask, rank, command))
+        return command.request
+
+    def show_batch(self, rank: int = 0) -> int:
+        command = ShowBatch(request=next(self._requests))
         self._post(partial(self._probes.ask, rank, command))
         return command.request
 

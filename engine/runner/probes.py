@@ -8,7 +8,8 @@ from msgspec import MsgspecError
 from msgspec.structs import replace
 
 from ..records.base import Record
-from ..records.commands import Command, Evaluate, Go, Inspect, Stop
+from ..records.batches import BatchContents
+from ..records.commands import Command, Evaluate, Go, Inspect, Question, Stop
 from ..records.inspection import Evaluation, Inspection
 from ..records.run import Hello, Unchecked
 from ..records.tail import tail_path
@@ -46,7 +47,7 @@ class Probes:
         for connection in self._by_rank.values():
             connection.send(command)
 
-    def ask(self, rank: int, command: Evaluate | Inspect) -> None:
+    def ask(self, rank: int, command: Question) -> None:
         """A question always gets an answer, if only that nobody is there."""
         if rank in self._by_rank:
             self._send(rank, command)
@@ -54,9 +55,11 @@ class Probes:
         why, request = "The script is not training.", command.request
         if isinstance(command, Evaluate):
             self._pipeline.emit(Evaluation(rank=rank, request=request, text=why, failed=True))
-        else:
+        elif isinstance(command, Inspect):
             answer = Inspection(rank=rank, request=request, param=command.param, error=why)
             self._pipeline.emit(answer)
+        else:
+            self._pipeline.emit(BatchContents(rank=rank, request=request, error=why))
 
     def catch_up(self) -> None:
         """Take in the records that probes are holding back for their next batch."""
@@ -97,8 +100,8 @@ class Probes:
                 self._pipeline.feed(record)
             elif isinstance(record, Hello):
                 self._welcome(connection, record)
-            elif isinstance(record, Unchecked):  # from a process whose probe could not start
-                self._pipeline.emit(record)
+            else:  # from a process that has not trained, or whose probe could not start
+                self._pipeline.judge(record)
         if connection.closed:
             self._selector.unregister(connection.socket)
             self._open.remove(connection)

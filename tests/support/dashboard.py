@@ -97,7 +97,7 @@ class FakeRun:
     def __getattr__(self, name):
         def call(*arguments):
             self.calls.append((name, *arguments))
-            return next(self._requests) if name in ("evaluate", "inspect") else None
+            return next(self._requests) if name in ("evaluate", "inspect", "show_batch") else None
 
         return call
 

@@ -192,6 +192,7 @@ class Session:
             answer = self.view.history.answer(request) if isinstance(request, int) else None
             if isinstance(answer, Evaluation):
                 self.exchanges[index] = (source, answer)
+                self.view.follow_prompt(answer)
 
 
 def _repeat_note(found: Comparison) -> Span | None:

@@ -2,7 +2,7 @@
 
 import os
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 
 from rich.style import Style
 from textual.theme import Theme
@@ -11,6 +11,7 @@ DARK = "tui-dark"
 LIGHT = "tui-light"
 PLAIN = "ansi-dark"  # Textual's theme of the terminal's own colours, used under NO_COLOR
 SERIES_COLOURS = 6
+MAX_STYLES = 4096  # each cell of a picture may have its own
 
 
 @dataclass(frozen=True)
@@ -122,8 +123,11 @@ def _roles(theme: str) -> dict[str, str]:
     }
 
 
-@cache
+@lru_cache(MAX_STYLES)
 def style_of(theme: str, roles: str) -> Style:
+    """A picture's cell has colours for roles, as in "#102030 on#405060"."""
+    if roles.startswith("#"):
+        return Style.parse(roles.replace("on#", "on #"))
     known = _roles(theme)
     parts = [Style.parse(known[role]) for role in ("base", *roles.split()) if role in known]
     return Style.combine(parts) if parts else Style()

@@ -26,7 +26,7 @@ def _is_there(value: Any) -> bool:
 
 def _batch(microbatch: Microbatch) -> Any:
     """A dict if the model takes its inputs by name, and else the inputs and then the targets."""
-    inputs = microbatch.inputs
+    inputs = microbatch.parts[0].inputs if microbatch.parts else []
     targets = [part.target for part in microbatch.parts if part.target is not None][:1]
     if inputs and not any(name[:1].isdigit() for name, _ in inputs):
         named = dict(inputs)

@@ -1,14 +1,17 @@
 """Answers the dashboard's questions about a paused script."""
 
 import sys
+from typing import Any
 
 from msgspec.structs import replace
 from torch import Tensor
 
-from ...records.commands import Evaluate, Inspect
-from ...records.inspection import Evaluation, Inspection, TensorView
+from ...records.batches import BatchContents
+from ...records.commands import Evaluate, Inspect, Question, ShowBatch
+from ...records.inspection import Answer, Evaluation, Inspection, TensorView
 from ..compat.modes import unobserved
 from ..script.frames import user_frame
+from ..tensors.randomness import random_states_kept
 from ..training.catalog import Catalog
 from ..training.changes import LastChanges
 from ..training.guard import Guard
@@ -20,9 +23,27 @@ class Questions:
         catalog = state if isinstance(state, Catalog) else state.catalog
         self._guard, self._catalog, self._changes = guard, catalog, changes
 
-    def answer(self, command: Evaluate | Inspect) -> Evaluation | Inspection:
+        self._state: Any = state
+
+    def answer(self, command: Question) -> Answer:
+        from . import prompt
+
         with self._guard.suspended():  # a backward at the prompt is no microbatch
-            return _evaluate(command) if isinstance(command, Evaluate) else self._inspect(command)
+            if isinstance(command, Evaluate):
+                if self._state is self._catalog:
+                    return _evaluate(command)
+                return prompt.answer(command, self._state)
+            return self._inspect(command) if isinstance(command, Inspect) else self._batch(command)
+
+    @unobserved
+    def _batch(self, command: ShowBatch) -> BatchContents:
+        from .batch_rows import batch_contents
+
+        try:
+            with random_states_kept():  # the script's own decoder is called
+                return batch_contents(self._state.feed, command.request)
+        except Exception as failure:
+            return BatchContents(request=command.request, error=f"Cannot read the batch: {failure}")
 
     def _inspect(self, command: Inspect) -> Inspection:
         try:

@@ -56,10 +56,6 @@ class Term(NamedTuple):
     factors: list[Tensor]  # the numbers by which it multiplies their total
 
     @property
-    def target(self) -> Tensor | None:
-        return self.tensors.get("target")
-
-    @property
     def is_over_classes(self) -> bool:
         return self.op in _CLASS_LOSSES
 

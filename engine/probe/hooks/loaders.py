@@ -1,5 +1,6 @@
 """Sees each batch that a DataLoader gives out, with its dataset indices."""
 
+import contextlib
 import functools
 import itertools
 import weakref
@@ -49,14 +50,19 @@ class _ById(dict[int, Any]):
 
 
 def install(patches: Patches, state: LoopState, calls: Calls) -> None:
-    loaders, iterations, numbers = _ById(), _ById(), itertools.count()
+    loaders, datasets, iterations, numbers = _ById(), _ById(), _ById(), itertools.count(1)
 
     def began(args: list[Any], kwargs: dict[str, Any]) -> None:
-        source = args[1] if len(args) > 1 else kwargs.get("loader")
+        source: Any = args[1] if len(args) > 1 else kwargs.get("loader")
         if not is_a(source, data.DataLoader) or data.get_worker_info():
             return
         if loaders.of(source) is None:
-            loaders.add(source, _describe(source, next(numbers)))
+            number = next(numbers)
+            if datasets.of(source.dataset) is None:
+                with contextlib.suppress(TypeError):  # a list takes no weak reference
+                    datasets.add(source.dataset, number)
+            dataset_id = datasets.of(source.dataset)
+            loaders.add(source, _describe(source, number, dataset_id or number))
         loader = loaders.of(source)
         is_in_order = not loader.workers or attribute(source, "in_order") is not False
         iterations.add(args[0], _Iteration(loader, is_in_order and not loader.is_iterable))
@@ -121,7 +127,7 @@ def _plain(index: Any) -> Any:
     return index if isinstance(index, int) else index.tolist()
 
 
-def _describe(source: Any, number: int) -> Loader:
+def _describe(source: Any, number: int, dataset_id: int) -> Loader:
     sampler = source
     for _ in range(MAX_WRAPPERS):
         inner = (attribute(sampler, name) for name in ("batch_sampler", "sampler"))
@@ -130,6 +136,7 @@ def _describe(source: Any, number: int) -> Loader:
     is_shuffling = is_distributed and attribute(sampler, "shuffle") is True
     return Loader(
         id=number,
+        dataset_id=dataset_id,
         place=user_place(),
         dataset=type(source.dataset).__name__,
         sampler=type(sampler).__name__,

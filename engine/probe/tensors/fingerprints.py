@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import math
-import weakref
 from collections import UserDict
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ from torch import Tensor
 
 from .readable import local
 from .readback import Values
+from .weak import WeakTensor
 
 VALUES = 128  # of each tensor, evenly spread
 MAX_TENSORS = 8  # of one batch
@@ -76,11 +76,10 @@ class Fingerprint(NamedTuple):
     shape: torch.Size
     dtype: torch.dtype
     values: bytes  # empty where they cannot be had for free, as from a device
-    original: weakref.ref[Tensor] | None  # only then
+    original: WeakTensor | None  # only then
 
     def is_of(self, tensor: Tensor) -> bool:
-        original = self.original and self.original()
-        return original is not None and original.data_ptr() == tensor.data_ptr()
+        return self.original is not None and self.original.shares_start(tensor)
 
     def equals(self, values: Values, dtype: torch.dtype) -> bool:
         """`values` are the `spread` of a tensor of this size and of that dtype."""
@@ -97,19 +96,20 @@ def fingerprint(tensor: Tensor) -> Fingerprint | None:
         values = elements[:: _stride(len(elements))].tobytes()
         return Fingerprint(tensor.shape, tensor.dtype, values, None)
     if is_plain(tensor):
-        return Fingerprint(tensor.shape, tensor.dtype, b"", weakref.ref(tensor))
+        return Fingerprint(tensor.shape, tensor.dtype, b"", WeakTensor(tensor))
     return None
 
 
 def is_plain(value: Any) -> bool:
     """A dense tensor of real numbers that can be read."""
-    if value is None or local(value) is not value or value.layout is not torch.strided:
+    tensor = local(value)
+    if tensor is None or tensor is not value or tensor.layout is not torch.strided:
         return False
-    return bool(value.numel()) and not (value.is_complex() or value.is_quantized)
+    return bool(tensor.numel()) and not (tensor.is_complex() or tensor.is_quantized)
 
 
 def is_telling(values: Values) -> bool:
     """Whether a match of these values is more than chance."""
     distinct = np.unique(values[np.isfinite(values)])
-    fractions = np.count_nonzero(distinct % 1)
+    fractions = int(np.count_nonzero(distinct % 1))
     return len(values) * math.log2(max(len(distinct), 1)) + MIN_BITS / 2 * fractions >= MIN_BITS

@@ -36,6 +36,7 @@ class Loader(_Use):
     """Stands for a DataLoader, and does not keep it alive."""
 
     id: int
+    dataset_id: int  # shared by the loaders of one dataset
     place: Place | None  # where it was first gone through
     dataset: str  # the names of the classes
     sampler: str
@@ -74,6 +75,7 @@ class Rows(NamedTuple):
     losses: list[float]  # each row's mean, over its tokens or elements that count
     samples: list[int] | None  # their dataset indices
     shares: list[float]  # of the batch's loss, in which a row with more tokens weighs more
+    size: int = 0
 
 
 class _Remembered(NamedTuple):
@@ -82,8 +84,7 @@ class _Remembered(NamedTuple):
 
 
 class Batches:
-    def __init__(self, readback: Readback) -> None:
-        self._readback = readback
+    def __init__(self) -> None:
         self._recent: BoundedDict[Loader, deque[_Remembered]] = BoundedDict(MAX_LOADERS)
         # How many batches of each pass the next backward may be for.
         self._unused: BoundedDict[Pass, int] = BoundedDict(MAX_LOADERS)
@@ -127,7 +128,11 @@ class Batches:
             current.loader.credit(batches)
 
     def identify(
-        self, tensors: Sequence[Tensor], rows: int, then: Callable[[list[int] | None], None]
+        self,
+        tensors: Sequence[Tensor],
+        rows: int,
+        readback: Readback,
+        then: Callable[[list[int] | None], None],
     ) -> None:
         """`then` gets the dataset indices of the one batch of so many rows that these plain tensors
         came from. Values decide, since the order of calls does not tell what was fetched ahead."""
@@ -136,7 +141,7 @@ class Batches:
         compared = [tensor for tensor in tensors if tensor.numel() in sizes][:MAX_COMPARED]
         options = [_Options(tensor, batches) for tensor in compared]
         decide = functools.partial(_decide, batches, options, rows, then)
-        self._readback.later([spread(tensor) for tensor in compared], decide)
+        readback.later([spread(tensor) for tensor in compared], decide)
 
 
 class _Options:

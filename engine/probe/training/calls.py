@@ -52,12 +52,11 @@ class Calls:
     @unobserved
     def forward_ended(self, call: ModuleCall, output: Any) -> None:
         self._notify_plainly("forward_ended", call, output)
-        if call.grad_enabled:
-            self._state.feed.forward_ended(call)
-            if nodes.next_number() > call.first_node:
-                self._state.logbook.graph_built()
-        else:  # an evaluation may be long, and the last step should show
+        if not call.grad_enabled:  # an evaluation may be long, and the last step should show
             self._state.readback.collect()
+        elif made := range(call.first_node, nodes.next_number()):
+            self._state.feed.graph_built(call, made)
+            self._state.logbook.graph_built()
 
     def layer_began(
         self, module: Module, args: Sequence[Any], kwargs: Mapping[str, Any], depth: int

@@ -138,6 +138,11 @@ class Context:
         """In `loss_measured`: `then` gets each row's own loss, or None if that cannot be told."""
         self._state.feed.read_rows(backward, functools.partial(self._run, then))
 
+    def rows_behind(self, roots: Sequence[Any]) -> Rows | None:
+        """As `read_rows` for any loss with a graph, but with empty `losses` where those cannot be
+        told. It waits for the device, so it must be rare."""
+        return self._state.feed.rows_behind(roots)
+
     def read(self, tensors: Sequence[Tensor], then: Callable[[list[Values]], None]) -> None:
         """`then` gets the values of these small tensors, which must be the check's own copies."""
         self._state.readback.later(tensors, functools.partial(self._run, then))

@@ -21,34 +21,38 @@ from ..compat.tensors import version
 from ..graph.loss_terms import Term, loss_terms
 from ..graph.walk import walk
 from ..tensors.fingerprints import MAX_TENSORS, is_plain, tensors_of
-from ..tensors.readable import scalar
 from ..tensors.readback import Readback, Values
+from ..tensors.weak import WeakTensor
 from .batches import Batches, Rows
 from .events import LiveBackward, ModuleCall
 
-MAX_CALLS = 16  # the latest with grad that were given data
-MAX_HELD_MICROBATCHES = 64  # the latest of a step
-MAX_HELD_BYTES = 1 << 20  # of predictions; larger ones are reduced to their rows' losses at once
+MAX_CALLS = 16  # the latest that were given data and made a graph
+MAX_MICROBATCHES = 64  # the latest of a step
+MAX_HELD_BYTES = 64 << 20  # of the data before the latest microbatch's, and of its calls' inputs
+MAX_PREDICTION_BYTES = 1 << 20  # larger ones are reduced to their rows' losses at once
 
-Named = list[tuple[str, Tensor]]
+Named = list[tuple[str, Tensor]]  # by keyword or position
 
 
 class _Call(NamedTuple):
     module: weakref.ref[Module]
     made: range  # the numbers of its nodes
-    inputs: list[tuple[str, Callable[[], Tensor | None]]]
+    inputs: list[tuple[str, WeakTensor]]
+    held: Named  # the same, with a dashboard and until the next backward
 
 
 class Part(NamedTuple):
-    """One term of a loss, with the data that it was computed from."""
+    """One term of a loss with the data behind it, or the data alone if the loss cannot be told."""
 
-    inputs: Named  # of the models, by keyword or position
+    size: int  # in rows
+    inputs: Named
     others: list[Tensor]  # that may have come from a loader
-    target: Tensor | None
-    counted: Callable[[], Tensor] | None  # for a loss over classes: which targets count
-    rows: int
-    totals: Callable[[], list[Tensor]]  # `Term.by_row`, then the term's factors
-    is_summed: bool
+    term: Term | None = None
+    totals: Tensor | None = None  # `Term.by_row`, where the term no longer has its predictions
+
+    @property
+    def target(self) -> Tensor | None:
+        return self.term.tensors.get("target") if self.term else None
 
 
 class Microbatch(NamedTuple):
@@ -58,9 +62,8 @@ class Microbatch(NamedTuple):
     number: int
     loss: float | None
     model: weakref.ref[Module] | None
-    inputs: Named
     parts: list[Part]
-    versions: list[tuple[Tensor, int]]
+    versions: list[tuple[Tensor, int]]  # of all their data
 
     @property
     def was_overwritten(self) -> bool:
@@ -71,119 +74,158 @@ class Feed:
     def __init__(self, batches: Batches, readback: Readback, holds: bool) -> None:
         self._batches, self._readback, self._holds = batches, readback, holds
         self._calls: deque[_Call] = deque(maxlen=MAX_CALLS)
-        self._pinned: deque[Named] = deque(maxlen=MAX_CALLS)  # until the next backward
-        self.held: deque[Microbatch] = deque(maxlen=MAX_HELD_MICROBATCHES)
+        self.held: deque[Microbatch] = deque(maxlen=MAX_MICROBATCHES)
 
-    def forward_ended(self, call: ModuleCall) -> None:
+    def graph_built(self, call: ModuleCall, made: range) -> None:
         positional = len(call.inputs) - len(call.keywords)
         named: Named = []
         for at, value in enumerate(call.inputs[: 2 * MAX_TENSORS]):
             name = str(at) if at < positional else call.keywords[at - positional]
             is_whole_batch = len(call.inputs) == positional == 1 and type(value) is not Tensor
             named += tensors_of(value, "" if is_whole_batch else name)
-        if named := [(name, tensor) for name, tensor in named if not tensor.requires_grad]:
-            inputs: Any = [(name, weakref.ref(tensor)) for name, tensor in named]
-            made = range(call.first_node, nodes.next_number())
-            self._calls.append(_Call(weakref.ref(call.module), made, inputs))
-            if self._holds:
-                self._pinned.append(named)
+        if named := [(name, t) for name, t in named if not t.requires_grad and is_plain(t)]:
+            inputs = [(name, WeakTensor(tensor)) for name, tensor in named]
+            held = named if self._holds else []
+            self._calls.append(_Call(weakref.ref(call.module), made, inputs, held))
+            if held and sum(t.nbytes for c in self._calls for _, t in c.held) > MAX_HELD_BYTES:
+                self._let_go(list(self._calls)[:-1])
+
+    def _let_go(self, calls: Sequence[_Call]) -> None:
+        for call in calls:
+            call.held.clear()
 
     def loss_measured(self, backward: LiveBackward) -> None:
         if not self._holds:
             return
-        facts, calls = backward.facts, self._calls_in(backward.graph.nodes)
-        if self.held and self.held[-1].step != facts.step:
-            self.held.clear()
-        inputs, parts = _inputs_of(calls), self._parts(backward, calls, is_thorough=False)
-        data = [*(t for _, t in inputs), *(p.target for p in parts if p.target is not None)]
+        facts, graph, held = backward.facts, backward.graph.nodes, self.held
+        if held and held[-1].step != facts.step:
+            held.clear()
+        while sum(tensor.nbytes for each in held for tensor, _ in each.versions) > MAX_HELD_BYTES:
+            held.popleft()
+        calls = self._calls_in(graph)
+        parts = [_light(part) for part in self._parts(backward.roots, graph, calls, False)]
+        data = (tensor for part in parts for tensor in _data_of(part))
         versions = [(tensor, version(tensor)) for tensor in data if not tensor.is_inference()]
         model = calls[0].module if calls else None
-        self.held.append(
-            Microbatch(facts.step, facts.microbatch, facts.loss, model, inputs, parts, versions)
-        )
-        self._pinned.clear()
-
-    def inputs(self, backward: LiveBackward) -> Named:
-        """What the models were given on the way to this backward, as far as it is still alive."""
-        return _inputs_of(self._calls_in(backward.graph.nodes))
+        held.append(Microbatch(facts.step, facts.microbatch, facts.loss, model, parts, versions))
+        self._let_go(self._calls)
 
     def read_rows(self, backward: LiveBackward, then: Callable[[Rows | None], None]) -> None:
-        parts = self._parts(backward, self._calls_in(backward.graph.nodes), is_thorough=True)
-        self.read_parts(parts, lambda _, rows: then(rows))
+        graph = backward.graph.nodes
+        parts = self._parts(backward.roots, graph, self._calls_in(graph), True)
+        told = [part for part in parts if part.term]
+        self._read(told, self._readback, lambda found: then(found and found[1]))
 
-    def read_parts(self, parts: list[Part], then: Callable[[int, Rows | None], None]) -> None:
-        """`then` gets the place of the part that gives most of the loss, and its rows."""
-        found: list[tuple[float, Rows]] = []
+    def rows_behind(self, roots: Sequence[Any]) -> Rows | None:
+        graph = walk(roots).nodes
+        found = self.read_now(self._parts(roots, graph, self._calls_in(graph), True))
+        return found and found[1]
 
-        def arrived(is_summed: bool, samples: list[Any], arrays: list[Values]) -> None:
-            (totals, weights), *factors = arrays
-            with np.errstate(all="ignore"):
-                losses = np.where((weights != 0) | np.isnan(totals), totals / weights, 0.0)
-                whole = totals.sum()
-                shares = totals / whole if whole else totals * 0
-                size = abs(whole / (1 if is_summed else weights.sum()) * math.prod(factors)).item()
-            rows = Rows(losses.tolist(), samples[0], shares.tolist())
-            found.append((math.inf if math.isnan(size) else size, rows))
+    def read_now(self, parts: list[Part]) -> tuple[Part, Rows] | None:
+        """It waits for the device, on a queue of its own, so it may be called in a callback."""
+        readback, found = Readback(lambda _: None), list[tuple[Part, Rows] | None]()
+        readback.never_lags = True
+        self._read(parts, readback, found.append)
+        return found[0]
 
-        def choose() -> None:
-            best = max(range(len(found)), key=lambda at: found[at][0], default=0)
-            then(best, found[best][1] if found else None)
-
+    def _read(
+        self,
+        parts: list[Part],
+        readback: Readback,
+        then: Callable[[tuple[Part, Rows] | None], None],
+    ) -> None:
+        """`then` gets the part that gives most of the loss, and its rows."""
+        samples: list[list[int] | None] = []
+        values: list[list[Values]] = []
         for part in parts:
-            samples: list[Any] = []
-            data = [*(tensor for _, tensor in part.inputs), *part.others]
-            self._batches.identify(data, part.rows, samples.append)
-            self._readback.later(part.totals(), functools.partial(arrived, part.is_summed, samples))
-        self._readback.then(choose)
+            self._batches.identify(_data_of(part), part.size, readback, samples.append)
+            readback.later(_numbers_of(part), values.append)
+        # A callback that waits must not hold the script's tensors.
+        bare = [Part(part.size, [], []) for part in parts]
+        are_summed = [bool(part.term and part.term.is_summed) for part in parts]
+        kept = parts if readback.never_lags else bare
+        readback.then(functools.partial(_choose, kept, are_summed, samples, values, then))
 
     def _calls_in(self, graph: Sequence[Node]) -> list[_Call]:
         """Those that made some of these nodes: not an evaluation that lacks its `no_grad`."""
         numbers = set(nodes.numbers(graph))
         return [call for call in self._calls if not numbers.isdisjoint(call.made)]
 
-    def _parts(self, backward: LiveBackward, calls: list[_Call], is_thorough: bool) -> list[Part]:
+    def _parts(
+        self, roots: Sequence[Any], graph: Sequence[Node], calls: list[_Call], is_thorough: bool
+    ) -> list[Part]:
         """`is_thorough` also looks for the data among all that the graph has saved."""
-        terms, parts = loss_terms(backward.roots), []
+        terms, parts = loss_terms(roots), []
         for node, term in terms:
-            graph = backward.graph.nodes if len(terms) == 1 else walk([node]).nodes
-            inputs = _inputs_of(calls if len(terms) == 1 else self._calls_in(graph))
-            rows = _count_rows(term, [tensor for _, tensor in inputs])
-            if not rows:
-                continue
-            others = [] if term.target is None else [term.target]
-            others += _saved_data(graph) if is_thorough else []
-            totals = functools.partial(_totals, term, rows)
-            if term.tensors["self"].nbytes > MAX_HELD_BYTES:
-                totals = functools.partial(list, totals())
-            labels = term._replace(tensors={"target": others[0]}) if term.is_over_classes else None
-            counted = labels.counted if labels else None
-            is_summed = term.is_summed
-            parts.append(Part(inputs, others, term.target, counted, rows, totals, is_summed))
-        return parts
-
-
-def _totals(term: Term, rows: int) -> list[Tensor]:
-    factors = (scalar(factor) for factor in term.factors)
-    return [term.by_row(rows), *(f.detach().clone() for f in factors if f is not None)]
+            own = graph if len(terms) == 1 else walk([node]).nodes
+            inputs = _inputs_of(calls if own is graph else self._calls_in(own))
+            if size := _count_rows(term, [tensor for _, tensor in inputs]):
+                others = [term.tensors["target"]] if "target" in term.tensors else []
+                parts.append(Part(size, inputs, others + _saved_data(own, is_thorough), term))
+        if parts or not (inputs := [(name, t) for name, t in _inputs_of(calls) if t.dim()]):
+            return parts
+        return [Part(len(inputs[0][1]), inputs, _saved_data(graph, is_thorough))]
 
 
 def _inputs_of(calls: list[_Call]) -> Named:
-    alive = {
-        id(t): (name, t) for call in calls for name, ref in call.inputs if is_plain(t := ref())
-    }
-    return list(alive.values())  # type: ignore[arg-type]
+    found: dict[tuple[int, Any], tuple[str, Tensor]] = {}
+    for call in calls:
+        for name, tensor in call.held or ((name, weak()) for name, weak in call.inputs):
+            if tensor is not None and is_plain(tensor):
+                found.setdefault((tensor.data_ptr(), tensor.shape), (name, tensor))
+    return list(found.values())
+
+
+def _data_of(part: Part) -> list[Tensor]:
+    return [*(tensor for _, tensor in part.inputs), *part.others]
 
 
 def _count_rows(term: Term, inputs: list[Tensor]) -> int | None:
     """None if the loss is not over the rows of the batch, as when it picks some with a mask."""
     lengths = {len(tensor) for tensor in inputs if tensor.dim()}
-    if term.rows in lengths or not (lengths or term.target is None):
+    if term.rows in lengths or (not lengths and "target" in term.tensors):
         return term.rows
     tokens = (t for t in inputs if t.dim() == 2 and not t.is_floating_point())
     return next((len(t) for t in tokens if t.numel() == term.shape[0] == term.rows), None)
 
 
-def _saved_data(graph: Sequence[Node]) -> list[Tensor]:
-    """What the nodes nearest the inputs have saved that no op with grad made."""
-    values = (v for node in reversed(graph) for _, v in saved.flattened(saved.tensors(node)))
+def _saved_data(graph: Sequence[Node], is_wanted: bool) -> list[Tensor]:
+    """What the nodes have saved that needs no gradient, from those nearest the inputs on."""
+    searched = reversed(graph) if is_wanted else ()
+    values = (value for node in searched for _, value in saved.flattened(saved.tensors(node)))
     return [value for value in values if is_plain(value) and not value.requires_grad]
+
+
+def _light(part: Part) -> Part:
+    """Fit to be held."""
+    term = part.term
+    if term is None or term.tensors["self"].nbytes <= MAX_PREDICTION_BYTES:
+        return part
+    rest = {name: tensor for name, tensor in term.tensors.items() if name == "target"}
+    return part._replace(term=term._replace(tensors=rest), totals=term.by_row(part.size))
+
+
+def _numbers_of(part: Part) -> list[Tensor]:
+    if part.term is None:
+        return []
+    totals = part.term.by_row(part.size) if part.totals is None else part.totals
+    return [totals, *(factor.detach().clone() for factor in part.term.factors)]
+
+
+def _choose(
+    parts: list[Part],
+    are_summed: list[bool],
+    samples: list[list[int] | None],
+    values: list[list[Values]],
+    then: Callable[[tuple[Part, Rows] | None], None],
+) -> None:
+    found = []
+    for part, is_summed, indices, arrays in zip(parts, are_summed, samples, values, strict=True):
+        (totals, weights), *factors = arrays or [np.zeros((2, 0))]
+        with np.errstate(all="ignore"):
+            losses = np.where((weights != 0) | np.isnan(totals), totals / weights, 0.0)
+            shares = totals / (totals.sum() or 1)
+            whole = totals.sum() / ((not is_summed and weights.sum()) or 1) * math.prod(factors)
+        rows = Rows(losses.tolist(), indices, shares.tolist(), part.size)
+        found.append((math.inf if np.isnan(whole) else abs(whole).item(), (part, rows)))
+    then(max(found, key=lambda each: each[0])[1] if found else None)

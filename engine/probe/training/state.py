@@ -72,7 +72,7 @@ class LoopState:
         self.called_earlier: set[int] = set()
         # One for each check that looks inside the module call that is running.
         self.inside: list[Callable[..., None]] = []
-        self.batches = Batches(readback)
+        self.batches = Batches()
         self.feed = Feed(self.batches, readback, holds=settings.await_verdicts)
         self.timing = Timing(self.clock, outbox.unchecked)
         self.logbook = Logbook(self.clock, readback, outbox.emit, outbox.unchecked)

@@ -30,6 +30,15 @@ class TensorSummary(Part, frozen=True, kw_only=True):
     bad_row_count: int = 0
 
 
+class BadRows(Part, frozen=True, kw_only=True):
+    """The rows of a batch that a NaN or Inf came from."""
+
+    rows: list[int]  # the first few
+    count: int
+    batch_size: int
+    samples: list[int] | None = None  # their dataset indices
+
+
 # "op": made from finite values. "mask": an op met a deliberate -inf. "block": somewhere inside
 # code that the graph shows as one node. "outside": in a tensor computed with no graph.
 # "scale": a loss scale's overflow, for which no step was skipped.
@@ -68,6 +77,7 @@ class NonFinite(Record, frozen=True, kw_only=True, tag="non_finite"):
     maybe_remote: bool = False  # no cause on this rank, whose gradients are shared with others
     outcome: Outcome = "harm"
     holders: list[str] = []  # the names of weights and buffers in which it was found at rest
+    rows: BadRows | None = None
 
 
 class SavedTensor(Part, frozen=True, kw_only=True):

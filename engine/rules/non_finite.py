@@ -230,6 +230,7 @@ absorbs are healthy. Steps that keep being skipped until the scale collapses or 
             count=count,
             severity="warning" if cause.outcome == "harmless" else "error",
             evidence=origins.evidence(cause) + growth,
+            samples=cause.rows.samples if cause.rows else None,
             remedy=remedy,
             phase=cause.phase,
             op=cause.op,

@@ -14,6 +14,7 @@ _REACHED = {
     "evaluation": "it reached the results of an evaluation",
     "exit": "the script ended before backward",
 }
+LISTED_ROWS = 8
 _CERTAINTY = {
     "exact": "the origin is exact",
     "inferred": "the origin is inferred",
@@ -82,9 +83,26 @@ def evidence(cause: NonFinite) -> list[str]:
         if first and output.shape:
             lines.append(f"first bad values: {first}")
     lines += [f"{_label(summary, 'input')}: {_range(summary)}" for summary in cause.inputs]
+    lines += _batch_rows(cause)
     if cause.holders:
         lines.append(f"it was left in {', '.join(cause.holders)}")
     return lines + cause.notes + ["no update has used it"] * (cause.outcome == "harmless")
+
+
+def _batch_rows(cause: NonFinite) -> list[str]:
+    found, output = cause.rows, cause.output
+    if found is None or (not found.samples and output and output.bad_rows == found.rows):
+        return []  # the output's own line names them
+
+    def listed(noun: str, numbers: list[int]) -> str:
+        left = found.count - len(numbers[:LISTED_ROWS])
+        more = f" and {left} more" if left else ""
+        return f"{noun}{'s' * (found.count > 1)} {', '.join(map(str, numbers[:LISTED_ROWS]))}{more}"
+
+    line = f"it came from {listed('row', found.rows)} of a batch of {found.batch_size}"
+    if found.samples:
+        line += f": {listed('sample', found.samples)} of the loader's dataset"
+    return [line]
 
 
 def _label(summary: TensorSummary, fallback: str) -> str:

@@ -36,6 +36,7 @@ from .overflows import is_bad_but_taken_away, is_put_down_to_scale, noted
 from .passes import Experience, PassWatch
 from .recovery import Recovery
 from .reporter import Reporter
+from .samples import Batch
 from .steps import StepWatch, bad_positions
 from .trace_window import TraceWindow
 from .unused import UnusedLosses
@@ -139,6 +140,7 @@ class NonFiniteCheck(Check):
         elif is_bad:
             watch.stop_watching()
             watch.loss.search(backward.roots, backward.graph.nodes, backward.layout)
+            watch.batch = Batch(self._reporter, backward.roots)
         else:
             watch.explain_bad_inputs(backward)
 
@@ -154,7 +156,10 @@ class NonFiniteCheck(Check):
 
     def backward_ended(self, backward: LiveBackward) -> None:
         self._unused.backward_ended()
-        self._passes[backward.facts.pending].close()
+        watch = self._passes[backward.facts.pending]
+        if watch.batch is None and not watch.is_fallout and watch.spoilers():
+            watch.batch = Batch(self._reporter, backward.roots)
+        watch.close()
         if self._window:
             self._window.advance()
 
@@ -168,7 +173,7 @@ class NonFiniteCheck(Check):
     def _failed(self, facts: BackwardFacts, found_nan: bool) -> None:
         watch = self._passes.pop(facts.pending)
         if watch.loss.cause:
-            self._report(watch.loss.cause, facts, "loss", [])
+            self._report(watch.with_rows(watch.loss.cause), facts, "loss", [])
         elif found_nan and not watch.is_fallout:
             self._report(watch.interrupted_cause() or _unknown(facts), facts, "gradient", [])
 
@@ -184,7 +189,9 @@ class NonFiniteCheck(Check):
         self._close_watches -= 1
         if not math.isfinite(facts.loss or 0.0) or (bad and watch.loss.cause):
             cause = watch.loss.cause or replace(_unknown(facts), phase="forward")
-            self._report(None if watch.is_fallout else cause, facts, "loss", params)
+            self._report(
+                None if watch.is_fallout else watch.with_rows(cause), facts, "loss", params
+            )
         elif reporter.overflowed:
             if found := watch.gradient_cause():
                 reporter.overflow_cause = None if facts.by_grad_scaler else noted(found, facts)
@@ -213,7 +220,7 @@ class NonFiniteCheck(Check):
             unknown = replace(_unknown(facts), output=output, maybe_remote=shared)
             traced = self._reporter.start_search().traced(gradient, unknown)
             cause = traced if traced and traced.certainty == "exact" else unknown
-        self._report(cause, facts, "gradient", params)
+        self._report(watch.with_rows(cause), facts, "gradient", params)
 
     def _gradient_left(self, facts: BackwardFacts, position: int) -> Any:
         """None unless it is still as that backward left it."""

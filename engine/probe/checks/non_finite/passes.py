@@ -17,6 +17,7 @@ from .gradient_watch import GradientWatch, Visit
 from .losses import LossSearch
 from .recompute import Recomputation
 from .reporter import Reporter
+from .samples import Batch
 
 # A healthy pass may make and drop a bad value at every step, as `sqrt(relu(x))` does. So one op is
 # looked into only this many times.
@@ -59,6 +60,7 @@ class PassWatch:
         self.loss = LossSearch(self._start_search, reporter.failed)
         self.has_bad_root = False  # one that is more than a number
         self.is_fallout = False
+        self.batch: Batch | None = None  # only of a pass that has gone bad
         self._reporter, self._experience = reporter, experience
         self._watches: list[GradientWatch] = []  # the outer pass's comes first
         self._bad_inputs: dict[tuple[GradientWatch, int], NonFinite] = {}  # with their causes
@@ -90,6 +92,9 @@ class PassWatch:
                         self._bad_inputs[watch, position] = cause
                 except Exception as error:
                     self._reporter.failed(error)
+
+    def with_rows(self, cause: NonFinite) -> NonFinite:
+        return self.batch.blamed(cause) if self.batch else cause
 
     def stop_watching(self) -> None:
         for watch in self._watches:

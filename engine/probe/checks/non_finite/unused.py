@@ -31,6 +31,7 @@ from . import guards
 from .holdings import Holdings
 from .losses import LossSearch
 from .reporter import MAX_SEARCHES, Reporter
+from .samples import Batch
 
 MAX_WAITING = 64  # bad losses; a script that skips every batch never comes to a backward
 # A look at the variables waits for the device, as the script's own test does. One that finds
@@ -56,7 +57,7 @@ def cause_of(tensor: Tensor, reporter: Reporter, frames: Frames | None = None) -
         work = LossSearch(functools.partial(reporter.start_search, frames=frames), reporter.failed)
         work.search([tensor], walk([edge[0]]).nodes, None)
         work.close()
-        return work.cause or cause
+        return Batch(reporter, [tensor]).blamed(work.cause or cause)
     search = reporter.start_search(frames=frames)
     return search.traced(tensor, cause) or search.constant(tensor, cause)
 

@@ -50,7 +50,6 @@ from .training.gradient_calls import GradientCalls
 from .training.guard import Guard
 from .training.state import LoopState
 from .training.steps import Steps
-from .training.timing import Timing
 
 MAX_CORE_FAILURES = 5  # one odd backward need not end the watching, but a run of them does
 
@@ -64,11 +63,10 @@ class Probe:
         readback = Readback(self.guard.failed)
         self.connection = Connection(link, readback, self.finish)
         self.state = LoopState(self.connection, readback, settings)
-        self.state.timing = Timing(self.state.clock, self.connection.unchecked)
         # For the scenario API's calls, which are checks that the script itself asks for.
         self.context = Context(self.state, settings, self.guard.run, self.guard.suspended)
         self._changes = LastChanges()
-        questions = Questions(self.guard, self.state.catalog, self._changes)
+        questions = Questions(self.guard, self.state, self._changes)
         self.safe_points = SafePoints(
             self.state, self.connection, questions, settings, self._runner_gone
         )

@@ -1,9 +1,10 @@
 """The checks that run in the script's process. Their order makes no difference."""
 
 from ..training.check import Check
-from .bad_load import BadLoadCheck
+from .bad_load.first_loss import FirstLossCheck
+from .bad_load.fresh_optimizer import FreshOptimizerCheck
+from .bad_load.keys import SkippedKeysCheck
 from .constant_loss import ConstantLossCheck
-from .dead_units import DeadUnitsCheck
 from .device_memory import DeviceMemoryCheck
 from .eval_mismatch import EvalMismatchCheck
 from .eval_mode import EvalModeCheck
@@ -61,13 +62,14 @@ CHECKS: tuple[type[Check], ...] = (
     LabelsCheck,
     FutureLeakCheck,
     UnevenAccumulationCheck,
-    BadLoadCheck,
+    SkippedKeysCheck,
+    FreshOptimizerCheck,
+    FirstLossCheck,
     IneffectiveClipCheck,
     ScheduleCheck,
     NoTrainingCheck,
     EvalMismatchCheck,
     TrainModeCheck,
-    DeadUnitsCheck,
     ConstantLossCheck,
     HostMemoryCheck,
     RepeatedDataCheck,

@@ -12,7 +12,7 @@ from ..compat.patches import Observer, Patches
 from ..compat.training_calls import observe_backward
 from ..training.backwards import Backwards
 from ..training.calls import Calls
-from ..training.events import LiveBackward, NestedBackward
+from ..training.events import Differentiation, LiveBackward, NestedBackward
 from ..training.gradient_calls import GradientCalls
 from ..training.state import LoopState
 from ..training.steps import Steps
@@ -56,6 +56,7 @@ class BackwardHook:
                 backward = event
         elif self._state.latest_backward is None and len(args) > 4:
             asked = args[0], args[4]
+            self._calls.loop_call(Differentiation())
         self._state.sites.stamper.hold(1)
         return _Pass(backward, len(args) > 3 and bool(args[3]), undo, asked)
 

@@ -5,12 +5,14 @@ A wait for data then counts only for as long as it leaves the device idle.
 """
 
 import threading
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
 
 from ..compat.modes import is_capturing
+from .clock import Clock
 
 # The time before a forward is a `GAP`. It counts as data where no DataLoader shows the wait itself.
 DATA, FORWARD, BACKWARD, OPTIMIZER, GAP, OTHER = range(6)
@@ -29,7 +31,7 @@ class Stretch(NamedTuple):
 
 
 class Timing:
-    def __init__(self, clock: Any, unchecked: Any = None) -> None:
+    def __init__(self, clock: Clock, unchecked: Callable[[str, str], None]) -> None:
         self._clock, self._unchecked = clock, unchecked
         self._stretch = Stretch([], 0.0)
         self._trained = 0  # how many of its marks lead up to a backward

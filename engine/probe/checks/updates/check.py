@@ -54,7 +54,6 @@ class UpdateCheck(Check):
         self._small_models = context.pace(share=0.0, allowance=RUN_ALLOWANCE)
         self._first_updates: dict[str | None, Pace] = {}  # of the running test alone
         self._chance = random.Random(0)
-        self._updates = self._checked_updates = 0
 
     def step_began(self, step: LiveStep) -> None:
         watches, key = step.facts.track.state(_Watches), _key(step)
@@ -84,7 +83,6 @@ class UpdateCheck(Check):
         regrouped = step.facts.params is not watch.params and _regroup(step, watch)
         assert watch.audit is not None
         watch.updates += len(active)
-        self._updates += len(active)
         chosen = watch.budget.choose(active, watch.elements, regrouped)
         if not chosen:
             return
@@ -94,7 +92,6 @@ class UpdateCheck(Check):
             sample.before(optimizer, index, group, step.tensors[index], self._chance)
         sample.close_before()
         watch.checked_updates += len(chosen)
-        self._checked_updates += len(chosen)
         watch.sample = sample
 
     def _refuse_races(self, step: LiveStep, watch: _Watch) -> None:
@@ -178,15 +175,6 @@ class UpdateCheck(Check):
                 step=moment.step, track=moment.track, groups=groups, is_variant=is_variant
             )
         )
-
-    def process_ended(self) -> None:
-        checked, updates = self._checked_updates, self._updates
-        if checked < updates:
-            self.context.unchecked(
-                "update coverage",
-                f"some steps, by design: {checked:,} of {updates:,} parameter updates "
-                f"({checked / updates:.1%}) were checked in rotation, to keep the run fast",
-            )
 
 
 def _regroup(step: LiveStep, watch: _Watch) -> bool:

@@ -85,7 +85,7 @@ class Look:
         self._marks.append(Mark(nodes.next_number(), call))
         with transforms.switched_off():
             if found := _first_tensor(returned):
-                self._take(call, layer.module, *found)
+                self._take(call, layer, *found)
         if not layer.depth:  # even a weak reference would stand in the way of `swap_tensors`
             self._latest = None
         if len(self._marks) >= 2 * MAX_LAYER_CALLS:
@@ -96,9 +96,9 @@ class Look:
         if not self._marks or self._marks[-1].call:
             self._marks.append(Mark(first_node, None))
 
-    def _take(self, call: Call, module: nn.Module, tensor: Tensor, values: Tensor) -> None:
+    def _take(self, call: Call, layer: LayerCall, tensor: Tensor, values: Tensor) -> None:
         """A container that only hands on what a layer or a function gave it gets no row."""
-        order, is_container = (len(self._marks) - 1, -1), bool(modules.children(module))
+        order, is_container = (len(self._marks) - 1, -1), bool(modules.children(layer.module))
         base = view_base(tensor)
         whole = base if base is not None and base.numel() == tensor.numel() else tensor
         writes = 0 if tensor.is_inference() else version(tensor)
@@ -108,13 +108,14 @@ class Look:
             return
         edge = nodes.edge_of(tensor)
         node = edge[0] if edge else None
-        op = _activation(module, node)
+        op = _activation(layer.module, node)
         if is_container and op:
             return
         reading = Reading(limits=limits_of(op, node))
         self.reader.output(reading, values)
         self._latest = weakref.ref(whole), writes, reading
-        number = nodes.number(node) if edge and op else None
+        is_own = edge and op and nodes.number(node) >= layer.first_node  # dropout may hand one on
+        number = nodes.number(node) if is_own else None
         self._placed.add(number)
         self.outputs.append(Output(order, call, "", op, number, reading))
         self._await_gradient(reading, edge)

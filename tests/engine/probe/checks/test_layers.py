@@ -151,6 +151,12 @@ def test_repeated_calls_are_pooled_but_a_shared_relu_has_a_row_for_each_use():
     assert record.rms[0] == pytest.approx(torch.cat(states).square().mean().sqrt().item(), rel=1e-3)
 
 
+def test_a_function_inside_torchs_own_layer():
+    model = nn.TransformerEncoderLayer(4, 1, 8, dropout=0.0)
+    (record,) = looked_at(lambda: model(torch.randn(3, 2, 4)).square().sum().backward())
+    assert record.names[3:7] == ["linear1", "linear1.relu()", "dropout", "linear2"]
+
+
 def test_a_model_that_is_never_called_itself_names_its_parts():
     class Task(nn.Module):
         def __init__(self):

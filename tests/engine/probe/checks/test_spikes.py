@@ -74,7 +74,7 @@ def train(spoil_data=None, during=None, microbatches=1, by_hand=False, lagged=Fa
 
 
 def bad_input(x, y):
-    x[BAD_SAMPLE] = 300
+    x[BAD_SAMPLE] = 3000
 
 
 def bad_target(x, y):

@@ -9,7 +9,7 @@ from types import TracebackType
 import msgspec
 
 from ..records.commands import Settings
-from ..records.run import Leaving
+from ..records.run import Leaving, Resumed
 from .checks.registry import CHECKS
 from .compat import features, old_saved
 from .compat.compiler import never_compiled
@@ -70,12 +70,17 @@ class Probe:
         self.safe_points = SafePoints(
             self.state, self.connection, questions, settings, self._runner_gone
         )
-        self.connection.on_send = self.safe_points.record_sent
+        self.connection.on_send = self._record_sent
         self._checks = Dispatcher(self.state, settings, self.guard)
         self._calls = Calls(self.state, self._checks.notify)
         self._patches = Patches(self.guard)
         self._failures = 0
         self._has_ended = False
+
+    def _record_sent(self, record: object) -> None:
+        self.safe_points.record_sent(record)  # type: ignore[arg-type]
+        if type(record) is Resumed:
+            self._checks.notify("resumed")
 
     def install(self, checks: Sequence[type[Check]] = CHECKS) -> None:
         global current

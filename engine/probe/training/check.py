@@ -106,6 +106,9 @@ class Check:
 
     def loop_call(self, call: LoopCall) -> None: ...
 
+    def resumed(self) -> None:
+        """The script goes on after a pause: somebody may be stepping through it."""
+
     def script_ended(self, ending: Exit) -> None:
         """Called once, while the frames that the script ends in still hold their variables."""
 
@@ -119,4 +122,4 @@ class Check:
 HOOKS = tuple(name for name, value in vars(Check).items() if callable(value) and name[0] != "_")
 # A check gets these even while it rests.
 RARE_HOOKS = {"evaluation_began", "evaluation_ended", "model_deleted", "loop_call", "step_skipped"}
-RARE_HOOKS |= {"script_ended", "process_ended", "close"}
+RARE_HOOKS |= {"resumed", "script_ended", "process_ended", "close"}

@@ -19,6 +19,7 @@ from .view import View
 MAX_TRACES = 8  # one for each symbol
 # The charts that follow the main four. Those of any other metric come last.
 ORDER = ("loss_scale", "log", "lr", "twin", "allocated_bytes", "step_s", "weight_norm")
+ROUTINE_ENDINGS = ("_runtime", "_per_second", "total_flos")
 SHOW_SKIPS = (LOSS, GRAD_NORM, DELTA_NORM, LOSS_SCALE)
 _DECLARED = [kind.METRICS for kind in RECORD_TYPES if issubclass(kind, StepRecord)]
 _STAGES = {GRAD_NORM.key: "as given", BEFORE_CLIP.key: "before clip"}
@@ -87,7 +88,13 @@ def subjects(view: View) -> list[Subject]:
             if key.metric in names:
                 names[key.metric][key.name] = None
     more = (_subject(_CHARTS[metric], name) for metric in names for name in names[metric])
-    return list(dict.fromkeys((*MAIN, *more)))
+    return list(dict.fromkeys((*MAIN, *sorted(more, key=_is_routine))))
+
+
+def _is_routine(subject: Subject) -> bool:
+    """A logged value that repeats one of ours, or that a trainer adds by itself, comes last."""
+    name = (subject.name or "") if "log" in subject.metrics else ""
+    return name in (*NAMES, "epoch") or name.endswith(ROUTINE_ENDINGS)
 
 
 @dataclass(frozen=True)

@@ -101,7 +101,8 @@ def install(patches: Patches, state: LoopState, calls: Calls) -> None:
 
     def logged(source: str, values: Callable[..., Values], call: Any, _: Any) -> None:
         """After the call, since Trainer's callbacks may add to what it logs."""
-        state.logbook.write(source, values(*call))
+        args, kwargs = call
+        state.logbook.write(source, values(args, kwargs), id(args[0]))
 
     for source, module, owner, method, values in _LOGGERS:
         observer = Observer(unless_relayed, functools.partial(logged, source, values))

@@ -41,6 +41,7 @@ def install(patches: Patches, state: LoopState) -> None:
             state.plans.bar_opened(bar)
 
     def bar_made(bar: Any, _: Any) -> None:
+        state.logbook.bar_made(id(bar))
         if not bar.disable:
             is_open = _weakly(bar, lambda it: not it.disable)
             position = _weakly(bar, lambda it: _position(it.n, it.total))

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from ...bounded import BoundedDict
 from ...records.base import Record
 from ...records.logs import MAX_LOGGED_NAMES
 from ...records.loop import Logged
@@ -18,6 +19,8 @@ from .clock import Clock
 
 API, BAR = "engine.log", "tqdm"
 MAX_NAME_CHARACTERS = 200
+MAX_REPEATS = 256  # of one name in one step; after that, the 512th, the 1,024th and so on are kept
+MAX_BARS = 64
 _NUMBERS = (int, float, np.integer, np.floating, np.bool_)
 
 
@@ -34,24 +37,30 @@ class Logbook:
         self._clock, self._readback, self._emit, self._unchecked = clock, readback, emit, unchecked
         self._rivals: dict[str, set[str]] = {}  # by name: who has logged it since its source did
         self._held: dict[str, tuple[str, float]] = {}  # by name: its source and latest value
-        self._graph_built_at = -1
+        self._bars: BoundedDict[int, int] = BoundedDict(MAX_BARS)  # by id: the work before each
+        self._repeats: dict[str, int] = {}  # by name, in one step
+        self._repeats_step = self._graph_built_at = -1
         self._is_full = False
 
-    def write(self, source: str, values: Iterable[tuple[str, Any]]) -> None:
-        """Whatever is not one real number is passed over."""
+    def write(self, source: str, values: Iterable[tuple[str, Any]], logger: int = 0) -> None:
+        """Whatever is not one real number is passed over. `logger` is the id of what got them."""
         # A bar over an evaluation shows running means, of which only the last one counts.
         is_running_mean = source == BAR and self.is_evaluating
+        is_running_mean &= self._bars.get(logger) == self._work_done()
         # To send a record is to count as a rank, which a process that never trains must not.
         holds = is_running_mean or not (self._clock.started or source == API)
         numbers, tensors = {}, {}
         for name, value in values:
             number = value if type(value) is float else _number(value)
             name = name[:MAX_NAME_CHARACTERS]
-            if number is not None and self._admits(name, source, may_own=not is_running_mean):
-                if isinstance(number, Tensor):
-                    tensors[name] = number
-                else:
-                    numbers[name] = number
+            if number is None or not self._admits(name, source, may_own=not is_running_mean):
+                continue
+            if not (holds or source == API) and self._is_too_frequent(name):
+                continue
+            if isinstance(number, Tensor):
+                tensors[name] = number
+            else:
+                numbers[name] = number
         if numbers or tensors:
             step = None if holds else self._step()
             arrived = functools.partial(self._arrived, source, step, numbers, list(tensors))
@@ -59,6 +68,9 @@ class Logbook:
                 _read(self._readback, list(tensors.values()), arrived)
             else:
                 self._readback.then(arrived, [])
+
+    def bar_made(self, bar: int) -> None:
+        self._bars[bar] = self._work_done()
 
     def graph_built(self) -> None:
         self._graph_built_at = self._work_done()
@@ -87,6 +99,14 @@ class Logbook:
         self.sources[name] = source
         self._rivals.pop(name, None)
         return True
+
+    def _is_too_frequent(self, name: str) -> bool:
+        """Records wait for the next backward, which in a loop of another kind never comes."""
+        if self._repeats_step != self._clock.step:
+            self._repeats_step = self._clock.step
+            self._repeats.clear()
+        self._repeats[name] = count = self._repeats.get(name, 0) + 1
+        return count > MAX_REPEATS and count.bit_count() > 1
 
     def _work_done(self) -> int:
         return self._clock.backward_calls + self._clock.optimizer_steps

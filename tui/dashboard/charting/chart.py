@@ -15,7 +15,7 @@ from .scale import Scale, step_ticks
 SYMBOLS = "●■◆○□★☆◇"  # tell overlaid lines apart without colour
 SKIPPED = "▿"
 SPIKE = "▲"
-CELLS_A_MARKED_POINT = 3  # with less room, the symbols of a trace's points would hide the others
+CELLS_A_MARKED_POINT = 4  # with less room, the symbols of a trace's points would hide the others
 BLANK_BRAILLE = 0x2800
 CELLS_A_TICK = 7
 MAX_TICKS = 10

@@ -14,7 +14,9 @@ from tqdm import tqdm
 
 import engine
 from engine.probe.compat.imports import after_import
+from engine.probe.control.breakpoint import Breakpoint
 from engine.records.commands import Go
+from engine.records.evaluations import EvaluationPass
 from engine.records.logs import MAX_LOGGED_NAMES, AwaitedNames, PlannedSteps
 from engine.records.loop import Logged
 from engine.records.run import Hello, Paused
@@ -140,11 +142,12 @@ def test_an_evaluations_bar_gives_its_last_values_and_leaves_the_training_loss_a
         loop = Loop()
         for epoch in range(2):
             loop.step()
-            loop.bar.set_postfix(loss=epoch)
-            for batch in range(3):
+            for batch in (batches := tqdm(range(3), file=io.StringIO())):
                 with torch.no_grad():
                     loop.forward()
-                loop.bar.set_postfix(loss=99, accuracy=10 * epoch + batch)
+                if batch == 0:
+                    loop.bar.set_postfix(loss=epoch)
+                batches.set_postfix(loss=99, accuracy=10 * epoch + batch)
     assert series(run, "loss") == [(0, 0), (1, 1)]
     assert series(run, "accuracy") == [(0, 2), (1, 12)]
 
@@ -159,6 +162,28 @@ def test_a_name_is_taken_from_the_logger_that_gets_it_most_often():
             loop.bar.set_postfix(loss=step)
     assert series(run, "loss") == [(step, step) for step in range(7)]
     assert [record.source for record in run.of(Logged)] == ["wandb", *["tqdm"] * 6]
+
+
+def test_a_loop_that_only_logs_is_thinned():
+    with watching(checks=[]) as run:
+        loop = Loop()
+        loop.step()
+        for n in range(1, 1500):
+            loop.bar.set_postfix(n=n, refresh=False)
+        loop.bar.set_postfix(score=1)
+    assert [n for _, n in series(run, "n")] == [*range(1, 257), 512, 1024]
+    assert series(run, "score") == [(0, 1)]
+
+
+@lags
+def test_an_evaluation_gives_eval_loss_unless_the_script_logs_it(lagged):
+    with watching(checks=[], lagged=lagged, go=Go(condition="eval_loss < 1")) as run:
+        loop = Loop()
+        for step, loss in enumerate([2.0, 0.5, 0.5]):
+            loop.step()
+            run.probe.connection.emit(EvaluationPass(step=step, batches=1, loss=loss))
+    assert [pause.step for pause in run.of(Paused)] == [1]
+    assert not Breakpoint("eval_loss < 1", ["eval/loss"]).is_met_by(run.of(EvaluationPass)[1])
 
 
 def test_names_past_the_limit_are_left_out_and_that_is_said():

@@ -158,7 +158,7 @@ class SafePoints:
             self._reason = self._reason or ""
         elif isinstance(command, commands.Stop):
             self._stop_reason = command.reason
-        elif isinstance(command, commands.Evaluate | commands.Inspect):
+        elif isinstance(command, commands.Question):
             self._connection.emit(self._questions.answer(command))
 
     def _pause(self, point: Any, reason: str) -> None:

@@ -51,7 +51,7 @@ class Stack:
     def _listing(self) -> str:
         """Outermost first, as in a traceback. A run of libraries' frames takes one line."""
         near = range(len(self._frames))[max(self.depth - MAX_FRAMES // 2, 0) :][:MAX_FRAMES]
-        lines = []
+        lines: list[str] = []
         for is_shown, run in itertools.groupby(reversed(near), self._is_shown):
             depths = list(run)
             if is_shown or len(depths) == 1:

@@ -74,7 +74,8 @@ class SetupCheck(Check):
     def loss_computed(self, call: LossCall) -> None:
         if not self._is_looking or not (is_a(call.loss, Tensor) and call.loss.requires_grad):
             return
-        target, index = call.arguments.get("target"), call.arguments.get("ignore_index")
+        target: Any = call.arguments.get("target")
+        index = call.arguments.get("ignore_index")
         if is_a(target, Tensor) and target.grad_fn is None and self._may_describe(call.place):
             self._targets[call.place] = Described(self.context, "target", target)
             self._ignored = Ignored.among(self.context, target, index) or self._ignored

@@ -18,7 +18,7 @@ MARKS = (
     ("–  0", "missing; exactly zero"),
     ("~  ≥", "an estimate; at least"),
     ("▿", "the loss scale skipped the step"),
-    ("● ■ ▲", "tell overlaid lines apart"),
+    ("● ■ ◆", "tell overlaid lines apart"),
     ("▶", "the script stands here"),
 )
 MOUSE = (

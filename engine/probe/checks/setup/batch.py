@@ -1,7 +1,7 @@
 """Describes the tensors of a batch without giving their contents away."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,11 +33,12 @@ class Described:
         self.part = BatchTensor(name=name, shape=shape, dtype=dtype_name(tensor.dtype))
         values = _dense(tensor)
         # Equal for a tensor and its reshaped views, so that labels are listed once.
-        self.memory = values is not None and (address(values), values.storage_offset())
-        is_safe = values is not None and values.numel() >= MIN_RANGE_ELEMENTS
-        if values is not None and is_safe and values.dtype in _ORDERED_TYPES:
-            # `aminmax` would copy a tensor that is not contiguous.
-            context.read_numbers([values.amin(), values.amax()], self._arrived)
+        self.memory: Hashable = None
+        if values is not None:
+            self.memory = address(values), values.storage_offset(), values.numel(), values.dtype
+            if values.numel() >= MIN_RANGE_ELEMENTS and values.dtype in _ORDERED_TYPES:
+                # `aminmax` would copy a tensor that is not contiguous.
+                context.read_numbers([values.amin(), values.amax()], self._arrived)
 
     def _arrived(self, ends: list[Any]) -> None:
         is_float = "float" in self.part.dtype

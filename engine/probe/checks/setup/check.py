@@ -143,7 +143,8 @@ class SetupCheck(Check):
         seen: set[int | str] = set()  # weights may be tied, and FSDP holds one name twice
         for attribute, tensor, holder in ranked:
             name = naming.join(paths[id(holder)][0], attribute)
-            if seen.isdisjoint((name, id(tensor))):
+            is_flat_copy = "[" in attribute and any(modules.fsdp_pairs(holder))
+            if seen.isdisjoint((name, id(tensor))) and not is_flat_copy:
                 param = self.loop.find(tensor) if waiting else None
                 is_waiting = param is not None and not waiting.isdisjoint(param.tracks)
                 kind = Kind(tensor.requires_grad or is_waiting, dtype_name(tensor.dtype))

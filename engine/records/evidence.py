@@ -86,6 +86,18 @@ class LiveGraphs(Record, frozen=True, kw_only=True, tag="live_graphs"):
     place: Place | None = None
 
 
+class UnusedGraphs(Record, frozen=True, kw_only=True, tag="unused_graphs"):
+    """Many graphs that one line had built were alive at once, and no backward ran through any."""
+
+    step: int  # of the first of them
+    last_step: int
+    model: str
+    graphs: int  # at least
+    holders: list[str]
+    is_used: bool = False  # one has been since, so the earlier record is void
+    place: Place | None = None
+
+
 class RewrittenWeights(Record, frozen=True, kw_only=True, tag="rewritten_weights"):
     """One of several ranks began a step with other weights than its last step had left."""
 

@@ -17,6 +17,7 @@ from ..compat import modules, nodes
 from ..compat.features import Feature
 from ..script import naming
 from ..script.frames import user_frames
+from ..script.modal_layers import layer_label, modal_kind
 from ..tensors.readable import readable
 from ..training.accumulation import PendingBackward
 from ..training.check import Check
@@ -136,19 +137,11 @@ class EvalModeCheck(Check):
 def _modal_layers(model: nn.Module) -> list[str]:
     """Those in eval mode that would behave differently in train mode."""
     layers = [
-        f"{path} ({type(layer).__name__})"
+        layer_label(path, layer)
         for path, layer in naming.submodules(model)
-        if not layer.training and _is_modal(layer)
+        if not layer.training and modal_kind(layer)
     ]
     return layers[:MAX_LAYERS]
-
-
-def _is_modal(layer: Any) -> bool:
-    if modules.is_a(layer, "norm"):
-        return layer.track_running_stats
-    if modules.is_a(layer, "dropout"):
-        return layer.p > 0
-    return isinstance(layer, nn.MultiheadAttention | nn.RNNBase) and layer.dropout > 0
 
 
 def _never_ran(model: nn.Module) -> bool:

@@ -4,7 +4,7 @@ import gc
 
 import pytest
 
-from engine.probe.checks.graph_leak import LIVE_STEPS
+from engine.probe.checks.graph_leak.check import LIVE_STEPS
 from tests.support.models import loss_of, mlp, sgd
 from tests.support.watching import watching
 

@@ -1,29 +1,20 @@
 """Counts the past steps whose autograd graphs are still alive."""
 
-import collections
-import gc
+import functools
 import itertools
-import linecache
-import re
-from collections.abc import Iterator
-from types import FrameType
+from typing import Any
 
-from ...records.base import Place
-from ...records.evidence import LiveGraphs
-from ..compat import nodes
-from ..compat.compiler import never_compiled
-from ..compat.features import Feature
-from ..graph.walk import walk
-from ..script.frames import place_at, user_frames
-from ..script.variables import tensors_in, variables
-from ..training.check import Check
-from ..training.context import Context
-from ..training.events import LiveBackward
+from ....records.evidence import LiveGraphs
+from ...compat import nodes
+from ...compat.compiler import never_compiled
+from ...compat.features import Feature
+from ...training.check import Check
+from ...training.context import Context
+from ...training.events import Exit, LiveBackward, ModuleCall
+from .holders import collect_garbage, holders_of
+from .unused import UnusedGraphWatch
 
 LIVE_STEPS = 10  # a script that keeps its last few losses on purpose stays under this
-MAX_SEARCHED_NODES = 20_000
-MAX_SEARCHED_ITEMS = 64
-SEARCH_DEPTH = 3  # such as `self.history`, a list of dicts of tensors
 _KEY = "torch_tui_step"
 
 
@@ -51,8 +42,17 @@ class GraphLeakCheck(Check):
         self._limit = LIVE_STEPS
         self._first_new = 0  # the sequence number at the last backward
         self._marked_step = -1
+        self._unused = UnusedGraphWatch(context)
+
+    def forward_ended(self, call: ModuleCall, output: Any) -> None:
+        if call.grad_enabled:
+            self._unused.called(call, output)
+
+    def script_ended(self, ending: Exit) -> None:
+        self._unused.script_ended(is_cut_short=ending.was_stopped or bool(ending.traceback))
 
     def backward_began(self, backward: LiveBackward) -> None:
+        self._unused.backward_began(backward.facts.step)
         first_new, self._first_new = self._first_new, nodes.next_number()
         if backward.facts.step == self._marked_step:
             return
@@ -66,13 +66,10 @@ class GraphLeakCheck(Check):
                 break
 
     def _confirm(self, backward: LiveBackward) -> None:
-        """A graph in a reference cycle is garbage, not a leak. If the script has switched the
-        collector off, only a variable that holds the graphs can tell the two apart."""
-        collects = gc.isenabled() and gc.get_threshold()[0] > 0
-        if collects:
-            gc.collect()
-        live = sorted(self._live)
-        holders = dict(_holders(live[-LIVE_STEPS // 2])) if len(live) >= LIVE_STEPS else {}
+        collects = collect_garbage()
+        live, holders = sorted(self._live), {}
+        if len(live) >= LIVE_STEPS:
+            holders = dict(holders_of(functools.partial(_is_from, live[-LIVE_STEPS // 2])))
         if holders or (len(live) >= LIVE_STEPS and collects):
             place = next(filter(None, holders.values()), backward.facts.place)
             self.context.emit(
@@ -95,24 +92,6 @@ def _start_of_growth(live: list[int]) -> int:
     return next(step for step, gap in zip(live, gaps, strict=False) if gap <= usual)
 
 
-def _holders(old_step: int) -> Iterator[tuple[str, Place | None]]:
-    for frame in user_frames():
-        held = collections.defaultdict(list)
-        for name, tensor in tensors_in(variables(frame), SEARCH_DEPTH):
-            if tensor.grad_fn is not None:
-                held[name].append(tensor)
-        for name, tensors in held.items():
-            graph = walk(tensors[-MAX_SEARCHED_ITEMS:], MAX_SEARCHED_NODES)
-            tokens = filter(None, (node.metadata.get(_KEY) for node in graph.nodes))
-            if any(token.step <= old_step for token in tokens):
-                yield name, _written_at(frame, name)
-
-
-def _written_at(frame: FrameType, name: str) -> Place | None:
-    """The line of that function that adds to the variable."""
-    word = re.escape(name)
-    adds = re.compile(rf"\b{word}(\[.*\])?\s*(\+=|\.append|\.extend)|\b{word}\b.*=.*\b{word}\b")
-    file = frame.f_code.co_filename
-    lines = sorted({line for _, _, line in frame.f_code.co_lines() if line})
-    found = next((line for line in lines if adds.search(linecache.getline(file, line))), None)
-    return place_at(file, found) if found else None
+def _is_from(old_step: int, node: nodes.Node) -> bool:
+    token = node.metadata.get(_KEY)
+    return token is not None and token.step <= old_step

@@ -1,0 +1,1 @@
+"""Recognises evaluation passes, and gathers what the rules on them judge."""

@@ -143,6 +143,11 @@ def settings(node: Node) -> dict[str, Any]:
     return {name: _signed(getattr(node, _PLAIN + name)) for name in names(node)[1]}
 
 
+def setting(node: Node, name: str) -> Any:
+    """One of `settings`, or None if the op has no such argument."""
+    return _signed(getattr(node, _PLAIN + name)) if name in names(node)[1] else None
+
+
 def _signed(value: Any) -> Any:
     """Nodes hand back negative integers, such as `dim=-1`, as unsigned ones."""
     if isinstance(value, tuple):

@@ -22,6 +22,7 @@ class Spike(StepRecord, frozen=True, kw_only=True, tag="spike"):
     batch_size: int | None = None
     share: float | None = None  # of the loss, from `rows`
     microbatch: int | None = None  # the one that `rows` are of, where a step has several
+    is_one_shard: bool = False  # the gradient norms cover only this rank's shards
     track: int | None = None
 
     def identity(self) -> Hashable:

@@ -64,16 +64,16 @@ rate, or warm it up. If the layer is meant to be shut, use `--ignore dead-units`
 
     def _follow(self, record: Backward) -> None:
         is_solved = record.loss is not None and abs(record.loss) < SOLVED_LOSS
-        for param, norm in zip(record.params, record.grad_norms, strict=True):
+        for param, norm in zip(record.params, record.grad_norms, strict=False):
             if norm is None:
                 continue
-            if norm >= NIL_GRADIENT or is_solved:  # a loss scale's overflow proves nothing
+            if norm >= NIL_GRADIENT or is_solved:
                 if param in self._stalls:
                     del self._stalls[param]
             elif (stall := self._stalls.get(param)) is not None:
                 stall.steps += record.step > stall.last_step
                 stall.last_step = record.step
-            elif norm < NIL_GRADIENT:
+            elif norm < NIL_GRADIENT:  # and no NaN
                 lr = self._lrs.get(record.tracks[0]) if record.tracks else None
                 self._stalls[param] = _Stall(record.step, record.step, lr)
 

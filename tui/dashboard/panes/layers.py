@@ -1,7 +1,6 @@
 """What each layer gives out, in forward order, and how that has changed over the run."""
 
 from collections.abc import Callable
-from typing import Any
 
 from engine.records.layers import MAX_LAYER_CALLS, Layers
 from engine.records.run import Finding
@@ -12,6 +11,7 @@ from ..numbers import figure
 from ..spans import Line, Span
 from ..view import View, mark
 from ..widgets.columns import Column
+from .findings import SUSPICION
 from .table import TREND_POINTS, TablePane, trend
 from .tree import Node, findings_of, magnitude, natural, urgency
 
@@ -43,7 +43,8 @@ class LayersPane(TablePane[Layer]):
     TITLE = "Layers"
     HINTS = (("/", "filter"), ("o", "sort"), ("v", "fold"), ("z", "full screen"))
     NOUN = "layer"
-    SORTS: Any = {title: _by_value(at) for at, title in enumerate(FIELDS)} | {
+    SORTS = {
+        **{title: _by_value(at) for at, title in enumerate(FIELDS)},
         "state": lambda layer: (urgency(layer), layer.spike is not None),
         "name": natural,
     }
@@ -152,8 +153,8 @@ class LayersPane(TablePane[Layer]):
 
     def _state(self, row: Layer) -> Span:
         if worst := row.worst:
-            sign, role = mark(worst)
-            return f"{'?' if worst in self.view.suspicions else sign} {worst.rule}", role
+            sign, role = SUSPICION if worst in self.view.suspicions else mark(worst)
+            return f"{sign} {worst.rule}", role
         if row.spike is None:
             return "", ""
         times = row.spike.layer_times

@@ -91,7 +91,7 @@ class SpikesCheck(Check):
     def backward_measured(self, facts: BackwardFacts) -> None:
         """A backward stands for its step where it feeds no optimizer, or one for each parameter."""
         self._has_many_tracks = len(facts.tracks) > FEW_TRACKS
-        if facts.tracks and not self._has_many_tracks or self.loop.tracks and not facts.tracks:
+        if not (self._has_many_tracks if facts.tracks else self._is_trained_by_hand()):
             return
         steps = self._by_hand.get(facts.place) or self._by_hand.setdefault(facts.place, _Steps())
         norm = None if facts.held_norms and any(facts.held_norms) else total(facts.grad_norms)
@@ -106,6 +106,9 @@ class SpikesCheck(Check):
         self._judge(
             steps, facts, facts.active_params, inputs.loss, norm, inputs.used, facts.track.id
         )
+
+    def _is_trained_by_hand(self) -> bool:
+        return all(track.bypassed for track in self.loop.tracks)
 
     def _judge(
         self,
@@ -143,6 +146,7 @@ class SpikesCheck(Check):
                 usual=jump.usual,
                 layer=origin.layer if origin else None,
                 layer_times=origin.times if origin else None,
+                is_one_shard=of == "grad_norm" and any(map(_is_sharded, params)),
                 track=track,
                 **blame,
             )
@@ -158,6 +162,10 @@ def _origin_by_gradients(
     usual = dict(zip(usual_params, _scaled_to(usual_norms, usual_norm), strict=True))
     before = list(map(usual.get, params))
     return first_gradient_jump(params, _scaled_to(norms, norm), before)
+
+
+def _is_sharded(param: Param) -> bool:
+    return param.info is not None and len(param.info.shard_ranks) > 1
 
 
 def _scaled_to(norms: Norms, whole: float) -> Norms:

@@ -36,6 +36,7 @@ class Gauge:
     count: int = 0
     _level: float = 0.0
     _last: float = 0.0
+    _before_last: float = 0.0
     _peak: float = 0.0
     _floor: float = 0.0
     _was_spike: bool = False
@@ -46,15 +47,15 @@ class Gauge:
             return None
         self.count += 1
         if self.count == 1:
-            self._level = self._last = value
-        level, peak, jump = self._level, self._peak, None
-        # While a series falls its level lags above it, and only the last value shows the noise.
-        rise = value - min(level, self._last)
+            self._level = self._last = self._before_last = value
+        # While a series falls its average lags above it, and the last values say more.
+        level = min(self._level, max(self._last, self._before_last))
+        rise, peak, jump = value - min(level, self._last), self._peak, None
         if self.count <= WARM_UP_VALUES:
             self._floor = min(LEAST_SHARE_OF_START * abs(level), ALWAYS_ENOUGH)
         elif value - level > peak:
             least = max(self.LEAST_RISE * abs(level), self._floor)
-            limit = max(TIMES_PEAK * peak * (1 + DOUBT_VALUES / self.count), least)
+            limit = max(TIMES_PEAK * peak, least) * (1 + DOUBT_VALUES / self.count)
             if value - level > limit / 2:
                 jump = Jump(value, level, peak, value - level > limit)
             rise = min(rise, limit)
@@ -62,9 +63,10 @@ class Gauge:
         if (
             self._was_spike or not is_spike
         ):  # one spike leaves the level alone, and a shift moves it
-            self._level += SMOOTHING * (value - level)
+            self._level += SMOOTHING * (value - self._level)
         fading = 1 / max(MEMORY_VALUES, MEMORY_SHARE * self.count)
-        self._peak, self._last, self._was_spike = max(rise, peak - fading * peak), value, is_spike
+        self._peak, self._was_spike = max(rise, peak - fading * peak), is_spike
+        self._before_last, self._last = self._last, value
         return jump
 
 

@@ -53,10 +53,13 @@ def _values(backward: LiveBackward) -> list[_Value]:
     for position in backward.layout.order[:MAX_NODES]:
         node = backward.graph.nodes[position]
         for name, tensor in saved.tensors(node).items():
-            if (values := floating(tensor)) is None or not values.dim() or not values.numel():
+            if not isinstance(tensor, Tensor):
                 continue
             whole = tensor if (base := view_base(tensor)) is None else base
             edge = nodes.edge_of(whole)
+            values = floating(whole if edge else tensor)  # a batch may be a view of all the data
+            if values is None or not values.dim() or not values.numel():
+                continue
             is_data = nodes.op(node) in PRODUCTS and not isinstance(whole, nn.Parameter)
             if edge or is_data or name == "result":
                 value = _Value((position, name), values, edge[0] if edge else node)

@@ -157,6 +157,20 @@ def test_a_function_inside_torchs_own_layer():
     assert record.names[3:7] == ["linear1", "linear1.relu()", "dropout", "linear2"]
 
 
+@pytest.mark.parametrize("op", sorted(readings.ACTIVATIONS))
+def test_each_function_gives_what_it_returned(op):
+    x = torch.linspace(-8, 8, 50, requires_grad=True)
+    outputs = []
+
+    def step():
+        outputs.append(getattr(F, op)(x))
+        outputs[0].retain_grad()
+        outputs[0].square().sum().backward()
+
+    (record,) = looked_at(step)
+    assert row(record, f"{op}()")[:3] == expected(outputs[0])[:3]
+
+
 def test_a_model_that_is_never_called_itself_names_its_parts():
     class Task(nn.Module):
         def __init__(self):

@@ -120,7 +120,7 @@ class Ledger:
 
     def _explanation(self, trend: Trend) -> Finding | None:
         for first, cause in self._possible_causes(trend.finding, trend.scope):
-            if cause.explains_trend(trend.scope.concerns, trend.seen_at):
+            if cause.explains_trend(first, trend.scope.concerns, trend.seen_at):
                 return first
         return None
 

@@ -50,10 +50,12 @@ class Cause:
             return False
         return overlaps(self.params, concerns)
 
-    def explains_trend(self, concerns: Params, seen_at: int) -> bool:
-        """A trend may also lead up to it, as a rising loss does to a NaN."""
-        is_over = self.steps is not None and seen_at > self.steps.stop
-        return not is_over and overlaps(self.params, concerns)
+    def explains_trend(self, own: Finding, concerns: Params, seen_at: int) -> bool:
+        """A trend may also lead up to it, as a rising loss does to a NaN. And a lasting fault in
+        any parameter of a model bears on that model's loss."""
+        if self.steps is not None:
+            return seen_at <= self.steps.stop and overlaps(self.params, concerns)
+        return overlaps(self.params, concerns) or overlaps(frozenset(own.params), concerns)
 
 
 def overlaps(some: Params, others: Params) -> bool:

@@ -15,6 +15,10 @@ USUAL_ROW_NORM = 0.6
 RECENT_STEPS = 8  # an optimizer that has rested for longer may belong to an earlier model
 
 
+def usual_norm(shape: list[int]) -> float:
+    return USUAL_ROW_NORM * math.sqrt(shape[0] if shape else 1)
+
+
 class WeightGrowth:
     def __init__(self, names: Names) -> None:
         self._names = names
@@ -51,5 +55,4 @@ class WeightGrowth:
         info = self._names.params.get(param)
         if info is None or len(info.shape) < 2 or not info.shape[0]:
             return 0.0
-        usual = USUAL_ROW_NORM * math.sqrt(info.shape[0])
-        return norm / max(self._start.get(param, norm), usual)
+        return norm / max(self._start.get(param, norm), usual_norm(info.shape))

@@ -85,7 +85,7 @@ def _own_attributes(value: Any) -> dict[str, Any]:
         return {}
 
 
-def _attributes(value: Any) -> Mapping[str, Any]:
+def attributes(value: Any) -> Mapping[str, Any]:
     own = _own_attributes(value)
     if is_a(value, nn.Module):
         own |= {**modules.children(value), **modules.parameters(value), **modules.buffers(value)}
@@ -95,7 +95,7 @@ def _attributes(value: Any) -> Mapping[str, Any]:
 def attribute(owner: Any, name: str) -> Any:
     if owner is MISSING or is_a(owner, Tensor):
         return MISSING
-    own = _attributes(owner)
+    own = attributes(owner)
     return own[name] if name in own else inspect.getattr_static(owner, name, MISSING)
 
 
@@ -105,7 +105,7 @@ def tensors_in(held: Mapping[str, Any], depth: int = MAX_DEPTH) -> Iterator[tupl
         if is_a(value, (Tensor, ModuleType, type, *CONTAINERS)):
             yield from _tensors(str(name), value, depth)
         elif not str(name).startswith("__"):
-            for key, item in _attributes(value).items():
+            for key, item in attributes(value).items():
                 if key not in modules.REGISTRIES:
                     yield from _tensors(f"{name}.{key}", item, depth - 1)
 

@@ -6,18 +6,18 @@ from .bad_load.fresh_optimizer import FreshOptimizerCheck
 from .bad_load.keys import SkippedKeysCheck
 from .constant_loss import ConstantLossCheck
 from .device_memory import DeviceMemoryCheck
-from .eval_mismatch import EvalMismatchCheck
 from .eval_mode import EvalModeCheck
-from .evaluation_loss import EvaluationLossCheck
-from .future_leak import FutureLeakCheck
+from .evaluation.check import EvaluationCheck
 from .gradcheck.flag import GradcheckFlag
-from .graph_leak import GraphLeakCheck
+from .graph_leak.check import GraphLeakCheck
 from .host_memory import HostMemoryCheck
 from .ineffective_clip import IneffectiveClipCheck
-from .labels import LabelsCheck
 from .layers import LayersCheck
-from .loss_broadcast import LossBroadcastCheck
-from .loss_input import LossInputCheck
+from .losses.accumulation import UnevenAccumulationCheck
+from .losses.broadcast import LossBroadcastCheck
+from .losses.classes import OneClassCheck
+from .losses.inputs import LossInputCheck
+from .losses.tokens import TokenLabelsCheck
 from .lost_gradient.check import LostGradientCheck
 from .no_gradient import NoGradientCheck
 from .no_training import NoTrainingCheck
@@ -31,9 +31,7 @@ from .schedule_free import ScheduleFreeCheck
 from .setup import SetupCheck
 from .spikes import SpikesCheck
 from .stale_gradient import StaleGradientCheck
-from .train_mode import TrainModeCheck
 from .twins.automatic import AutomaticTwins
-from .uneven_accumulation import UnevenAccumulationCheck
 from .updates.check import UpdateCheck
 from .updates.masters import MasterWeightCheck
 
@@ -56,11 +54,11 @@ CHECKS: tuple[type[Check], ...] = (
     SetupCheck,
     LayersCheck,
     SpikesCheck,
-    EvaluationLossCheck,
+    EvaluationCheck,
     LossInputCheck,
     LossBroadcastCheck,
-    LabelsCheck,
-    FutureLeakCheck,
+    OneClassCheck,
+    TokenLabelsCheck,
     UnevenAccumulationCheck,
     SkippedKeysCheck,
     FreshOptimizerCheck,
@@ -68,8 +66,6 @@ CHECKS: tuple[type[Check], ...] = (
     IneffectiveClipCheck,
     ScheduleCheck,
     NoTrainingCheck,
-    EvalMismatchCheck,
-    TrainModeCheck,
     ConstantLossCheck,
     HostMemoryCheck,
     RepeatedDataCheck,

@@ -41,7 +41,7 @@ def logged_names(text: str) -> list[str]:
 
 
 def spelling(logged: str) -> str:
-    """How a condition names a logged value: `val/top-1` is `val_top_1`, and `5shot` is `_5shot`."""
+    """How a condition names a logged value: `val/top-1` is `val_top_1`, and `5th` is `_5th`."""
     name = re.sub(r"\W", "_", logged)
     return name if name.isidentifier() and not keyword.iskeyword(name) else f"_{name}"
 

@@ -25,3 +25,6 @@ class AwaitedNames(Record, frozen=True, kw_only=True, tag="awaited_names"):
     """The names in the break condition that the script has not logged so far."""
 
     names: list[str]
+
+    def identity(self) -> Hashable:
+        return self.rank

@@ -2,7 +2,7 @@ import pytest
 
 from engine.conditions import ConditionError, parse_condition
 
-VALUES = {"loss": 6.0, "grad_norm": None, "step": 3, "lr": 1e-4}
+VALUES = {"loss": 6.0, "grad_norm": None, "step": 3, "lr": 1e-4, "val_loss": 2.0}
 
 
 @pytest.mark.parametrize(
@@ -13,6 +13,8 @@ VALUES = {"loss": 6.0, "grad_norm": None, "step": 3, "lr": 1e-4}
         ("grad_norm > 10 or step == 3", True),
         ("loss > 5 and grad_norm < 1", False),
         ("0 < lr <= 1e-4", True),
+        ("val/loss == val_loss == 2", True),
+        ("not_logged < 1", False),
     ],
 )
 def test_conditions(text, holds):

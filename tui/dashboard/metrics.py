@@ -9,7 +9,7 @@ from engine.conditions import NAMES
 from engine.history import Bucket, History, SeriesKey
 from engine.records import RECORD_TYPES
 from engine.records.base import Metric, StepRecord
-from engine.records.evaluations import EVALUATION_LOSS
+from engine.records.evaluations import EVALUATION_LOSS, TRAINING_SPLIT
 from engine.records.loop import BEFORE_CLIP, DELTA_NORM, GRAD_NORM, LOSS, LOSS_SCALE, SAVED_BYTES
 
 from ..text import byte_size, clipped_from, number
@@ -192,13 +192,19 @@ def with_evaluations(view: View, series: list[Series]) -> tuple[list[Series], in
     for history, run in _runs(view):
         keys = history.series(EVALUATION_LOSS.key, view.rank)
         found += [(history, run, key) for key in keys if key.rank == keys[0].rank]
+    found.sort(key=lambda entry: entry[2].name == TRAINING_SPLIT)  # a short legend keeps the rest
     if found and len(series) == 1:
         series = [replace(series[0], name="train")]
     room = MAX_TRACES - len(series)
     for history, run, key in found[:room]:
-        name = " ".join(filter(None, ("eval", key.name, run)))
-        series = [*series, Series(history, key, name, len(series))]
+        series = [*series, Series(history, key, f"{_split(key.name)} {run}".strip(), len(series))]
     return series, len(found[room:])
+
+
+def _split(name: str) -> str:
+    if name == TRAINING_SPLIT:
+        return "eval on train"
+    return f"eval {name}" if name.isdecimal() else name or "eval"
 
 
 def _order(key: SeriesKey) -> tuple[int, int]:

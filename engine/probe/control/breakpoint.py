@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from ...conditions import EVALUATION_LOSS, Values, logged_names, parse_condition, spelling
 from ...records.base import Record
-from ...records.evaluations import EvaluationPass
+from ...records.evaluations import TRAINING_SPLIT, EvaluationPass
 from ...records.loop import Backward, Logged, Step
 
 
@@ -27,7 +27,8 @@ class Breakpoint:
             news = {spelling(name): value for name, value in record.values.items()}
             self._script_logs_evaluations |= EVALUATION_LOSS in news
         elif isinstance(record, EvaluationPass) and record.loss is not None:
-            news = {} if self._script_logs_evaluations else {EVALUATION_LOSS: record.loss}
+            is_other = self._script_logs_evaluations or record.name == TRAINING_SPLIT
+            news = {} if is_other else {EVALUATION_LOSS: record.loss}
         else:
             return False
         news = {name: news[name] for name in self._wanted if name in news}

@@ -52,8 +52,7 @@ def _named_values(record: Record) -> Row:
     if isinstance(record, Logged):
         return {f"log:{clean(name)}": value for name, value in record.values.items()}
     if isinstance(record, EvaluationPass) and record.loss is not None:
-        splits = (name for (*_, name), _, _ in record.points())
-        return {f"eval_loss:{clean(split)}".removesuffix(":"): record.loss for split in splits}
+        return {f"eval_loss:{clean(record.name)}".removesuffix(":"): record.loss}
     if isinstance(record, Twin) and record.declared:
         return {f"twin:{clean(record.name)}": record.max_abs_diff}
     return {}

@@ -16,25 +16,24 @@ from .clock import Clock
 
 # The time before a forward is a `GAP`. It counts as data where no DataLoader shows the wait itself.
 DATA, FORWARD, BACKWARD, OPTIMIZER, GAP, OTHER = range(6)
-MAX_MARKS = 8_192  # between two optimizer steps: some 1,500 microbatches
+MAX_EVENTS = 8_192  # between two optimizer steps: some 1,500 microbatches
 UNTIMED: list[float | None] = [None] * GAP
-
-# The phase that ends here, the host's time with pauses left out, and the device's event.
-_Mark = tuple[int, float, Any]
 
 
 class Stretch(NamedTuple):
     """The time that led up to one optimizer step."""
 
-    marks: list[_Mark]
+    host_s: list[float]  # by phase
+    events: list[tuple[int, Any]]  # each with the phase that ends there
     paused_s: float  # in the whole run, as it began
 
 
 class Timing:
     def __init__(self, clock: Clock, unchecked: Callable[[str, str], None]) -> None:
         self._clock, self._unchecked = clock, unchecked
-        self._stretch = Stretch([], 0.0)
-        self._trained = 0  # how many of its marks lead up to a backward
+        self._stretch = Stretch([0.0] * (OTHER + 1), [], 0.0)
+        self._marked_at: float | None = None
+        self._trained = (0.0, 0)  # the wait for data, and the events, up to the latest backward
         self._doing = GAP  # or FORWARD, BACKWARD, or OTHER for module calls with no grad
         self._is_in_step = self._has_stepped_in_backward = False
         self._thread = threading.get_ident()  # that trains; others only fetch ahead
@@ -44,7 +43,8 @@ class Timing:
     def loader_began(self) -> None:
         if threading.get_ident() == self._thread and self._doing != BACKWARD:
             if self._doing == OTHER:  # the batch before this one was evaluated, not trained on
-                del self._stretch.marks[self._trained :]
+                self._stretch.host_s[DATA], events = self._trained
+                del self._stretch.events[events:]
                 self._doing = GAP
             self._mark(FORWARD if self._doing == FORWARD else OTHER)
 
@@ -63,9 +63,10 @@ class Timing:
         self._doing, self._thread = BACKWARD, threading.get_ident()
 
     def backward_ended(self, weights: list[torch.Tensor]) -> None:
-        self._device = weights[0].device if weights and not weights[0].is_cpu else None
+        is_on_device = weights and not weights[0].is_cpu and self._has_events
+        self._device = weights[0].device if is_on_device else None
         self._mark(BACKWARD)
-        self._doing, self._trained = GAP, len(self._stretch.marks)
+        self._doing, self._trained = GAP, (self._stretch.host_s[DATA], len(self._stretch.events))
         if self._has_stepped_in_backward:
             self._begin_stretch()
 
@@ -86,37 +87,44 @@ class Timing:
 
     def seconds(self, stretch: Stretch | None) -> list[float | None]:
         """By phase. Call it once a value that was asked for after the stretch has arrived."""
-        if stretch is None or not 1 < len(stretch.marks) < MAX_MARKS:
+        if stretch is None:
             return UNTIMED
-        totals: list[Any] = [None] * (OTHER + 1)
-        for (phase, _, _), spent_s in zip(stretch.marks[1:], self._spans(stretch), strict=True):
-            totals[phase] = (totals[phase] or 0.0) + spent_s
-        if totals[DATA] is None:
-            totals[DATA] = totals[GAP]
-        return totals[:GAP]
+        spent_s = (stretch.events and self._on_device(stretch)) or stretch.host_s
+        data_s, forward_s, backward_s, optimizer_s, gap_s, _ = spent_s
+        return [data_s or gap_s or None, forward_s or None, backward_s or None, optimizer_s or None]
 
-    def _spans(self, stretch: Stretch) -> list[float]:
-        _, times, events = zip(*stretch.marks, strict=True)
-        # The host's clock serves on the CPU, and for a step that held a pause or was the first.
-        if all(events) and stretch.paused_s == self._clock.paused_s and events[-1].query():
-            try:
-                return [start.elapsed_time(end) / 1000 for start, end in pairwise(events)]
-            except RuntimeError:
-                self._do_without_events()
-        return [end - start for start, end in pairwise(times)]
+    def _on_device(self, stretch: Stretch) -> list[float] | None:
+        """None for a step that was the first, or held a pause or a graph capture."""
+        events = [event for _, event in stretch.events]
+        is_whole = stretch.events[0][0] == OTHER and len(events) < MAX_EVENTS and all(events)
+        if not (is_whole and stretch.paused_s == self._clock.paused_s and events[-1].query()):
+            return None
+        spent_s = [0.0] * (OTHER + 1)
+        try:
+            for (_, start), (phase, end) in pairwise(stretch.events):
+                spent_s[phase] += start.elapsed_time(end) / 1000
+        except RuntimeError:
+            self._do_without_events()
+            return None
+        return spent_s
 
     def _begin_stretch(self) -> None:
-        self._stretch = Stretch(self._stretch.marks[-1:], self._clock.paused_s)
-        self._trained, self._is_in_step, self._has_stepped_in_backward = 1, False, False
+        start = [(OTHER, self._stretch.events[-1][1])] if self._device else []
+        self._stretch = Stretch([0.0] * (OTHER + 1), start, self._clock.paused_s)
+        self._trained = (0.0, len(start))
+        self._is_in_step = self._has_stepped_in_backward = False
 
     def _mark(self, phase: int) -> None:
-        if len(marks := self._stretch.marks) < MAX_MARKS:
-            marks.append(
-                (phase, self._clock.unpaused_s(), self._device and self._event(self._device))
-            )
+        """The time since the last mark was spent in that phase."""
+        now_s = self._clock.unpaused_s()
+        if self._marked_at is not None:
+            self._stretch.host_s[phase] += now_s - self._marked_at
+        self._marked_at = now_s
+        if self._device and len(self._stretch.events) < MAX_EVENTS:
+            self._stretch.events.append((phase, self._event(self._device)))
 
     def _event(self, device: torch.device) -> torch.Event | None:
-        if not self._has_events or is_capturing():
+        if is_capturing():
             return None
         accelerator = torch.accelerator.current_accelerator()
         # Reading one of Apple's events drains the device.
@@ -128,5 +136,5 @@ class Timing:
         return event
 
     def _do_without_events(self) -> None:
-        self._has_events = False
+        self._has_events, self._device = False, None
         self._unchecked("timing", "the device's own times: those of a step's phases are the host's")

@@ -23,10 +23,10 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-FAULTS = ("wrapped-keys", "lost-optimizer", "lost-scheduler", "changed-ids")
-FAULTS += ("late-clip", "double-softmax", "train-mode", "raw-validation")
-KINDS = ("walk", "run", "sit", "stand", "cycle", "climb")
-KINDS += ("swim", "row", "lie", "jump", "drive", "ski")
+FAULTS = ["wrapped-keys", "lost-optimizer", "lost-scheduler", "changed-ids"]
+FAULTS += ["late-clip", "double-softmax", "train-mode", "raw-validation"]
+CLASSES = ["walk", "run", "sit", "stand", "cycle", "climb"]
+KINDS = [*CLASSES, "swim", "row", "lie", "jump", "drive", "ski"]  # that the backbone has seen
 FEATURES, WIDTH, BATCH = 16, 48, 32
 MEAN, SPREAD = 120.0, 40.0  # of the raw readings
 
@@ -69,7 +69,7 @@ class Classifier(nn.Module):
 def pretrain(path: Path, device: torch.device, fault: str | None) -> None:
     model = Classifier(len(KINDS)).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
-    for inputs, labels in readings(list(KINDS), batches=40):
+    for inputs, labels in readings(KINDS, batches=40):
         optimizer.zero_grad()
         nn.functional.cross_entropy(model(inputs.to(device)), labels.to(device)).backward()
         optimizer.step()
@@ -95,7 +95,7 @@ def validate(model: nn.Module, loader: DataLoader, device: torch.device, fault: 
 def launch(folder: Path, until: int, device: torch.device, options: argparse.Namespace) -> None:
     """Fine-tunes up to the epoch `until`, from the last checkpoint if there is one."""
     fault, last = options.fault, folder / "last.pt"
-    listing = random.Random(until).sample(KINDS[:6], 6)  # in any order, as from `os.listdir`
+    listing = random.Random(until).sample(CLASSES, len(CLASSES))  # as `os.listdir` might
     classes = listing if fault == "changed-ids" else sorted(listing)
     training = readings(classes, options.batches)
     validation = readings(classes, batches=4, normalize=fault != "raw-validation")
@@ -131,8 +131,13 @@ def launch(folder: Path, until: int, device: torch.device, options: argparse.Nam
                 nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             scheduler.step()
         print(f"epoch {epoch + 1}: {validate(model, validation, device, fault)}")
-        parts = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
-        torch.save({"epoch": epoch + 1, **{k: v.state_dict() for k, v in parts.items()}}, last)
+        checkpoint = {
+            "model": model.state_dict(),
+            "optimizer": optimizer.state_dict(),
+            "scheduler": scheduler.state_dict(),
+            "epoch": epoch + 1,
+        }
+        torch.save(checkpoint, last)
 
 
 def main() -> None:

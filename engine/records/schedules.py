@@ -15,6 +15,7 @@ class SchedulerPace(Record, frozen=True, kw_only=True, tag="scheduler_pace"):
     scheduler: str  # its class
     optimizer_steps: int
     moves: int  # of those steps, the ones that found it further on
+    quick_moves: int = 0  # of those, the ones that came a single step after the last
     length: int | None = None  # the calls of `step()` that it was built to get from there
     counts_batches: bool = False  # its class is made to be stepped on every batch
     is_last: bool = False  # it has been deleted, or the script has run to its end

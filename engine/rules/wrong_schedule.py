@@ -119,6 +119,8 @@ A new warm-up that keeps the optimizer's moments on purpose looks like a restart
             rates.per_batch = None
         if not (pace.is_last and pace.length and pace.moves < SLOW_PACE * steps):
             return
+        if 2 * pace.quick_moves > pace.moves:  # it had the right pace for a part of the run
+            return
         near = NEAR_IN_BATCHES if pace.counts_batches else NEAR_IN_EPOCHS
         # One that is never stepped may have given way to another schedule, or be `zero-lr`.
         has_other_cause = not pace.moves and (rates.low != rates.peak or not rates.peak)

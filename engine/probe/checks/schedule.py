@@ -42,6 +42,7 @@ class _Schedule:
     length: Length | None = None
     steps: int = 0
     moves: int = 0
+    quick_moves: int = 0
     position: float = 0
     moved_at: int = 0  # the step that first found it there
     next_report: int = FIRST_REPORT_STEPS
@@ -91,11 +92,9 @@ class ScheduleCheck(Check):
                 self._loaded[call.optimizer] = _Loaded(lr, initial_lr, call.place)
 
     def _built(self, scheduler: Any, place: Place | None) -> None:
-        parts, earlier, self._schedules = (
-            set(map(id, schedulers.parts(scheduler))),
-            self._schedules,
-            [],
-        )
+        """A `SequentialLR` takes the place of its parts."""
+        parts = set(map(id, schedulers.parts(scheduler)))
+        earlier, self._schedules = self._schedules, []
         for schedule in earlier:
             if (other := schedule.scheduler()) is None:
                 self._report(schedule, is_last=True)
@@ -180,6 +179,7 @@ class ScheduleCheck(Check):
         advance, steps = position - schedule.position, now - schedule.moved_at
         schedule.position, schedule.moved_at = position, now
         schedule.moves += 1
+        schedule.quick_moves += steps == 1
         if schedule.restart:
             # `step(epoch)` would have jumped. Accelerate steps it once for each rank.
             if advance in (1, self.loop.world_size):
@@ -244,6 +244,7 @@ class ScheduleCheck(Check):
                 scheduler=schedule.kind,
                 optimizer_steps=schedule.steps,
                 moves=schedule.moves,
+                quick_moves=schedule.quick_moves,
                 length=length and length.steps - int(schedule.first_position),
                 counts_batches=bool(length and length.counts_batches),
                 is_last=is_last,

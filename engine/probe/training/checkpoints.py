@@ -39,8 +39,10 @@ def saved_optimizer(value: Any) -> SavedOptimizer | None:
     return SavedOptimizer(params, first_state(states), lr, initial_lr)
 
 
-def first_state(states: dict[Any, Any]) -> dict[Any, Any]:
-    return next((state for state in dict.values(states) if type(state) is dict and state), {})
+def first_state(states: Any) -> dict[Any, Any]:
+    """Of an optimizer's states by parameter, the first that holds anything."""
+    dicts = (state for state in dict.values(states) if type(state) is dict)
+    return next((state for state in dicts if any(v is not None for v in state.values())), {})
 
 
 def contents(checkpoint: Any) -> Iterator[Any]:
@@ -62,10 +64,11 @@ def storage_of(value: Any) -> torch.UntypedStorage | None:
 
 def tensors_by_key(module: nn.Module) -> dict[str, Tensor]:
     """As `state_dict`, but it runs no hook, and gives the module's own tensors."""
-    found, waiting = {}, [("", module, (id(module),))]
+    found = {}
+    waiting = [("", module, {id(module)})]  # each with the modules above it, against a cycle
     for path, part, above in waiting:
         found.update({join(path, k): t for k, t in modules.persistent_tensors(part).items()})
         for name, child in modules.children(part).items():
             if child is not None and id(child) not in above:
-                waiting.append((join(path, name), child, (*above, id(child))))
+                waiting.append((join(path, name), child, above | {id(child)}))
     return found

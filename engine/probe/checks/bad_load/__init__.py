@@ -1,3 +1,1 @@
-"""Evidence for `bad-load`: skipped keys, an optimizer left behind, and the first loss after it."""
-
-from .keys import SkippedKeysCheck as BadLoadCheck  # noqa: F401
+"""Evidence for `bad-load`: skipped keys, an optimizer left behind, and the first loss."""

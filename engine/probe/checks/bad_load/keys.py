@@ -92,7 +92,7 @@ class SkippedKeysCheck(Check):
 
     def _describe(self, call: WeightsLoad, tensors: dict[str, Tensor]) -> _Load:
         given, missing, has_shapes = call.given or {}, set(call.missing), call.given is not None
-        values = {key: dict.get(given, key) for key in sorted(call.unexpected, key=str)}
+        values = {key: dict.get(given, key) for key in sorted(call.unexpected)}
         unfilled = {
             key: _Target(id(tensor), _version(tensor), _shape(tensor) if has_shapes else None)
             for key, tensor in tensors.items()
@@ -135,6 +135,8 @@ class SkippedKeysCheck(Check):
         was_filled |= id(load.module()) in self._partly_filled
         if was_filled and not pairs:
             return
+        parts = set(next(iter(skipped)).split("."))
+        likest_first = sorted(unfilled, key=lambda key: -len(parts.intersection(key.split("."))))
         self.context.emit(
             SkippedKeys(
                 step=self.loop.step,
@@ -142,7 +144,7 @@ class SkippedKeysCheck(Check):
                 keys=load.keys,
                 used=load.keys - len(skipped),
                 skipped=([key for key, _ in pairs] or list(skipped))[:LISTED_KEYS],
-                unfilled=([key for _, key in pairs] or list(unfilled))[:LISTED_KEYS],
+                unfilled=([key for _, key in pairs] or likest_first)[:LISTED_KEYS],
                 paired=len(pairs),
                 extra_parts=extra_parts[:LISTED_KEYS],
                 lacking_parts=lacking_parts[:LISTED_KEYS],

@@ -20,8 +20,8 @@ def pair(skipped: Shapes, unfilled: Shapes) -> Pairing:
     differing: set[str] = set()
     for key in keys[:: len(keys) // SEARCHED_KEYS + 1]:
         fitting = (other for other, shape in unfilled.items() if shape == skipped[key])
-        found = filter(None, (_difference(key, other) for other in fitting))
-        differing.update(min(found, key=len, default=()))
+        if found := [parts for other in fitting if (parts := _difference(key, other))]:
+            differing |= set(min(found, key=len))
 
     def without(key: str) -> tuple[str, ...]:
         return tuple(part for part in key.split(".") if part not in differing)

@@ -1,0 +1,32 @@
+import pytest
+
+from tests.support.processes import ROOT
+from tests.support.watching import run_script
+
+SCRIPT = ROOT / "scenarios/finetune.py"
+
+
+def test_it_learns_and_resumes_in_silence(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run = run_script(SCRIPT)
+    assert (run.findings, run.unchecked, list(tmp_path.iterdir())) == ([], [], [])
+    assert "resuming after epoch 4" in run.stdout
+    assert int(run.stdout.split()[-1].rstrip("%")) > 90
+
+
+@pytest.mark.parametrize(
+    ("fault", "rule", "code"),
+    [
+        ("wrapped-keys", "bad-load", "strict=False"),
+        ("lost-optimizer", "bad-load", 'checkpoint["model"]'),
+        ("lost-scheduler", "wrong-schedule", "OneCycleLR"),
+        ("changed-ids", "bad-load", 'checkpoint["model"]'),
+        ("late-clip", "ineffective-clip", "clip_grad_norm_"),
+    ],
+)
+def test_each_fault_gives_one_finding(fault, rule, code):
+    batches = "26" if fault == "changed-ids" else "6"  # that rule wants a checkpoint of 50 steps
+    run = run_script(SCRIPT, "--epochs", "4", "--batches", batches, "--fault", fault)
+    (finding,) = run.findings
+    assert finding.rule == rule
+    assert code in SCRIPT.read_text().splitlines()[finding.line - 1]

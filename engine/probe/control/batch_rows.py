@@ -93,7 +93,6 @@ class _Text:
 def _row(found: _Found, text: _Text) -> BatchRow:
     part, rows, row = found.part, found.rows, found.row
     named = [(name, t[row].cpu()) for name, t in part.inputs if t.shape[:1] == (part.size,)]
-    named = [(f"input {name}" if name[:1].isdigit() else name or "input", t) for name, t in named]
     target = counted = None
     if part.term and part.target is not None and part.target.shape[:1] == part.term.shape[:1]:
         target = _row_of(part.target, part.size, row)
@@ -120,7 +119,7 @@ def _fields(
     labels = dict(named).get("labels")
     if labels is not None:  # the model has made the loss's target from them
         target, counted = labels, labels != IGNORED_LABEL if _is_tokens(labels) else None
-    named = [(name, tensor) for name, tensor in named if name != "labels"]
+    named = _titled([(name, tensor) for name, tensor in named if name != "labels"], target)
     fields, target_name = [], "target" if labels is None else "labels"
     for name, tensor in sorted(named, key=lambda each: _is_auxiliary(each[0])):
         if not _is_tokens(tensor) or _is_auxiliary(name):
@@ -133,7 +132,7 @@ def _fields(
             elif len(counted) == len(ids):
                 marks = counted.tolist()
         fields.append(_tokens(name, ids, marks, text))
-    if target is None or any(torch.equal(target, t) for _, t in named if t.dtype == target.dtype):
+    if target is None or any(_is_same(tensor, target) for _, tensor in named):
         return fields
     if not _is_tokens(target) or (counted is None and labels is None):
         return [*fields, _values(target_name, target)]
@@ -143,6 +142,18 @@ def _fields(
     if is_aligned or not any(field.pieces for field in fields):
         return [*fields, _values(target_name, kept)]
     return [*fields, _tokens(target_name, kept.tolist(), [True] * len(kept), text)]
+
+
+def _titled(named: Named, target: Tensor | None) -> Named:
+    """A model that computes its own loss is given the target too, after its input."""
+    named = [*named[:1], *((name, t) for name, t in named[1:] if not _is_same(t, target))]
+    if len(named) == 1 and not named[0][0].isidentifier():
+        return [("input", named[0][1])]
+    return [(f"input {name}" if name[:1].isdigit() else name, tensor) for name, tensor in named]
+
+
+def _is_same(tensor: Tensor, target: Tensor | None) -> bool:
+    return target is not None and tensor.dtype == target.dtype and torch.equal(tensor, target)
 
 
 def _is_tokens(tensor: Tensor) -> bool:

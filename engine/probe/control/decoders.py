@@ -75,7 +75,8 @@ def _decoder(name: str, value: Any) -> tuple[int, Decode] | None:
     last, kind = name.rpartition(".")[2].lower(), type(value)
     if not is_a(value, (nn.Module, type)) and callable(attribute(kind, "decode")):
         if any(str(base.__module__).partition(".")[0] in _PACKAGES for base in kind.__mro__):
-            return 0, value.decode
+            # A bare `tokenizers.Tokenizer` drops the special tokens.
+            return int(kind.__name__ == "Tokenizer"), value.decode
         if any(word in f"{last} {kind.__name__.lower()}" for word in ("token", "vocab")):
             return None if is_a(value, (bytes, bytearray)) else (2, value.decode)
     if last == "decode" and kind is FunctionType:

@@ -18,6 +18,7 @@ PIECE = 1 << 20  # elements that are worked on at once, so that peak memory does
 _REDUCING = {"sum", "mean"}
 _KEEPING_ORDER = {"to_copy", "view", "unsafe_view", "reshape_alias", "squeeze", "clone", "neg"}
 _ON_LOGITS = {"log_softmax", "sigmoid", "log", "softmax", "to_copy", "clone", "squeeze"}
+_MEAN = 1  # as a node saves its reduction
 _NO_REDUCTION: Any = {"reduction": "none"}
 _CLASS_LOSSES = ("nll_loss", "nll_loss2_d", "nll_loss2d")
 
@@ -60,8 +61,9 @@ class Term(NamedTuple):
         return self.op in _CLASS_LOSSES
 
     @property
-    def is_summed(self) -> bool:
-        return self.settings.get("reduction") == 2
+    def is_averaged(self) -> bool:
+        """By its own node. A mean that the script takes is among the factors."""
+        return self.settings.get("reduction") == _MEAN
 
     def counted(self) -> Tensor:
         """For a loss over classes: which of the targets count."""
@@ -142,6 +144,13 @@ def _beneath(
             if op == "div" or mask is not None:
                 return
             mask = constant
+    elif op == "mean":
+        settings = saved.settings(node)
+        sizes = settings.get("self_sym_sizes", ())
+        count = math.prod(
+            sizes[dim] for dim in sizes and (settings.get("dim") or range(len(sizes)))
+        )
+        factors = [*factors, torch.tensor(1 / max(count, 1), device="cpu")]
     elif op not in ("add", "stack", *_REDUCING, *_KEEPING_ORDER):
         return
     for child in inputs[:MAX_TERMS]:

@@ -21,6 +21,7 @@ from ..compat.tensors import version
 from ..graph.loss_terms import Term, loss_terms
 from ..graph.walk import walk
 from ..tensors.fingerprints import MAX_TENSORS, is_plain, tensors_of
+from ..tensors.readable import scalar
 from ..tensors.readback import Readback, Values
 from ..tensors.weak import WeakTensor
 from .batches import Batches, Rows
@@ -29,6 +30,7 @@ from .events import LiveBackward, ModuleCall
 MAX_CALLS = 16  # the latest that were given data and made a graph
 MAX_MICROBATCHES = 64  # the latest of a step
 MAX_HELD_BYTES = 64 << 20  # of the data before the latest microbatch's, and of its calls' inputs
+MIN_SHARE = 0.2  # of the loss; a smaller term is a regulariser, beside a loss that cannot be told
 MAX_PREDICTION_BYTES = 1 << 20  # larger ones are reduced to their rows' losses at once
 
 Named = list[tuple[str, Tensor]]  # by keyword or position
@@ -48,6 +50,7 @@ class Part(NamedTuple):
     inputs: Named
     others: list[Tensor]  # that may have come from a loader
     term: Term | None = None
+    root: Tensor | None = None  # the whole loss, if that is one number
     totals: Tensor | None = None  # `Term.by_row`, where the term no longer has its predictions
 
     @property
@@ -114,7 +117,11 @@ class Feed:
         graph = backward.graph.nodes
         parts = self._parts(backward.roots, graph, self._calls_in(graph), True)
         told = [part for part in parts if part.term]
-        self._read(told, self._readback, lambda found: then(found and found[1]))
+        self._read(
+            told,
+            self._readback,
+            lambda found: then(found[1] if found and found[1].losses else None),
+        )
 
     def rows_behind(self, roots: Sequence[Any]) -> Rows | None:
         graph = walk(roots).nodes
@@ -142,9 +149,9 @@ class Feed:
             readback.later(_numbers_of(part), values.append)
         # A callback that waits must not hold the script's tensors.
         bare = [Part(part.size, [], []) for part in parts]
-        are_summed = [bool(part.term and part.term.is_summed) for part in parts]
+        are_means = [bool(part.term and part.term.is_averaged) for part in parts]
         kept = parts if readback.never_lags else bare
-        readback.then(functools.partial(_choose, kept, are_summed, samples, values, then))
+        readback.then(functools.partial(_choose, kept, are_means, samples, values, then))
 
     def _calls_in(self, graph: Sequence[Node]) -> list[_Call]:
         """Those that made some of these nodes: not an evaluation that lacks its `no_grad`."""
@@ -156,12 +163,14 @@ class Feed:
     ) -> list[Part]:
         """`is_thorough` also looks for the data among all that the graph has saved."""
         terms, parts = loss_terms(roots), []
+        root = scalar(roots[0]) if len(roots) == 1 else None
+        root = None if root is None else root.detach()
         for node, term in terms:
             own = graph if len(terms) == 1 else walk([node]).nodes
             inputs = _inputs_of(calls if own is graph else self._calls_in(own))
             if size := _count_rows(term, [tensor for _, tensor in inputs]):
                 others = [term.tensors["target"]] if "target" in term.tensors else []
-                parts.append(Part(size, inputs, others + _saved_data(own, is_thorough), term))
+                parts.append(Part(size, inputs, others + _saved_data(own, is_thorough), term, root))
         if parts or not (inputs := [(name, t) for name, t in _inputs_of(calls) if t.dim()]):
             return parts
         return [Part(len(inputs[0][1]), inputs, _saved_data(graph, is_thorough))]
@@ -209,23 +218,26 @@ def _numbers_of(part: Part) -> list[Tensor]:
     if part.term is None:
         return []
     totals = part.term.by_row(part.size) if part.totals is None else part.totals
-    return [totals, *(factor.detach().clone() for factor in part.term.factors)]
+    root = totals.new_zeros(()) if part.root is None else part.root
+    return [totals, *(number.detach().clone() for number in (root, *part.term.factors))]
 
 
 def _choose(
     parts: list[Part],
-    are_summed: list[bool],
+    are_means: list[bool],
     samples: list[list[int] | None],
     values: list[list[Values]],
     then: Callable[[tuple[Part, Rows] | None], None],
 ) -> None:
     found = []
-    for part, is_summed, indices, arrays in zip(parts, are_summed, samples, values, strict=True):
-        (totals, weights), *factors = arrays or [np.zeros((2, 0))]
+    for part, is_mean, indices, arrays in zip(parts, are_means, samples, values, strict=True):
+        (totals, weights), root, *factors = arrays or [np.zeros((2, 0)), np.zeros(())]
         with np.errstate(all="ignore"):
             losses = np.where((weights != 0) | np.isnan(totals), totals / weights, 0.0)
             shares = totals / (totals.sum() or 1)
-            whole = totals.sum() / ((not is_summed and weights.sum()) or 1) * math.prod(factors)
+            whole = totals.sum() / ((is_mean and weights.sum()) or 1) * math.prod(factors)
+        if np.isfinite(root) and abs(whole) < MIN_SHARE * abs(root):
+            losses = shares = np.zeros(0)
         rows = Rows(losses.tolist(), indices, shares.tolist(), part.size)
         found.append((math.inf if np.isnan(whole) else abs(whole).item(), (part, rows)))
     then(max(found, key=lambda each: each[0])[1] if found else None)

@@ -19,13 +19,10 @@ Pixel = tuple[int, ...]
 
 def preview(fields: list[Field], width: int) -> Line:
     """On one line. Single numbers, such as a label, come first."""
-    ordered = sorted(fields, key=lambda field: math.prod(field.shape) > 1)
-    parts = [
-        _body(field, width)
-        if math.prod(field.shape) > 1
-        else [(f"{field.name} ", "muted"), *_body(field, width)]
-        for field in ordered
-    ]
+    parts = []
+    for field in sorted(fields, key=lambda field: math.prod(field.shape) > 1):
+        name: Line = [] if field.pieces else [(f"{field.name} ", "muted")]
+        parts.append(name + _body(field, width))
     return crop(joined(parts), width)
 
 
@@ -66,7 +63,7 @@ def _body(field: Field, limit: int | None = None) -> Line:
         return [(p.text[:limit].replace("\n", "↵"), roles[p.is_supervised]) for p in field.pieces]
     bad: Line = [(f"{field.bad} NaN or Inf", "error bold")] if field.bad else []
     if field.picture:
-        span = "" if field.low is None else f"{number(field.low)} to {number(field.high)}"
+        span = "" if field.low is None else f"from {number(field.low)} to {number(field.high)}"
         return joined([bad, [(span, "")] if span else []])
     values = [(f"{v:.0f}", "") if field.are_whole else figure(v) for v in field.numbers]
     line = joined([[value] for value in values], " ")

@@ -152,13 +152,14 @@ def test_flattened_tokens_are_grouped_by_row_and_ignored_ones_do_not_count():
     assert rows[0].shares == pytest.approx((totals / totals.sum()).tolist())
 
 
-def test_a_loss_that_is_not_over_the_rows_gives_none():
+def test_a_loss_whose_rows_cannot_be_told_gives_none():
     checks, _, rows = spy()
     model, x = nn.Linear(5, 3), torch.randn(6, 5)
     with watching(checks=checks):
         F.cross_entropy(model(x)[:4], torch.zeros(4).long()).backward()
         model(x).exp().mean().backward()
-    assert rows == [None, None]
+        (model(x).exp().mean() + 1e-4 * model(x).square().mean()).backward()
+    assert rows == [None] * 3
 
 
 def test_a_headless_run_keeps_neither_loader_nor_batch_alive():

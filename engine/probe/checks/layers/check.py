@@ -1,8 +1,8 @@
 """Decides in which steps the layers are measured.
 
 The check is awake for one step in `TURN_STEPS`, to see whether any weight has stopped getting a
-gradient. It looks at the layers in some of those turns: at first, when it has earned a look, and
-when a weight has newly stalled.
+gradient. It looks at the layers in some of those turns: at first, when it has earned a look,
+when a weight has newly stalled, and after a pause.
 """
 
 from dataclasses import dataclass, field
@@ -58,21 +58,23 @@ class LayersCheck(Check):
         self._stalled: set[Param] = set()  # in the last turn
         self._examined: set[Param] = set()
         self._stalled_turns = 0  # in a row
+        self._has_paused = False  # since the last look began
 
     def forward_began(self, call: ModuleCall) -> None:
         if self._turn and self._turn.step is not None and self.loop.step_looks_complete:
-            return self._end_turn(self._turn)
+            self._end_turn(self._turn)
+            if not self._has_paused:
+                return
         if not call.grad_enabled:
-            return None
+            return
         turn = self._turn or self._begin_turn()
         if turn.look is None or turn.look.is_truncated:
-            return None
+            return
         if id(call.module) in turn.done:  # a later microbatch
             turn.look.look_away(call.first_node)
         elif _is_part_of_training(call):
             turn.called.add(id(call.module))
             self.context.look_inside()
-        return None
 
     def layer_began(self, call: LayerCall) -> None:
         if self._turn and self._turn.look:
@@ -118,6 +120,10 @@ class LayersCheck(Check):
         if self._turn:
             self._turn.stalled |= stalled_weights(facts)
 
+    def resumed(self) -> None:
+        self._has_paused = True
+        self.context.wake()
+
     def script_ended(self, ending: Exit) -> None:
         if self._turn:
             self._end_turn(self._turn)
@@ -129,8 +135,9 @@ class LayersCheck(Check):
 
     def _begin_turn(self) -> _Turn:
         is_due = self.loop.step >= self._next_look_step and self._pace.due(self._cost)
+        is_due = is_due or self._has_paused
         if is_due or (not self._stalled <= self._examined and self._stall_pace.due(self._cost)):
-            self._examined = self._stalled
+            self._examined, self._has_paused = self._stalled, False
             self._turn = _Turn(Look(self.context))
         else:
             self._turn = _Turn(None)
@@ -146,8 +153,9 @@ class LayersCheck(Check):
         self._stalled, self._examined = turn.stalled, self._examined & turn.stalled
         self._stalled_turns = self._stalled_turns + 1 if turn.stalled else 0
         self.close()
-        period = FIRST_TURN_STEPS if step < FIRST_TURN_STEPS else TURN_STEPS
-        self.context.rest(period - 1 - step % period)
+        if not self._has_paused:
+            period = FIRST_TURN_STEPS if step < FIRST_TURN_STEPS else TURN_STEPS
+            self.context.rest(period - 1 - step % period)
 
     def _report(self, turn: _Turn) -> None:
         look, step = turn.look, turn.step

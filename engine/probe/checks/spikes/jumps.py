@@ -107,8 +107,8 @@ def find_first_jump(
 
 
 def first_gradient_jump(params: Sequence[Param], norms: Norms, usual: Norms) -> Origin | None:
-    """A gradient flows back from the last layer, so this is the last one whose gradient has grown
-    far more than that of the model's last. None if all have grown alike: the loss gave that."""
+    """A gradient flows back from the last layer, so this is the last one whose gradient has jumped.
+    None if even the model's last has, since the jump then came from the loss."""
     growth = {
         param: norm / before
         for param, norm, before in zip(params, norms, usual, strict=True)
@@ -117,8 +117,9 @@ def first_gradient_jump(params: Sequence[Param], norms: Norms, usual: Norms) -> 
     if not growth:
         return None
     last, *earlier = sorted(growth, key=lambda param: -param.id)  # ids follow the model's order
-    ordinary = max(growth[last], 1.0)
-    bar = max(JUMP_TIMES * ordinary, math.sqrt(ordinary * max(growth.values())))
+    if growth[last] > JUMP_TIMES:
+        return None
+    bar = max(JUMP_TIMES * max(growth[last], 1.0), math.sqrt(max(growth.values())))
     first = next((param for param in earlier if growth[param] > bar), None)
     return Origin(_layer_of(first, params), growth[first]) if first else None
 

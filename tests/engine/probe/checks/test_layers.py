@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from engine.probe.checks.layers import LayersCheck, look, readings
+from engine.records.commands import Go
 from engine.records.layers import Layers
 from tests.support.watching import watching
 
@@ -220,6 +221,16 @@ def test_looks_are_rare_and_take_one_microbatch():
     steps = [record.step for record in records]
     assert steps[:3] == [0, 4, 16] and 4 <= len(steps) <= 6 and steps[3] >= 64
     assert all(record.abs_max[0] < 3 for record in records)
+
+
+def test_each_step_that_is_stepped_to_has_its_own_layers():
+    model, moves = nn.Sequential(nn.Linear(2, 2)), [Go(), Go(step=9), Go(step=8)]
+    with watching(checks=[LayersCheck], go=Go(step=7), on_pause=lambda _: [moves.pop()]) as run:
+        optimizer = torch.optim.SGD(model.parameters(), 0.0)
+        for _ in range(14):
+            model(torch.ones(1, 2)).sum().backward()
+            optimizer.step()
+    assert [record.step for record in run.of(Layers)] == [0, 4, 8, 9, 10]
 
 
 def test_calls_past_the_limit_are_left_out(monkeypatch):

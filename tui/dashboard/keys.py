@@ -3,11 +3,12 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from . import questions
 from .actions import Actions
 from .metrics import Subject
-from .panes.parameters import SORTS
+from .panes.table import TablePane
 from .spans import Line, safe, width_of
 from .tabs import TABS
 from .widgets.bar import Item
@@ -30,17 +31,12 @@ def _tab(title: str) -> Command:
     return Command(key, shown, "show a pane", lambda d: d.panes.show_tab_titled(title))
 
 
-def _table(action: Callable[[questions.Table], None]) -> Callable[[Actions], None]:
+def _table(action: Callable[[TablePane[Any]], None]) -> Callable[[Actions], None]:
     return lambda d: d.panes.with_table(action)
 
 
 def _filter(d: Actions) -> None:
     d.panes.with_table(lambda table: d.ask(questions.filter_table(table)))
-
-
-def _sort_parameters(d: Actions, title: str) -> None:
-    d.panes.show_tab(d.panes.parameters)
-    d.panes.parameters.sort_by(title)
 
 
 def _until(d: Actions) -> None:
@@ -128,9 +124,9 @@ SECTIONS = {
     ),
     "Parameters and Layers": (
         Command("slash", "/", "filter", _filter),
-        Command("o", "o", "sort by the next column", _table(lambda table: table.sort_by_next())),
-        Command("O", "O", "reverse the order", _table(lambda table: table.reverse())),
-        Command("v", "v", "fold by module", _table(lambda table: table.toggle_tree())),
+        Command("o", "o", "sort by the next column", _table(TablePane.sort_by_next)),
+        Command("O", "O", "reverse the order", _table(TablePane.reverse)),
+        Command("v", "v", "fold by module", _table(TablePane.toggle_tree)),
     ),
 }
 COMMANDS = [command for section in SECTIONS.values() for command in section]
@@ -160,8 +156,9 @@ def palette(d: Actions) -> Iterator[tuple[str, str, Callable[[], object]]]:
         yield f"Pane: {pane.TITLE}", TABS[pane.TITLE].key, partial(d.panes.show_tab, pane)
     for subject in d.panes.charts.subjects[:MAX_PALETTE_CHOICES]:
         yield f"Chart: {safe(subject.title)}", "", partial(_bring_up, d, subject)
-    for title in SORTS:
-        yield f"Sort by {title}", "", partial(_sort_parameters, d, title)
+    for title in d.panes.table.SORTS:
+        sort = partial(TablePane.sort_by, title=title)
+        yield f"Sort by {title}", "", partial(d.panes.with_table, sort)
     if len(tracks := d.view.history.tracks(d.view.table_rank)) > 1:
         yield "Track: all together", "", partial(d.view.choose_track, None)
         for track in tracks[-MAX_PALETTE_CHOICES:]:

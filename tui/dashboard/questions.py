@@ -1,11 +1,12 @@
 """What the prompt can ask."""
 
 from collections.abc import Callable
-from typing import Protocol, runtime_checkable
+from typing import Any
 
 from engine.conditions import NAMES
 
 from ..text import counted
+from .panes.table import TablePane
 from .session import Session
 from .spans import tail
 from .widgets.prompt import Question
@@ -13,21 +14,6 @@ from .widgets.prompt import Question
 DEBUGGER_PROMPTS = ("(Pdb) ", "(Pdb++) ", "ipdb> ")
 LEAVES_DEBUGGER = ("c", "cont", "continue", "q", "quit", "exit")
 QUESTION_CELLS = 40
-
-
-@runtime_checkable
-class Table(Protocol):
-    """A pane that can be filtered, sorted and folded."""
-
-    pattern: str
-
-    def filter_by(self, pattern: str) -> None: ...
-
-    def sort_by_next(self) -> None: ...
-
-    def reverse(self) -> None: ...
-
-    def toggle_tree(self) -> None: ...
 
 
 def go_to(session: Session) -> Question:
@@ -72,7 +58,7 @@ def risk_files(session: Session, files: list[str], go_on: Callable[[], object]) 
     return Question(label, answer, "Enter alone means no", cancel=decline)
 
 
-def filter_table(table: Table) -> Question:
+def filter_table(table: TablePane[Any]) -> Question:
     return Question(
         "filter",
         table.filter_by,

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 from textual.app import ComposeResult
 from textual.containers import Horizontal, Vertical
@@ -27,9 +27,9 @@ from .panes.parameters import Parameters
 from .panes.python import Python
 from .panes.setup import SetupPane
 from .panes.source import SourcePane
+from .panes.table import TablePane
 from .panes.time import TimePane
 from .panes.twins import Twins
-from .questions import Table
 from .session import Session
 from .spans import Line
 from .tabs import tab_bar
@@ -94,9 +94,9 @@ class Workspace(Vertical):
         return self.alone if isinstance(self.alone, Pane) else self.tab
 
     @property
-    def table(self) -> Table:
+    def table(self) -> TablePane[Any]:
         """The one that the keys for sorting, filtering and folding act on."""
-        return self.tab if isinstance(self.tab, Table) else self.parameters
+        return self.tab if isinstance(self.tab, TablePane) else self.parameters
 
     def sync(self) -> None:
         self._follow_events()
@@ -226,8 +226,8 @@ class Workspace(Vertical):
             self._view.reset_zoom()
             self.focus_front()
 
-    def with_table(self, action: Callable[[Table], None]) -> None:
-        self.show_tab(self.tab if self.table is self.tab else self.parameters)
+    def with_table(self, action: Callable[[TablePane[Any]], None]) -> None:
+        self.show_tab(self.table)
         action(self.table)
 
     def turn_charts(self, direction: int) -> None:

@@ -174,10 +174,10 @@ class Workspace(Vertical):
         self._arrange_setup()
 
     def _arrange_setup(self) -> None:
-        """It shows in brief at the step at which it is news, unless a finding needs the room."""
+        """It shows in brief at the step at which it is news."""
         setup = self.setup
         setup.is_alone = setup.can_focus = self.alone is setup
-        has_room = self.is_attached and not (self.alone or self._view.selected)
+        has_room = self.is_attached and not self.alone
         rows = len(setup.news(self.size.width, self.app.size.height)) if has_room else 0
         setup.display = setup.is_alone or rows > 0
         setup.styles.height = rows or "1fr"

@@ -46,7 +46,7 @@ async def test_a_spike_is_listed_but_not_counted_and_selecting_it_explains_it():
     async with watching(run) as user:
         await user.sees("No findings so far.", "▲ spike", "gradient norm 6.91, usually 2.1")
         assert "warning" not in user.text() and user.app.view.cursor is None
-        await user.click_on("▲ spike")
+        await user.click_on("step 12")
         await user.sees("viewing step 12", "blocks.2.attn jumped first")
         assert "2 of 32 rows give 71% of the loss: samples 4811 and 90212" in prose(user)
         assert "rows 30 and 4" in prose(user) and user.panes.tab.TITLE == "Layers"

@@ -6,6 +6,7 @@ import random
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 from textual import events
 
 from engine.records.autograd import SavedTensor, SavedTensors
@@ -14,6 +15,7 @@ from engine.records.loop import Logged
 from engine.records.run import Output, Resumed, Source, Unchecked
 from engine.records.updates import TensorDistance, Twin
 from tests.support.dashboard import FILE, FakeRestarter, FakeRun, watching
+from tests.support.sample_records import SETUP, SPIKE
 from tui.dashboard import keys
 from tui.dashboard.spans import chopped, fit, width_of, wrap
 
@@ -35,6 +37,7 @@ def odd_run():
         SavedTensors(step=0, tracks=[0], tensors=[saved], saved_bytes=1),
         Inspection(request=1, param=0, error=ODD),
     )
+    run.feed(replace(SETUP, model=ODD), replace(SPIKE, step=1, layer=ODD))
     run.find(2, message=ODD, evidence=[ODD], remedy=ODD, params=[0])
     return run
 
@@ -46,7 +49,7 @@ def styles(user):
 
 async def test_text_from_the_script_stays_text_everywhere():
     async with watching(odd_run()) as user:
-        for key in ["1", "2", "3", "4", "5", "6", "1", "enter"]:
+        for key in ["1", "2", "3", "4", "5", "6", "S", "1", "enter"]:
             await user.press(key)
             await user.sees(SHOWN, panel=user.panes.front)
             assert user.text().replace("\n", "").isprintable()
@@ -59,7 +62,7 @@ async def test_every_pane_survives_any_size_and_the_header_keeps_state_and_step(
     async with watching(odd_run()) as user:
         for size in [(40, 12), (7, 5), (200, 60), (80, 24)]:
             await user.pilot.resize_terminal(*size)
-            for pane in (*user.panes.tabs, user.panes.help, user.panes.inspector):
+            for pane in (*user.panes.tabs, user.panes.help, user.panes.setup, user.panes.inspector):
                 pane.draw(size[0], max(size[1] // 4, 1))
             if size[0] >= 40:
                 await user.sees("paused", "step 3", "1 error", "quit", panel=None)
@@ -140,6 +143,7 @@ async def test_no_order_of_keys_news_and_sizes_breaks_it(seed):
         lambda: run.train(rng.choice([1, 30])),
         lambda: run.train(1) or run.halt(rng.choice(["step", "backward", "script"])),
         lambda: run.feed(Resumed()),
+        lambda: run.feed(replace(rng.choice([SETUP, SPIKE]), step=rng.randrange(40))),
         lambda: run.find(
             rng.randrange(40),
             id=rng.randrange(3),

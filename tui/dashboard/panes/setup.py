@@ -30,6 +30,8 @@ class SetupPane(Pane):
         """Of the setups that begin at the step at which the run stands, or that is looked at."""
         view = self.view
         step = view.state.pause.step if view.cursor is None and view.state.pause else view.cursor
+        if view.finding and view.finding.step == step:
+            return []  # the finding needs the room
         facts = [fact for setup in view.setups if setup.step == step for fact in _facts(setup)]
         budget = int(screen_height * BRIEF_SHARE)
         spare, blocks = max(budget - len(facts), 0), []

@@ -23,6 +23,12 @@ def test_every_rule_is_listed_and_explained_with_the_text_of_its_page():
         assert rule.explanation.strip().splitlines()[0] in explained
 
 
+def test_rules_are_listed_under_their_symptoms():
+    groups = {group.split(":")[0]: group.split() for group in output("rules").split("\n\n")}
+    assert "bad-load" in groups["It got worse after a load or a resume"]
+    assert "bad-load" not in groups["My loss does not fall"]
+
+
 def test_the_rules_page_is_up_to_date():
     assert (ROOT / "docs" / "rules.md").read_text() == page(), "python -m tui.cli.rules prints it"
 

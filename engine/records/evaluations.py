@@ -48,10 +48,10 @@ class PassInputs(Part, frozen=True, kw_only=True):
     model: str
     layer: str
     layer_id: int  # a copy of a model has the ids of its original
-    in_training: list[InputScale]  # one for each call of the layer in a step
+    in_training: list[InputScale]  # each kind of input that the layer has lately had
     pooled: InputScale
     batches: list[InputScale]
-    is_evaluation: bool  # and no preview, sampler or rollout
+    is_evaluation: bool  # or else it may be a preview, a sampler or a rollout
     may_be_dummy: bool  # it is the first from its line, with no loss function and no loader
     place: Place | None = None
 

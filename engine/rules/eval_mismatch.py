@@ -13,6 +13,7 @@ from .base import Context, Rule
 OTHER_SPREAD = 3.0
 OTHER_MEAN = 0.3  # in training's standard deviations
 FAR_SPREAD = 20.0  # as between bytes and fractions; the mean does not matter then
+STEADY_SPREAD = 1.5  # between the batches of a pass
 TELLING_ROWS = 8  # a batch of so many that fits clears its pass
 # `randn` and `rand`, by mean and deviation, as an export or a benchmark gives them to a model.
 DUMMIES = ((0.0, 1.0), (0.5, 0.289))
@@ -40,7 +41,7 @@ Validation is far worse than training for a reason that is not overfitting.
 smaller than in training and the mean has moved too, or the spread is over 20 times off. A
 normalization is missing on one side, or is applied twice. The finding is withdrawn once any pass
 over held-out data fits, so a robustness test beside a normal validation is fine. Constants that
-differ by less than 3 times go unnoticed.
+differ by less than 3 times go unnoticed, and so do the inputs of a compiled model.
 
 **Batch norm.** In eval mode it uses its running statistics. The rule fires if those fit neither the
 evaluation nor the single training batches, as when a batch is one image or one domain. It also
@@ -62,8 +63,7 @@ If the only evaluation is on other data on purpose, use `--ignore eval-mismatch`
             self._fitted[seen.layer_id] = None
             self.withdraw(("inputs", seen.layer_id))
         for seen in record.passes:
-            is_dummy = seen.may_be_dummy and _is_noise(seen.pooled)
-            if seen.layer_id not in self._fitted and seen.is_evaluation and not is_dummy:
+            if seen.layer_id not in self._fitted and _is_data(seen):
                 self._report_inputs(record.step, seen)
 
     def _report_inputs(self, step: int, seen: PassInputs) -> None:
@@ -138,6 +138,15 @@ def _is_alike(scale: InputScale, usual: InputScale) -> bool:
     ratio = max(scale.spread / usual.spread, usual.spread / scale.spread)
     has_moved = abs(scale.mean - usual.mean) >= OTHER_MEAN * usual.deviation
     return ratio <= (OTHER_SPREAD if has_moved else FAR_SPREAD)
+
+
+def _is_data(seen: PassInputs) -> bool:
+    """It is neither a dummy nor a sampler's noise, which shrinks from call to call."""
+    if seen.may_be_dummy and _is_noise(seen.pooled):
+        return False
+    spreads = [batch.spread for batch in seen.batches]
+    is_steady = max(spreads) <= STEADY_SPREAD * min(spreads)
+    return seen.is_evaluation or (is_steady and (len(spreads) > 1 or not seen.may_be_dummy))
 
 
 def _is_noise(scale: InputScale) -> bool:

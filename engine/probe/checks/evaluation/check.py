@@ -29,6 +29,7 @@ MAX_STEPS_BETWEEN_LOOKS = 250
 CALLS_A_LOOK = 8  # of training
 FIRST_OCCASIONS = 8  # a line's passes are all looked into this often, and then less and less
 FIRST_BATCHES = 16  # likewise for the batches of a pass
+MAX_RERUNS = 8  # passes of one line in one break
 MAX_MODULES_A_PASS = 512
 MAX_SITES = 256
 MAX_WAITING = 64
@@ -51,9 +52,10 @@ class EvaluationCheck(Check):
         self._looked_at: int | None = BEFORE_TRAINING  # None between looks
         self._next_look = 0
         self._training_rows: int | None = None
-        self._occasions: BoundedDict[Kind, tuple[int, int]] = BoundedDict(MAX_SITES)
+        # The breaks that have had such a pass, the latest of them, and its further passes.
+        self._occasions: BoundedDict[Kind, tuple[int, int, int]] = BoundedDict(MAX_SITES)
         self._waiting: deque[Pass] = deque(maxlen=MAX_WAITING)  # to turn out routine or not
-        self._unnamed = (0, 0)  # a step, and how many of its passes had no name
+        self._unnamed = (0, 0)  # a step, and its passes with no name
 
     def batch_loaded(self, batch: LoadedBatch) -> None:
         self._passes.loaded(batch.loader_pass)
@@ -63,9 +65,7 @@ class EvaluationCheck(Check):
         if current and current.is_followed:
             self._pass_of_call = current
             if current.sight:
-                self._look_into_pass(
-                    current.sight, call.module, id(call.module) == current.kind.lead
-                )
+                self._look_into_pass(current.sight, call.module, current.kind.lead)
         elif self._calls_left and (current or call.grad_enabled):
             self._look_into_training(call)
 
@@ -131,22 +131,23 @@ class EvaluationCheck(Check):
     def _pass_began(self, current: Pass, call: ModuleCall) -> None:
         if current.step == BEFORE_TRAINING:
             return
-        occasion, last_break = self._occasions.get(current.kind, (0, -1))
-        occasion += last_break != current.break_number
-        self._occasions[current.kind] = occasion, current.break_number
-        if _is_due(occasion, FIRST_OCCASIONS):
+        occasion, last_break, reruns = self._occasions.get(current.kind, (0, -1, 0))
+        is_rerun = last_break == current.break_number
+        occasion, reruns = (occasion, reruns + 1) if is_rerun else (occasion + 1, 0)
+        self._occasions[current.kind] = occasion, current.break_number, reruns
+        if _is_due(occasion, FIRST_OCCASIONS) and reruns < MAX_RERUNS:
             is_optimized = bool(self.loop.tracks_of(call.module))
             current.sight = Sight(
                 self._models.label(call.module), user_place(), occasion, is_optimized
             )
 
-    def _look_into_pass(self, sight: Sight, module: Module, is_lead: bool) -> None:
+    def _look_into_pass(self, sight: Sight, module: Module, lead: int) -> None:
         key = id(module)
         if key not in sight.calls and len(sight.calls) >= MAX_MODULES_A_PASS:
             return
         calls = sight.calls[key] = sight.calls[key] + 1
         if calls == 1 or (key in sight.fruitful and _is_due(calls, FIRST_BATCHES)):
-            self._look = PassLook(self.context, self._models, module, sight, is_lead)
+            self._look = PassLook(self.context, self._models, module, sight, key == lead)
             self.context.look_inside()
 
     def _note_shapes(self, current: Pass, given: Tensor | None, result: Tensor | None) -> None:
@@ -184,13 +185,16 @@ class EvaluationCheck(Check):
     def _emit_evidence(self, passes: list[Pass], is_last: bool) -> None:
         for record in evidence_of(passes, is_last):
             self.context.emit(record)
+        for each in passes:
+            each.sight = None
 
     def _record(self, ended: Pass) -> None:
         ended.is_recorded = True
-        name = TRAINING_SPLIT if ended.source and ended.source.loader.trains else ended.name
+        name = TRAINING_SPLIT if ended.is_of_training_data else ended.name
         if not name:
             step, count = self._unnamed
-            self._unnamed = ended.step, (count := count + 1 if step == ended.step else 1)
+            count = count + 1 if step == ended.step else 1
+            self._unnamed = ended.step, count
             name = str(count) if count > 1 else ""
         self.context.later(self._emit_pass, ended, name)
 

@@ -8,16 +8,18 @@ from ....records.evaluations import (
     EvaluatedInputs,
     EvaluatedInTrainMode,
     EvaluatedNorms,
+    InputScale,
     NormFit,
     PassInputs,
 )
 from .measures import pool_moments, pool_scales
+from .models import Habit
 from .passes import Pass
 from .sight import SeenModes, SeenNorm, Sight
 
 MIN_NORM_VALUES = 32  # of one channel, for a mean and a variance to be worth anything
-MAX_CALLS_A_BATCH = 4  # more are the iterations of a sampler
-_TRAINING_NAMES = ("train", "training")
+# A batch of so many rows whose spread is this far from the usual one is no accident.
+TELLING_ROWS, OTHER_SPREAD = 8, 2.0
 
 
 def evidence_of(passes: list[Pass], is_last: bool) -> Iterator[Record]:
@@ -27,27 +29,21 @@ def evidence_of(passes: list[Pass], is_last: bool) -> Iterator[Record]:
         sight, is_evaluation = each.sight, each.is_evaluation(is_last)
         if sight is None or (each.is_routine and not is_evaluation):
             continue
-        if seen := _inputs(each, sight, is_evaluation):
+        if not each.is_of_training_data and (seen := _inputs(each, sight, is_evaluation)):
             inputs.append(seen)
-        if not is_evaluation:
-            continue
-        yield from _norms(each, sight)
-        if sight.modes and _is_validation(each, sight) and not _is_meant(each, sight.modes, passes):
-            yield _modes(each, sight, sight.modes)
+        if is_evaluation or sight.occasion > 1:
+            yield from _norms(each, sight)
+        modes = sight.modes if is_evaluation and _is_validation(each, sight) else None
+        if modes and not _is_meant(each, modes, passes):
+            yield _modes(each, sight, modes)
     if inputs:
         yield EvaluatedInputs(step=passes[0].step, passes=inputs)
 
 
-def _is_of_training_data(each: Pass) -> bool:
-    return each.name in _TRAINING_NAMES or bool(each.source and each.source.loader.trains)
-
-
 def _inputs(each: Pass, sight: Sight, is_evaluation: bool) -> PassInputs | None:
     seen = sight.inputs
-    if seen is None or not seen.batches or _is_of_training_data(each):
-        return None
-    usual = [pool_scales(recent) for recent in seen.habit.scales.values() if recent]
-    if not usual:
+    usual = list(_usual_scales(seen.habit)) if seen else []
+    if not (seen and seen.batches and usual):
         return None
     return PassInputs(
         model=sight.model,
@@ -56,10 +52,20 @@ def _inputs(each: Pass, sight: Sight, is_evaluation: bool) -> PassInputs | None:
         in_training=usual,
         pooled=pool_scales(seen.batches),
         batches=seen.batches,
-        is_evaluation=is_evaluation and each.calls <= MAX_CALLS_A_BATCH * each.batches,
+        is_evaluation=is_evaluation and not each.iterates,
         may_be_dummy=sight.occasion == 1 and not (each.is_scored or each.has_loader),
         place=sight.place,
     )
+
+
+def _usual_scales(habit: Habit) -> Iterator[InputScale]:
+    """A batch that stands out is a scale of its own, since training may have changed its data."""
+    for recent in filter(None, habit.scales.values()):
+        yield (pooled := pool_scales(recent))
+        for scale in recent:
+            is_alike = 1 / OTHER_SPREAD < scale.spread / pooled.spread < OTHER_SPREAD
+            if scale.rows >= TELLING_ROWS and not is_alike:
+                yield scale
 
 
 def _norms(each: Pass, sight: Sight) -> Iterator[EvaluatedNorms]:
@@ -88,8 +94,9 @@ def _is_validation(each: Pass, sight: Sight) -> bool:
     """With no loss function, a pass may also draw samples or fill a memory bank."""
     if each.is_routine and each.kind.in_train_mode:
         return False
-    is_held_out = each.has_loader and not _is_of_training_data(each)
-    return each.is_scored or (is_held_out and sight.is_optimized and not sight.keeps_shape)
+    is_held_out = each.source is not None and each.batches > 1 and not each.is_of_training_data
+    is_sampling = each.iterates or sight.keeps_shape
+    return each.is_scored or (is_held_out and sight.is_optimized and not is_sampling)
 
 
 def _is_meant(each: Pass, modes: SeenModes, passes: list[Pass]) -> bool:

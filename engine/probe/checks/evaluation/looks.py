@@ -168,9 +168,11 @@ def note_repeats(context: Context, modes: SeenModes, given: Tensor | None) -> No
 
     def arrived(arrays: list[Values]) -> None:
         _, counts = np.unique(arrays[0], return_counts=True)
+        # The sums of a few different rows of integers may all be equal by chance.
         is_tiled = np.gcd.reduce(counts) > 1 and (len(counts) > 1 or is_real)
-        modes.has_repeats |= bool(is_tiled) or arrays[0].tobytes() in modes.inputs
-        modes.inputs.add(arrays[0].tobytes())
+        fingerprint = hash(arrays[0].tobytes())
+        modes.has_repeats |= bool(is_tiled) or fingerprint in modes.inputs
+        modes.inputs.add(fingerprint)
 
     if given is not None and not modes.has_repeats and len(modes.inputs) < MAX_FINGERPRINTS:
         rows = torch.atleast_2d(given)[:FINGERPRINT_ROWS]

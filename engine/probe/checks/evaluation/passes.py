@@ -12,6 +12,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ....bounded import BoundedDict
+from ....records.evaluations import TRAINING_SPLIT
 from ...script.call_sites import Splits, call_site, result_is_discarded, splits_in_scope
 from ...training import batches
 from ...training.context import LoopView
@@ -22,6 +23,7 @@ from .sight import Sight
 
 MAX_KINDS = 256
 MAX_OPEN = 16  # passes whose batches alternate
+MAX_CALLS_A_BATCH = 4  # more are the iterations of a sampler
 BEFORE_TRAINING = -1
 
 
@@ -62,8 +64,18 @@ class Pass:
 
     @property
     def has_loader(self) -> bool:
-        source = self.source
-        return source is not None and (self.batches > 1 or not source.loader.trains)
+        """One batch may also be for training, or hold the prompts for a sampler."""
+        if self.source is None:
+            return False
+        return self.batches > 1 or not (self.is_of_training_data or self.iterates)
+
+    @property
+    def iterates(self) -> bool:
+        return self.calls > MAX_CALLS_A_BATCH * self.batches
+
+    @property
+    def is_of_training_data(self) -> bool:
+        return self.name == TRAINING_SPLIT or bool(self.source and self.source.loader.trains)
 
     @property
     def is_surely_evaluation(self) -> bool:
@@ -226,4 +238,4 @@ def _name_splits(closed: list[Pass]) -> None:
     for one, other in itertools.permutations(closed, 2):
         values = dict(other.splits)
         differing = (value for name, value in one.splits if values.get(name, value) != value)
-        one.name = one.name or min(differing, default="")
+        one.name = one.name or min(differing, default="").removesuffix("ing")

@@ -34,7 +34,7 @@ class SeenModes:
     is_outermost: bool  # that layer is called by itself, as under Lightning
     is_unregistered: bool
     layers: dict[str, str] = field(default_factory=dict)  # their labels, with their kinds
-    inputs: set[bytes] = field(default_factory=set)  # a fingerprint of each of the caller's batches
+    inputs: set[int] = field(default_factory=set)  # a fingerprint of each of the caller's batches
     has_repeats: bool = False
 
 

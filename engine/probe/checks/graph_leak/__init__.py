@@ -1,3 +1,1 @@
 """Finds autograd graphs that pile up: those of past steps, and those that no backward uses."""
-
-from .check import GraphLeakCheck as GraphLeakCheck

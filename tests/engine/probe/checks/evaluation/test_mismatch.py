@@ -98,6 +98,31 @@ def test_a_frozen_backbone_is_judged_by_what_training_gives_it():
     assert run.rules == ["eval-mismatch"]
 
 
+def test_a_model_that_never_leaves_train_mode_and_is_scored_by_hand():
+    with watched() as run:
+        training = Training()
+        training.epochs(2, lambda model: accuracy(model, changed(raw)))
+        training.epoch()
+    assert run.rules == ["eval-mismatch"]
+
+
+def test_a_sampler_that_starts_from_wide_noise():
+    @torch.no_grad()
+    def sample(model):
+        return [model(sigma * draw()[0]) for sigma in torch.linspace(200, 30, 40)]
+
+    with watched() as run:
+        Training(nn.Linear(FEATURES, FEATURES)).epochs(2, lambda model: sample(model.eval()))
+    assert run.of(EvaluatedInputs) and run.findings == []
+
+
+def test_training_that_goes_on_with_other_data():
+    with watched() as run:
+        training = Training(data=batches(30) + changed(raw, 12))
+        training.epochs(1, lambda model: score(model.eval(), changed(raw)))
+    assert run.of(EvaluatedInputs) and run.findings == []
+
+
 def test_noise_for_an_export_is_no_evaluation():
     with watched() as run:
         Training(data=changed(raw)).epochs(1, lambda model: accuracy(model.eval(), batches(1)))

@@ -97,7 +97,7 @@ def whole_list_again(model):
 
 
 def shuffled_loader_again(model):
-    for data in [loader(shuffle=True)] * 3:
+    for data in [loader(2, shuffle=True)] * 3:
         score(model, data)
 
 
@@ -115,6 +115,13 @@ def compared_with_eval_mode(model):
 
 def unscored_samples(model):
     accuracy(model, batches())
+
+
+@torch.no_grad()
+def generated_from_prompts(model):
+    for x, _ in loader():
+        for _ in range(6):
+            x = x + model(x)[:, :1]
 
 
 def refreshed_and_saved(model):
@@ -137,6 +144,7 @@ def refreshed_and_then_scored(model):
         (only_dropout_switched_on, dropout),
         (compared_with_eval_mode, dropout),
         (unscored_samples, dropout),
+        (generated_from_prompts, dropout),
         (refreshed_and_saved, batch_norm),
         (refreshed_and_then_scored, batch_norm),
         (lambda model: score(model, loader()), lambda: classifier(nn.Dropout(0.0))),

@@ -16,7 +16,15 @@ from ...tensors.fingerprints import tensors_of
 from ...training.batches import LoadedBatch
 from ...training.check import Check
 from ...training.context import Context
-from ...training.events import Exit, LayerCall, LiveBackward, LossCall, ModuleCall
+from ...training.events import (
+    Exit,
+    LayerCall,
+    LiveBackward,
+    LoopCall,
+    LossCall,
+    ModuleCall,
+    SwitchToEval,
+)
 from .evidence import evidence_of
 from .looks import Look, PassLook, TrainingLook, note_repeats
 from .losses import TrainingScale
@@ -50,12 +58,19 @@ class EvaluationCheck(Check):
         # Of the training step that is being looked at:
         self._calls_left, self._turns = CALLS_A_LOOK, Counter[Habit]()
         self._looked_at: int | None = BEFORE_TRAINING  # None between looks
-        self._next_look = 0
+        self._next_look = self._awake_until = 0
         self._training_rows: int | None = None
         # The breaks that have had such a pass, the latest of them, and its further passes.
         self._occasions: BoundedDict[Kind, tuple[int, int, int]] = BoundedDict(MAX_SITES)
         self._waiting: deque[Pass] = deque(maxlen=MAX_WAITING)  # to turn out routine or not
         self._unnamed = (0, 0)  # a step, and its passes with no name
+
+    def evaluation_began(self) -> None:
+        self._stay_awake()
+
+    def loop_call(self, call: LoopCall) -> None:
+        if isinstance(call, SwitchToEval):
+            self._stay_awake()
 
     def batch_loaded(self, batch: LoadedBatch) -> None:
         self._passes.loaded(batch.loader_pass)
@@ -106,6 +121,8 @@ class EvaluationCheck(Check):
         if step >= self._next_look:
             self._looked_at, self._calls_left, self._turns = step, CALLS_A_LOOK, Counter()
             self._next_look = step + 1 + min(step // 4, MAX_STEPS_BETWEEN_LOOKS)
+        elif self._looked_at is None and step > self._awake_until and not self._waiting:
+            self.context.rest(self._next_look - step - 1)
 
     def model_deleted(self, model: Module) -> None:
         self._passes.forget(id(model))
@@ -114,6 +131,11 @@ class EvaluationCheck(Check):
         self._passes.end_break()
         if self.loop.has_started:
             self._settle(before=self.loop.step + 1)
+
+    def _stay_awake(self) -> None:
+        """For more than a step, since a teacher would wake it again at once."""
+        self._awake_until = self.loop.step + 2
+        self.context.wake()
 
     def _look_into_training(self, call: ModuleCall) -> None:
         """A routine pass counts too: a frozen backbone gets its training inputs in one."""

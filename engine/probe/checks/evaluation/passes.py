@@ -173,7 +173,7 @@ class Passes:
             source = None
         if current and current.step != step:  # steps that need no backward
             self.end_break()
-        elif current and current.source and not self._loads and site == current.kind.site:
+        elif current and site == current.kind.site and self._goes_on(current, source, call):
             return current
         elif current and current.source is not source:
             self._close()
@@ -196,6 +196,18 @@ class Passes:
                 self._began(found, call)
         found.loads += self._loads
         return found
+
+    def _goes_on(self, current: Pass, source: batches.Pass | None, call: ModuleCall) -> bool:
+        """The same line takes the next batch of the same loader. A check that was resting has
+        missed the first one, and learns of the loader only now."""
+        if source and not current.source and source.given > self._loads and current.is_followed:
+            current.source, current.loads = source, source.given - self._loads
+        if not current.source or (self._loads and source is not current.source):
+            return False
+        if (id(call.module), call.module.training, call.grad_enabled) != current.kind[1:]:
+            return False
+        current.loads += self._loads
+        return True
 
     def _repeats(self, earlier: Pass, step: int) -> bool:
         """Marks the earlier pass too, which could not know."""

@@ -46,13 +46,16 @@ class GraphLeakCheck(Check):
 
     def forward_ended(self, call: ModuleCall, output: Any) -> None:
         if call.grad_enabled:
-            self._unused.called(call, output)
+            unused = self._unused
+            unused.free_calls -= 1
+            if unused.free_calls < 0 or not call.module.training:
+                unused.watch(call, output)
 
     def script_ended(self, ending: Exit) -> None:
         self._unused.script_ended(is_cut_short=ending.was_stopped or bool(ending.traceback))
 
     def backward_began(self, backward: LiveBackward) -> None:
-        self._unused.backward_began(backward.facts.step)
+        self._unused.backward_began(backward)
         first_new, self._first_new = self._first_new, nodes.next_number()
         if backward.facts.step == self._marked_step:
             return

@@ -21,7 +21,7 @@ from ...script.frames import user_place
 from ...script.variables import tensors_in
 from ...tensors.readable import local
 from ...training.context import Context
-from ...training.events import ModuleCall
+from ...training.events import LiveBackward, ModuleCall
 from .holders import collect_garbage, holders_of
 
 LIVE_GRAPHS = 10  # where each is dropped at once, 3 at most are alive
@@ -76,15 +76,15 @@ class UnusedGraphWatch:
         self._serials = itertools.count()
         self._suspects: list[_Site] = []
         self._reported: list[_Site] = []
-        self._calls = self._unused_calls = 0  # since the last backward
-        self._usual_calls = self._unwatched_calls = 0
         self._watch_all_until = FIRST_STEPS
+        self._usual_calls = 0  # the most that have fed one backward
+        # Since the last backward: the calls that need no watching, and what is left of them.
+        self._granted = self.free_calls = 0
+        self._unused_calls = 0
+        self._is_idle = False  # nothing has been watched since then, and nothing is in doubt
 
-    def called(self, call: ModuleCall, output: Any) -> None:
-        self._calls += 1
-        module = call.module
-        if self._calls <= self._unwatched_calls and module.training:
-            return
+    def watch(self, call: ModuleCall, output: Any) -> None:
+        module, self._is_idle = call.module, False
         key = (call_site(), module.training)
         site = self._sites.get(key)
         if site is None:
@@ -138,16 +138,20 @@ class UnusedGraphWatch:
             )
             self._suspects.append(site)
 
-    def backward_began(self, step: int) -> None:
-        calls = self._calls - self._unused_calls
-        self._calls = self._unused_calls = 0
+    def backward_began(self, backward: LiveBackward) -> None:
+        if self._is_idle:
+            self.free_calls = self._granted
+            return
+        step = backward.facts.step
+        calls, self._unused_calls = self._granted - self.free_calls - self._unused_calls, 0
         if calls > self._usual_calls:
             self._usual_calls = calls
             if calls <= FEW_CALLS:  # the first of them, which nobody watched, may be the odd one
                 self._watch_all(step)
-        self._unwatched_calls = 0 if step < self._watch_all_until else self._usual_calls
-        if self._suspects or self._reported:
-            self._judge(step)
+        watches_all = step < self._watch_all_until
+        self._granted = self.free_calls = 0 if watches_all else self._usual_calls
+        self._judge(step)
+        self._is_idle = not (watches_all or self._suspects or self._reported)
 
     def _watch_all(self, step: int) -> None:
         until = step + min(step + FIRST_STEPS, MAX_WATCHED_STEPS)

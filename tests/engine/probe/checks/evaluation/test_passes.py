@@ -58,6 +58,20 @@ def test_each_pass_has_the_mean_of_its_losses(make, mode, lagged):
     assert run.rules == []
 
 
+@pytest.mark.parametrize(
+    ("switches", "mode"), [(False, torch.no_grad), (True, torch.no_grad), (True, torch.enable_grad)]
+)
+def test_a_pass_wakes_the_check(switches, mode):
+    with watched() as run:
+        training = Training(data=loader(45))
+        training.epoch()
+        model = training.model.eval() if switches else training.model
+        with mode():
+            expected = [cross_entropy(model(x), y).item() for x, y in loader(3)]
+    assert passes(run) == [(44, 3, "")]
+    assert losses(run) == pytest.approx([statistics.mean(expected)])
+
+
 def test_the_record_comes_with_the_next_training_call():
     with watched() as run:
         training = Training()

@@ -1,5 +1,6 @@
 import os
 
+from ..records.base import Place
 from ..records.losses import LossInput
 from .base import Context, Rule
 
@@ -56,11 +57,16 @@ a gather, and a square of pairs that is normalized both ways.
             (kind, record.source_place) if record.source else kind,
             record.step,
             message,
-            place=record.source_place or record.place,
+            place=_place_of(record),
             subjects=[record.source_module] if record.source_module else [],
             evidence=_evidence(record, got),
             remedy=remedy,
         )
+
+
+def _place_of(record: LossInput) -> Place | None:
+    """A softmax that is there by mistake is at fault, but a layer is not."""
+    return record.place if record.source == "layer" else record.source_place or record.place
 
 
 def _what_it_got(record: LossInput) -> str | None:
@@ -118,7 +124,7 @@ def _evidence(record: LossInput, got: str) -> list[str]:
         source = "a layer" if record.source == "layer" else "the softmax"
         source = "the sigmoid" if record.source == "sigmoid" else source
         line = f"its input is the result of {source}, of shape {tuple(record.source_shape)}"
-        if record.place and record.place != record.source_place:
+        if record.place and record.place != _place_of(record):
             line += f"; the loss is at {os.path.basename(record.place.file)}:{record.place.line}"
         lines.append(line)
     if values and got == "another axis":

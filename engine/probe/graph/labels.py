@@ -82,7 +82,8 @@ def _picked(node: Node, scores: Edge, normalized: set[Edge | None]) -> Iterator[
 def head_of(loss: LabelLoss) -> Tensor | None:
     """The weight of the layer that gives one score for each class, if the loss gets those as they
     are. Contrastive and ranking losses have no such layer."""
-    edge = source(loss.scores, _TO_HEAD)
+    # Some rows may be picked, as the last token's. A binary loss may leave the rest to others.
+    edge = source(loss.scores, _TO_HEAD | {"index", "select"} if loss.classes > 1 else _TO_HEAD)
     if edge and op_at(edge) == "add" and is_from_leaf(input_of(edge[0], 1)):  # the bias, by itself
         edge = source(input_of(edge[0]), RESHAPES)
     if edge is None or shape_at(edge)[1:2] != (loss.classes,):

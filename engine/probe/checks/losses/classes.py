@@ -23,7 +23,7 @@ from .looks import MAX_SITES, NEEDS, Looks
 SHORTEST_RUN = 8  # steps; it is sent then, at each doubling, and when it ends
 # Mixed steps that are watched at the start and after a run: shuffling a little blurs the borders.
 PATIENCE = 16
-FIRST_BACKWARDS = 8  # of a head, in which its other uses are looked for
+FIRST_STEPS = 4  # of a run, in which other uses of the head are looked for
 MAX_COPIED = 4096  # of more labels only the least and the largest are read
 MAX_LOSSES = 16  # of one backward
 MIXED = math.nan
@@ -32,7 +32,6 @@ MIXED = math.nan
 @dataclass(slots=True)
 class _Head:
     place: Place | None = None
-    backwards: int = 0
     is_shared: bool = False  # it also feeds a loss whose labels cannot be read
     # Since its last step: the labels' one class or `MIXED`, and their number.
     label: float | None = None
@@ -74,10 +73,9 @@ class OneClassCheck(Check):
         for param, tensor in zip(backward.facts.params, backward.tensors, strict=False):
             if (known := self._heads.get(param)) is None:
                 continue
-            known.backwards += 1
             if param not in scored:
                 self.context.later(known.pool, MIXED)
-            elif known.backwards <= FIRST_BACKWARDS:
+            elif known.run and known.run.steps <= FIRST_STEPS:
                 known.is_shared |= uses_of(tensor, graph, layout) > scored[param]
 
     def _read(self, head: _Head, target: Tensor | None, ignore_index: int | None) -> None:

@@ -12,6 +12,7 @@ MAX_SITES = 256
 MAX_MICROBATCHES = (
     8  # that are told apart as sites of their own; a GAN's backwards may share a line
 )
+MIN_REST_STEPS = 16  # the default rest is half of the steps so far, and at first far too short
 QUIET_STEPS = 8  # an event that comes more often than this is part of the step, as a teacher is
 
 
@@ -60,7 +61,7 @@ class Looks:
         if step >= self._rests_at:
             self._rests_at = None
             self._seen.clear()
-            self._context.rest()
+            self._context.rest(MIN_REST_STEPS if step < 2 * MIN_REST_STEPS else None)
 
 
 def list_as_hidden(context: Context) -> None:

@@ -1,5 +1,6 @@
 """Notes the token ids that a forward pass embeds, and what the model declares about them."""
 
+import inspect
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -63,7 +64,8 @@ class Forward:
     def layer_ended(self, call: LayerCall, output: Any) -> None:
         module, given = call.module, next(iter(call.args), None)
         if isinstance(module, nn.Embedding) and (sequences := self._note(given)):
-            sequences.is_embedded, sequences.padding_id = True, vars(module).get("padding_idx")
+            if not sequences.is_embedded:  # the tokens' table comes before that of their positions
+                sequences.is_embedded, sequences.padding_id = True, vars(module).get("padding_idx")
             sequences.nodes |= _number_of(output)
         elif isinstance(module, nn.RNNBase) and not vars(module).get("bidirectional"):
             edge = nodes.edge_of(given) if isinstance(given, Tensor) else None
@@ -91,7 +93,10 @@ class Forward:
 
 
 def _by_name(call: LayerCall) -> dict[str, Any]:
-    code = getattr(type(call.module).forward, "__code__", None)
+    forward = inspect.getattr_static(type(call.module), "forward", None)
+    code = (
+        getattr(inspect.unwrap(forward), "__code__", None) if inspect.isfunction(forward) else None
+    )
     names = code.co_varnames[1 : code.co_argcount] if code else ()
     by_position = {names[at] if at < len(names) else f"{at}": a for at, a in enumerate(call.args)}
     return {**by_position, **call.kwargs}

@@ -129,6 +129,13 @@ def test_a_late_evaluation_is_judged_by_its_values(loss, is_fault):
     assert run.rules == ["wrong-loss-input"] * is_fault
 
 
+def test_compiled_code_is_judged_by_its_values_and_listed_once():
+    model = nn.Sequential(nn.Linear(4, CLASSES), nn.Softmax(1))
+    compiled = torch.compile(model, backend="aot_eager")
+    run = train(model, lambda _: F.cross_entropy(compiled(X), Y), 2)
+    assert (run.rules, len(run.unchecked)) == (["wrong-loss-input"], 1)
+
+
 def test_the_values_are_those_of_the_input():
     model = nn.Linear(4, CLASSES)
     expected = model(X).detach()

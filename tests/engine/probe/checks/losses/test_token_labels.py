@@ -118,6 +118,13 @@ def test_a_checkpoint_is_not_run_again_and_is_listed():
     assert (run.findings, len(calls), len(run.unchecked)) == ([], 2 * STEPS, 1)
 
 
+@pytest.mark.filterwarnings("ignore:.*jit")
+def test_a_traced_model_is_read_from_its_inputs():
+    model = torch.jit.trace(Model(fused()), text()[:, :LENGTH])
+    with torch.jit.optimized_execution(False):
+        assert predict(model).rules == ["future-leak"]
+
+
 class ScaledDotProductEfficientAttentionBackward0(SimpleNamespace):
     """Saves what the op of that name does on CUDA."""
 

@@ -1,7 +1,0 @@
-"""PLACEHOLDER"""
-
-from ..training.check import Check
-
-
-class FutureLeakCheck(Check):
-    name = "future leak"

@@ -30,6 +30,8 @@ MAX_LABELS = 10_000
 class Catalog:
     def __init__(self, emit: Callable[[Record], None], income: Income) -> None:
         self.roots: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+        # Each is called once, when a new model is called or other parameters are looked up.
+        self.on_news: list[Callable[[], None]] = []
         self._emit = emit
         self._params: dict[int, Param] = {}
         self._stand_ins: dict[int, weakref.ref[nn.Module]] = {}  # FSDP's, with their units
@@ -44,6 +46,11 @@ class Catalog:
     def note_called(self, model: nn.Module) -> None:
         if id(model) not in self.roots:
             self.roots[id(model)] = model
+            self._tell_news()
+
+    def _tell_news(self) -> None:
+        while self.on_news:
+            self.on_news.pop()()
 
     def find(self, tensor: Tensor) -> Param | None:
         param = self._params.get(id(tensor))
@@ -89,6 +96,8 @@ class Catalog:
     def resolve(self, tensors: Sequence[Tensor], fallbacks: Sequence[str] = ()) -> list[Param]:
         """Their entries, made if need be. `fallbacks` name those that nothing else does."""
         self._sweep()
+        if self.on_news:
+            self._tell_news()
         found = [self.find(tensor) for tensor in tensors]
         if None in found:
             unknown = {id(t): t for t, param in zip(tensors, found, strict=True) if param is None}

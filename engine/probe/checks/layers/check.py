@@ -20,11 +20,10 @@ from .look import Look
 from .rows import record_of, rows_of
 from .stalls import Examination, stalled_weights
 
-FIRST_TURN_STEPS = 4
-TURN_STEPS = 16
-FREE_LOOKS = 3  # in steps 0, 4 and 16
+FIRST_TURNS = (0, 4, 16)  # the steps of those that always look
 # Large outputs make a look cost up to half of their step, which the count of tensors does not show.
-LEAST_GAP_STEPS = 48
+# So looks are never closer than this, and a dead layer is still found within its rule's patience.
+TURN_STEPS = 48
 LEAST_GAP_SHARE = 0.01  # of the run so far, so that a long recording stays small
 INCOME_SHARE = 0.1
 INCOME_A_NODE = 0.001  # a step; a recurrent model has few weights and many ops
@@ -41,6 +40,7 @@ class _Turn:
     called: set[int] = field(default_factory=set)  # the ids of the outermost modules
     done: set[int] = field(default_factory=set)  # those called before the latest backward
     examination: Examination | None = None
+    nodes: int = 0  # in its graphs
     reported_work: int = 0
     stalled: set[Param] = field(default_factory=set)
 
@@ -51,19 +51,18 @@ class LayersCheck(Check):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._pace = context.pace(share=INCOME_SHARE, free_turns=FREE_LOOKS)
+        self._pace = context.pace(share=INCOME_SHARE, free_turns=len(FIRST_TURNS))
         self._stall_pace = context.pace(share=INCOME_SHARE / 2, free_turns=FREE_EXAMINATIONS)
         self._turn: _Turn | None = None
         self._cost, self._next_look_step = LEAST_COST, 0
         self._stalled: set[Param] = set()  # in the last turn
-        self._examined: set[Param] = set()
         self._stalled_turns = 0  # in a row
-        self._has_paused = False  # since the last look began
+        self._is_look_wanted = False  # in the very next step
 
     def forward_began(self, call: ModuleCall) -> None:
         if self._turn and self._turn.step is not None and self.loop.step_looks_complete:
             self._end_turn(self._turn)
-            if not self._has_paused:
+            if not self._is_look_wanted:
                 return
         if not call.grad_enabled:
             return
@@ -92,7 +91,7 @@ class LayersCheck(Check):
             self._end_turn(turn)
             return
         turn.step, turn.done = backward.facts.step, set(turn.called)
-        self._pace.spend(-INCOME_A_NODE * TURN_STEPS * len(backward.graph.nodes))
+        turn.nodes += len(backward.graph.nodes)
         if turn.look:
             turn.look.backward_began(backward)
             if not self._stalled.isdisjoint(backward.facts.params):
@@ -121,7 +120,7 @@ class LayersCheck(Check):
             self._turn.stalled |= stalled_weights(facts)
 
     def resumed(self) -> None:
-        self._has_paused = True
+        self._is_look_wanted = True
         self.context.wake()
 
     def script_ended(self, ending: Exit) -> None:
@@ -134,13 +133,9 @@ class LayersCheck(Check):
         self._turn = None
 
     def _begin_turn(self) -> _Turn:
-        is_due = self.loop.step >= self._next_look_step and self._pace.due(self._cost)
-        is_due = is_due or self._has_paused
-        if is_due or (not self._stalled <= self._examined and self._stall_pace.due(self._cost)):
-            self._examined, self._has_paused = self._stalled, False
-            self._turn = _Turn(Look(self.context))
-        else:
-            self._turn = _Turn(None)
+        is_wanted, self._is_look_wanted = self._is_look_wanted, False
+        looks = is_wanted or (self.loop.step >= self._next_look_step and self._pace.due(self._cost))
+        self._turn = _Turn(Look(self.context) if looks else None)
         return self._turn
 
     def _end_turn(self, turn: _Turn) -> None:
@@ -148,14 +143,17 @@ class LayersCheck(Check):
         if turn.look:
             self._report(turn)  # if later passes have added to it, as a GAN's do
             self._cost = max(COST_A_TENSOR * turn.look.reader.work, LEAST_COST)
-            if step >= TURN_STEPS:
-                self._next_look_step = step + max(LEAST_GAP_STEPS, int(LEAST_GAP_SHARE * step)) - 1
-        self._stalled, self._examined = turn.stalled, self._examined & turn.stalled
+            self._next_look_step = step + int(LEAST_GAP_SHARE * step)
+        if not turn.stalled <= self._stalled and self._stall_pace.due(self._cost):
+            self._is_look_wanted = True
+        self._stalled = turn.stalled
         self._stalled_turns = self._stalled_turns + 1 if turn.stalled else 0
         self.close()
-        if not self._has_paused:
-            period = FIRST_TURN_STEPS if step < FIRST_TURN_STEPS else TURN_STEPS
-            self.context.rest(period - 1 - step % period)
+        if not self._is_look_wanted:
+            early = (first - step for first in FIRST_TURNS if first > step)
+            gap = next(early, TURN_STEPS - step % TURN_STEPS)
+            self._pace.spend(-INCOME_A_NODE * turn.nodes * gap)
+            self.context.rest(gap - 1)
 
     def _report(self, turn: _Turn) -> None:
         look, step = turn.look, turn.step

@@ -7,12 +7,12 @@ gathered from each backward whose loss is unusually high, and most of them are n
 import functools
 import statistics
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal
 
 from ....bounded import BoundedDict
 from ....records.spikes import Spike
-from ...tensors.norms import Norms, total
+from ...tensors.norms import total
 from ...training.accumulation import PendingBackward
 from ...training.batches import Rows
 from ...training.check import Check
@@ -20,9 +20,11 @@ from ...training.clock import FEW_TRACKS
 from ...training.context import Context
 from ...training.events import BackwardFacts, LiveBackward, StepFacts
 from ...training.parameters import Param
-from .gauge import WARM_UP_VALUES, Gauge, Jump, NormGauge
+from .gauge import WARM_UP_VALUES, Gauge, Jump
 from .jumps import Origin, Profile, find_first_jump, first_gradient_jump, take_profile
 
+LEAST_LOSS_RISE = 0.1  # as shares of the usual value
+LEAST_NORM_RISE = 1.0
 MAX_SERIES = 64
 MAX_CLUES = 64
 AFTERMATH_STEPS = 10  # a spike damages the weights, and what follows is still the same event
@@ -34,21 +36,22 @@ BLAMED_SHARE = 0.25  # of the worst row's excess, for another row to be named wi
 MAX_UNEXPLAINED = 0.2  # of the rise, that the other rows may give
 
 
-@dataclass(slots=True)
+Of = Literal["loss", "grad_norm"]
+
+
 class _Source:
     """One call of backward in the script, which may run several times a step."""
 
-    losses: Gauge = field(default_factory=Gauge)
-    profile: Profile | None = None
-    next_profile_step: int = 0
+    def __init__(self) -> None:
+        self.losses = Gauge(LEAST_LOSS_RISE)
+        self.profile: Profile | None = None
+        self.next_profile_step = WARM_UP_VALUES - 1
 
 
-@dataclass(slots=True)
 class _Steps:
-    losses: Gauge = field(default_factory=Gauge)
-    norms: Gauge = field(default_factory=NormGauge)
-    # Of the last ordinary step: its parameters, their gradient norms, and the unclipped total.
-    usual: tuple[list[Param], Norms, float] = ([], [], 0.0)
+    def __init__(self) -> None:
+        self.losses, self.norms = Gauge(LEAST_LOSS_RISE), Gauge(LEAST_NORM_RISE)
+        self.usual: StepFacts | None = None  # the last ordinary one
 
 
 @dataclass(slots=True)
@@ -67,7 +70,7 @@ class SpikesCheck(Check):
         self._sources: BoundedDict[Hashable, _Source] = BoundedDict(MAX_SERIES)
         self._by_hand: BoundedDict[Hashable, _Steps] = BoundedDict(MAX_SERIES)
         self._clues: BoundedDict[PendingBackward, _Clue] = BoundedDict(MAX_CLUES)
-        self._has_many_tracks = False
+        self._shared_until = -1  # the last step in which optimizers may be one for each parameter
         self._quiet_until = {"loss": -1, "grad_norm": -1}
         self._last_spike_step = -1
 
@@ -83,64 +86,61 @@ class SpikesCheck(Check):
             if source.profile:
                 found = functools.partial(setattr, clue, "origin")
                 find_first_jump(self.context, backward, source.profile, found)
-        elif facts.step >= source.next_profile_step and source.losses.count >= WARM_UP_VALUES:
+        elif facts.step >= source.next_profile_step:
             gap = min(int(PROFILE_GAP_SHARE * facts.step), MAX_PROFILE_GAP_STEPS)
             source.next_profile_step = facts.step + max(gap, WARM_UP_VALUES)
             take_profile(self.context, backward, functools.partial(setattr, source, "profile"))
 
     def backward_measured(self, facts: BackwardFacts) -> None:
         """A backward stands for its step where it feeds no optimizer, or one for each parameter."""
-        self._has_many_tracks = len(facts.tracks) > FEW_TRACKS
-        if not (self._has_many_tracks if facts.tracks else self._is_trained_by_hand()):
+        if 0 < len(facts.tracks) <= FEW_TRACKS:
+            return
+        if facts.tracks:
+            self._shared_until = facts.step + 1  # their steps may come inside the next pass
+        elif not all(track.bypassed for track in self.loop.tracks):
             return
         steps = self._by_hand.get(facts.place) or self._by_hand.setdefault(facts.place, _Steps())
         norm = None if facts.held_norms and any(facts.held_norms) else total(facts.grad_norms)
-        track = facts.tracks[0].id if facts.tracks else None
-        self._judge(steps, facts, facts.params, facts.loss, norm, [facts.pending], track)
+        if jump := _spike_among(steps.losses.take(facts.loss), steps.norms.take(norm)):
+            track = facts.tracks[0].id if facts.tracks else None
+            self._report(facts.step, track, *jump, [facts.pending], facts.params)
 
     def gradients_measured(self, facts: StepFacts) -> None:
-        if self._has_many_tracks or facts.inputs is None:
+        if facts.step <= self._shared_until or facts.inputs is None:
             return
-        steps, inputs = facts.track.state(_Steps), facts.inputs
-        norm = facts.norm_before_clip or total(facts.grad_norms)
-        self._judge(
-            steps, facts, facts.active_params, inputs.loss, norm, inputs.used, facts.track.id
-        )
+        steps = facts.track.state(_Steps)
+        of_loss = steps.losses.take(facts.inputs.loss)
+        of_norm = steps.norms.take(facts.norm_before_clip or total(facts.grad_norms))
+        if not (of_loss or of_norm):
+            steps.usual = facts
+        elif jump := _spike_among(of_loss, of_norm):
+            params, origin = facts.active_params, None
+            if jump[0] == "grad_norm" and steps.usual:
+                origin = first_gradient_jump(_unclipped(facts), _unclipped(steps.usual))
+            self._report(facts.step, facts.track.id, *jump, facts.inputs.used, params, origin)
 
-    def _is_trained_by_hand(self) -> bool:
-        return all(track.bypassed for track in self.loop.tracks)
-
-    def _judge(
+    def _report(
         self,
-        steps: _Steps,
-        facts: BackwardFacts | StepFacts,
-        params: list[Param],
-        loss: float | None,
-        norm: float | None,
-        backwards: Sequence[PendingBackward],
+        step: int,
         track: int | None,
+        of: Of,
+        jump: Jump,
+        backwards: Sequence[PendingBackward],
+        params: Sequence[Param],
+        origin: Origin | None = None,
     ) -> None:
-        of_loss, of_norm = steps.losses.take(loss), steps.norms.take(norm)
-        jump = of_loss if of_loss and of_loss.is_spike else of_norm
-        if not (jump and jump.is_spike):
-            steps.usual = params, facts.grad_norms, norm or 0.0
-            return
-        of: Any = "loss" if jump is of_loss else "grad_norm"
-        is_new = facts.step > max(self._quiet_until[of], self._last_spike_step)
+        is_new = step > max(self._quiet_until[of], self._last_spike_step)
         # The loss may spike just after the gradient, and is then worth a mark of its own.
-        self._quiet_until[of] = self._quiet_until["grad_norm"] = facts.step + AFTERMATH_STEPS
+        self._quiet_until[of] = self._quiet_until["grad_norm"] = step + AFTERMATH_STEPS
         if not is_new:
             return
-        self._last_spike_step = facts.step
+        self._last_spike_step = step
         clues = filter(None, map(self._clues.get, backwards))
         clue = max(clues, key=lambda clue: clue.jump.value - clue.jump.usual, default=None)
-        origin = clue.origin if clue else None
-        if not origin and norm and jump is of_norm:
-            origin = _origin_by_gradients(steps, params, facts.grad_norms, norm)
-        blame = _blame(clue, len(backwards) > 1) if clue else {}
+        origin = clue.origin if clue and clue.origin else origin
         self.context.emit(
             Spike(
-                step=facts.step,
+                step=step,
                 of=of,
                 value=jump.value,
                 usual=jump.usual,
@@ -148,30 +148,26 @@ class SpikesCheck(Check):
                 layer_times=origin.times if origin else None,
                 is_one_shard=of == "grad_norm" and any(map(_is_sharded, params)),
                 track=track,
-                **blame,
+                **(_blame(clue, len(backwards) > 1) if clue else {}),
             )
         )
 
 
-def _origin_by_gradients(
-    steps: _Steps, params: list[Param], norms: Norms, norm: float
-) -> Origin | None:
-    usual_params, usual_norms, usual_norm = steps.usual
-    if not usual_norm:
-        return None
-    usual = dict(zip(usual_params, _scaled_to(usual_norms, usual_norm), strict=True))
-    before = list(map(usual.get, params))
-    return first_gradient_jump(params, _scaled_to(norms, norm), before)
+def _spike_among(of_loss: Jump | None, of_norm: Jump | None) -> tuple[Of, Jump] | None:
+    if of_loss and of_loss.is_spike:
+        return "loss", of_loss
+    return ("grad_norm", of_norm) if of_norm and of_norm.is_spike else None
 
 
 def _is_sharded(param: Param) -> bool:
     return param.info is not None and len(param.info.shard_ranks) > 1
 
 
-def _scaled_to(norms: Norms, whole: float) -> Norms:
-    """Undoes a clip."""
-    factor = whole / (total(norms) or whole)
-    return [norm and norm * factor for norm in norms]
+def _unclipped(facts: StepFacts) -> dict[Param, float]:
+    before, after = facts.norm_before_clip, total(facts.grad_norms)
+    factor = before / after if before and after else 1.0
+    norms = zip(facts.active_params, facts.grad_norms, strict=True)
+    return {param: norm * factor for param, norm in norms if norm}
 
 
 def _blame(clue: _Clue, is_accumulated: bool) -> dict[str, Any]:

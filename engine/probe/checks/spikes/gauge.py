@@ -6,13 +6,14 @@ spike raises that bar too, and one that keeps coming back is soon part of the no
 """
 
 import math
-from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+import operator
+from typing import NamedTuple
 
 WARM_UP_VALUES = 10
 SMOOTHING = 0.2  # the weight of a new value in the level
+LEVEL_VALUES = 8  # older ones hardly weigh in it
 TIMES_PEAK = 2.5  # for normal noise that is about 6 standard deviations
-DOUBT_VALUES = 20  # the peak of so few is doubled, since a greater one may just not have come yet
+DOUBT_VALUES = 20  # the bar is doubled after so few, since greater noise may just not have come yet
 # The peak fades over so many values, or over this share of all so far if that is more.
 MEMORY_VALUES = 200
 MEMORY_SHARE = 0.1
@@ -20,6 +21,9 @@ MEMORY_SHARE = 0.1
 # level in the warm-up, or by `ALWAYS_ENOUGH` if it began very high.
 LEAST_SHARE_OF_START = 0.02
 ALWAYS_ENOUGH = 0.1
+# Ordinary values are only collected, and taken in together: this share of all so far at a time.
+BLOCK_SHARE = 0.25
+MAX_BLOCK_VALUES = 32
 
 
 class Jump(NamedTuple):
@@ -29,47 +33,56 @@ class Jump(NamedTuple):
     is_spike: bool  # or else it is half way to one
 
 
-@dataclass(slots=True)
 class Gauge:
-    LEAST_RISE: ClassVar[float] = 0.1  # as a share of the level
-
-    count: int = 0
-    _level: float = 0.0
-    _last: float = 0.0
-    _before_last: float = 0.0
-    _peak: float = 0.0
-    _floor: float = 0.0
-    _was_spike: bool = False
+    def __init__(self, least_rise: float) -> None:
+        """A spike rises by at least `least_rise` times the level."""
+        self.count = 0  # of the values that have been taken in
+        self._least_rise = least_rise
+        self._average = self._level = self._last = self._peak = self._floor = 0.0
+        self._limit = self._bar = math.inf  # the rise that is a spike, and the value that is a jump
+        self._block: list[float] = []
+        self._room = 0
+        self._was_spike = False
 
     def take(self, value: float | None) -> Jump | None:
         """None for an ordinary value. A NaN or Inf is a finding, and no spike."""
+        if self._room and value is not None and value <= self._bar:
+            self._room -= 1
+            self._block.append(value)
+            return None
         if value is None or not math.isfinite(value):
             return None
-        self.count += 1
-        if self.count == 1:
-            self._level = self._last = self._before_last = value
-        # While a series falls its average lags above it, and the last values say more.
-        level = min(self._level, max(self._last, self._before_last))
-        rise, peak, jump = value - min(level, self._last), self._peak, None
-        if self.count <= WARM_UP_VALUES:
-            self._floor = min(LEAST_SHARE_OF_START * abs(level), ALWAYS_ENOUGH)
-        elif value - level > peak:
-            least = max(self.LEAST_RISE * abs(level), self._floor)
-            limit = max(TIMES_PEAK * peak, least) * (1 + DOUBT_VALUES / self.count)
-            if value - level > limit / 2:
-                jump = Jump(value, level, peak, value - level > limit)
-            rise = min(rise, limit)
-        is_spike = jump is not None and jump.is_spike
+        if value <= self._bar:
+            self._take_in([*self._block, value])
+            return None
+        if self._block:  # the level may have moved since the bar was set
+            self._take_in(self._block)
+        jump = Jump(value, self._level, self._peak, value - self._level > self._limit)
+        is_high = value > self._bar
+        self._take_in([value], jump.is_spike)
+        return jump if is_high else None
+
+    def _take_in(self, values: list[float], is_spike: bool = False) -> None:
+        values = list(filter(math.isfinite, values)) or [self._last]
+        if not self.count:
+            self._average = self._level = self._last = values[0]
+        series, recent = [self._last, *values], values[-LEVEL_VALUES:]
+        self.count += len(values)
+        rise = max(max(values) - self._level, *map(operator.sub, values, series))
+        kept = (1 - 1 / max(MEMORY_VALUES, MEMORY_SHARE * self.count)) ** len(values)
+        self._peak = max(min(rise, self._limit), kept * self._peak)
         if (
             self._was_spike or not is_spike
         ):  # one spike leaves the level alone, and a shift moves it
-            self._level += SMOOTHING * (value - self._level)
-        fading = 1 / max(MEMORY_VALUES, MEMORY_SHARE * self.count)
-        self._peak, self._was_spike = max(rise, peak - fading * peak), is_spike
-        self._before_last, self._last = self._last, value
-        return jump
-
-
-class NormGauge(Gauge):
-    __slots__ = ()
-    LEAST_RISE = 1.0
+            weight = 1 - (1 - SMOOTHING) ** len(values)
+            self._average += weight * (sum(recent) / len(recent) - self._average)
+        # While a series falls its average lags above it, and the last values say more.
+        self._level = min(self._average, max(series[-2:]))
+        self._last, self._was_spike, self._block = values[-1], is_spike, []
+        if self.count <= WARM_UP_VALUES:
+            self._floor = min(LEAST_SHARE_OF_START * abs(self._level), ALWAYS_ENOUGH)
+        if self.count >= WARM_UP_VALUES:
+            least = max(TIMES_PEAK * self._peak, self._least_rise * abs(self._level), self._floor)
+            self._limit = least * (1 + DOUBT_VALUES / self.count)
+            self._bar = self._level + self._limit / 2
+            self._room = min(int(BLOCK_SHARE * (self.count - WARM_UP_VALUES)), MAX_BLOCK_VALUES)

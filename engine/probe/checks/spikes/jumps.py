@@ -106,13 +106,13 @@ def find_first_jump(
     _measure(context, values, arrived)
 
 
-def first_gradient_jump(params: Sequence[Param], norms: Norms, usual: Norms) -> Origin | None:
+def first_gradient_jump(norms: dict[Param, float], usual: dict[Param, float]) -> Origin | None:
     """A gradient flows back from the last layer, so this is the last one whose gradient has jumped.
     None if even the model's last has, since the jump then came from the loss."""
     growth = {
-        param: norm / before
-        for param, norm, before in zip(params, norms, usual, strict=True)
-        if norm and before and param.info and len(param.info.shape) > 1
+        param: norm / usual[param]
+        for param, norm in norms.items()
+        if param in usual and param.info and len(param.info.shape) > 1
     }
     if not growth:
         return None
@@ -121,7 +121,7 @@ def first_gradient_jump(params: Sequence[Param], norms: Norms, usual: Norms) -> 
         return None
     bar = max(JUMP_TIMES * max(growth[last], 1.0), math.sqrt(max(growth.values())))
     first = next((param for param in earlier if growth[param] > bar), None)
-    return Origin(_layer_of(first, params), growth[first]) if first else None
+    return Origin(_layer_of(first, list(norms)), growth[first]) if first else None
 
 
 def _layer_of(param: Param, among: Sequence[Param]) -> str:

@@ -217,9 +217,9 @@ def test_looks_are_rare_and_take_one_microbatch():
             model(torch.full((1, 2), size)).sum().backward()
         optimizer.step()
 
-    records = looked_at(step, steps=200)
+    records = looked_at(step, steps=150)
     steps = [record.step for record in records]
-    assert steps[:3] == [0, 4, 16] and 4 <= len(steps) <= 6 and steps[3] >= 64
+    assert steps[:3] == [0, 4, 16] and 4 <= len(steps) <= 6 and steps[3] >= 48
     assert all(record.abs_max[0] < 3 for record in records)
 
 

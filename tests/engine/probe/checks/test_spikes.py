@@ -18,7 +18,7 @@ BAD_SAMPLE = BAD_STEP * BATCH + 5
 
 
 def spikes_in(values):
-    gauge = Gauge()
+    gauge = Gauge(0.1)
     return [at for at, value in enumerate(values) if (jump := gauge.take(value)) and jump.is_spike]
 
 

@@ -37,4 +37,6 @@ class Pane(Scroller):
         earlier = view.cursor is not None and step is not None and step < view.cursor
         one_of_many = view.rank is None and len(view.ranks) > 1
         parts = (*more, f"rank {view.table_rank}" * one_of_many, f"as of step {step}" * earlier)
-        self.note = " · ".join(filter(None, parts))
+        if (note := " · ".join(filter(None, parts))) != self.note:
+            self.note = note
+            self.call_later(view.on_change)  # the tabs may have been drawn before this pane

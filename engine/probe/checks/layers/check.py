@@ -104,8 +104,9 @@ class LayersCheck(Check):
         if turn is None or turn.look is None:
             return
         turn.look.backward_ended()
-        if examination := turn.examination:
-            turn.examination, rows = None, rows_of(turn.look, self.loop)
+        examination, turn.examination = turn.examination, None
+        if examination and examination.suspects:
+            rows = rows_of(turn.look, self.loop)
             self.context.later(lambda: self.context.emit(examination.evidence(rows)))
         if not turn.reported_work:  # at once, since the script may pause here
             self._report(turn)

@@ -51,7 +51,7 @@ class Examination:
         self, context: Context, look: Look, backward: LiveBackward, stalled: Set[Param]
     ) -> None:
         self._context, self._look, self._step = context, look, backward.facts.step
-        self._suspects: list[_Suspect] = []
+        self.suspects: list[_Suspect] = []
         graph, layout = backward.graph.nodes, backward.layout
         params = dict(zip(map(id, backward.tensors), backward.facts.params, strict=True))
         by_number = dict(zip(nodes.numbers(graph), graph, strict=True))
@@ -65,7 +65,7 @@ class Examination:
             if param is None or param not in stalled:
                 continue
             suspect = _Suspect(output, param, sites.site(node).place, node in hidden)
-            self._suspects.append(suspect)
+            self.suspects.append(suspect)
             look.on_gradient((node, 0), functools.partial(self._read_pull, suspect))
             if product := next((n for n in before.nodes if nodes.op(n) in PRODUCTS), None):
                 look.on_gradient((product, 0), functools.partial(self._read_input, suspect))
@@ -87,13 +87,13 @@ class Examination:
 
     def evidence(self, rows: dict[str, list[Output]]) -> StalledWeights:
         """Call it once the readings have arrived. A layer is flat if it is so in all its calls."""
-        suspects = {id(suspect.output): suspect for suspect in self._suspects}
+        suspects = {id(suspect.output): suspect for suspect in self.suspects}
         flat = []
         for name, outputs in rows.items():
             calls = [suspects[id(output)] for output in outputs if id(output) in suspects]
             if calls and all(_is_flat(suspect.output.reading) for suspect in calls):
                 flat.append(_describe(name, calls))
-        params = sorted({suspect.param.id for suspect in self._suspects})
+        params = sorted({suspect.param.id for suspect in self.suspects})
         return StalledWeights(step=self._step, params=params, flat=flat)
 
 

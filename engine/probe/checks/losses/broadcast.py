@@ -13,8 +13,8 @@ from ...graph.sources import RESHAPES, inputs_of, is_from_leaf, op_at, shape_at
 from ...tensors.readable import readable
 from ...training.check import Check
 from ...training.context import Context
-from ...training.events import LiveBackward, LoopCall, LossCall, SwitchToEval
-from .looks import MAX_SITES, NEEDS, Looks
+from ...training.events import LiveBackward, LossCall
+from .looks import MAX_SITES, NEEDS, Looks, step_of
 
 FIRST_LOOKS = 3
 MAX_LINKS = 16  # from a difference to the one number that comes of it
@@ -39,10 +39,6 @@ class LossBroadcastCheck(Check):
     def evaluation_began(self) -> None:
         self._looks.wake_for("evaluation")
 
-    def loop_call(self, call: LoopCall) -> None:
-        if isinstance(call, SwitchToEval):
-            self._looks.wake_for(SwitchToEval)
-
     def loss_computed(self, call: LossCall) -> None:
         if call.function not in _FUNCTIONS:
             return
@@ -57,7 +53,7 @@ class LossBroadcastCheck(Check):
             return
         sizes = zip_longest(prediction.shape[::-1], target.shape[::-1], fillvalue=1)
         record = LossShapes(
-            step=self.loop.step + self.loop.step_looks_complete * (edge is not None),
+            step=step_of(self.loop, has_graph=edge is not None),
             function=call.function,
             prediction=list(prediction.shape),
             target=list(target.shape),

@@ -33,7 +33,7 @@ from ...tensors.readback import Values
 from ...training.check import Check
 from ...training.context import Context
 from ...training.events import Exit, LiveBackward, LoopCall, LossCall, SwitchToEval
-from .looks import MAX_SITES, NEEDS, Looks, list_as_hidden
+from .looks import MAX_SITES, NEEDS, Looks, list_as_hidden, step_of
 
 FIRST_LOOKS = 3
 SAMPLED_VALUES = 1 << 14  # in whole rows, and at least one
@@ -77,7 +77,7 @@ class LossInputCheck(Check):
         self._looks.wake_for("evaluation")
 
     def loop_call(self, call: LoopCall) -> None:
-        if isinstance(call, SwitchToEval):
+        if type(call) is SwitchToEval:  # where a teacher runs on each step, only this marks a test
             self._looks.wake_for(SwitchToEval)
 
     def loss_computed(self, call: LossCall) -> None:
@@ -91,22 +91,19 @@ class LossInputCheck(Check):
         if is_gather or not given.numel() or not self._looks.is_due((site, not edge), FIRST_LOOKS):
             return
         wants, axis = _FUNCTIONS[call.function]
-        step = self.loop.step + self.loop.step_looks_complete * (edge is not None)
+        step = step_of(self.loop, has_graph=edge is not None)
         record = LossInput(step=step, function=call.function, wants=wants, place=call.place)
         given = given.reshape(1, -1) if given.dim() < 2 else given
         origin, number = source(edge), None
         if origin and op_at(origin):
             kind, origin = _kind_of(origin, wants)
-            if kind == "log_softmax" and not _has_clear_classes(call, given, edge, axis):
+            if not kind and wants == "log-probabilities" and op_at(origin) != "log":
+                self._meant[site] = None
+            if not kind or not _is_judged(call, kind, origin, given.shape, edge):
                 return
-            if kind == "softmax" and wants == "logits" and not _is_over(origin, given.shape, axis):
-                return
-            if not kind:
-                if wants == "log-probabilities" and op_at(origin) != "log":
-                    self._meant[site] = None
-                return
-            sites = self.loop.sites_in(walk([given]).nodes) if kind != "log_softmax" else None
-            record = _with_source(record, kind, origin, sites or self.loop.sites_in())
+            # A `log_softmax` is as a rule right, so its own stamp must do, with no walk.
+            graph = () if kind == "log_softmax" else walk([given]).nodes
+            record = _with_source(record, kind, origin, self.loop.sites_in(graph))
             number = nodes.number(origin[0])
             self._has_layer_input |= kind == "layer"
         elif site in self._meant:
@@ -223,11 +220,16 @@ def _size_along(shape: Sequence[int], axis: int) -> int:
     return shape[axis] if shape else 1
 
 
-def _has_clear_classes(call: LossCall, given: Tensor, edge: Edge | None, axis: int) -> bool:
-    """Each row should then add up to 1. Not so for `kl_div`, which has no axis of classes, after
-    some classes were cut off, or for a square of pairs, which may be normalized either way."""
-    classes = given.shape[axis]
-    if call.function == "kl_div" or given.shape == (classes, classes):
+def _is_judged(
+    call: LossCall, kind: str, origin: Edge, shape: Sequence[int], edge: Edge | None
+) -> bool:
+    """A `log_softmax` is judged by whether each row adds up to 1. That need not hold for `kl_div`,
+    which has no axis of classes, after some classes were cut off, or for a square of pairs."""
+    wants, axis = _FUNCTIONS[call.function]
+    if kind != "log_softmax":
+        return wants != "logits" or _is_over(origin, shape, axis)
+    classes = shape[axis]
+    if call.function == "kl_div" or tuple(shape) == (classes, classes):
         return False
     picks = ((link, input_of(link[0])) for link in trail(edge) if op_at(link) in PICKS)
     return all(

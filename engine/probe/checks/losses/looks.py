@@ -4,7 +4,7 @@ from collections.abc import Hashable
 
 from ....bounded import BoundedDict
 from ...compat.features import Feature
-from ...training.context import Context
+from ...training.context import Context, LoopView
 from ...training.events import LiveBackward
 
 NEEDS = (Feature.SAVED_TENSORS, Feature.NODE_ORDER, Feature.ORIGINS)
@@ -62,6 +62,11 @@ class Looks:
             self._rests_at = None
             self._seen.clear()
             self._context.rest(MIN_REST_STEPS if step < 2 * MIN_REST_STEPS else None)
+
+
+def step_of(loop: LoopView, has_graph: bool) -> int:
+    """For a call of a loss. A step is counted only from its first backward, which comes later."""
+    return loop.step + (has_graph and loop.step_looks_complete)
 
 
 def list_as_hidden(context: Context) -> None:

@@ -43,6 +43,7 @@ class TokenLabelsCheck(Check):
         self._looks, self._weights = Looks(context), LabelWeights(context)
         self._training = self._current = Forward()
         self._evaluation: Forward | None = None
+        self._has_labels = False  # in any backward so far
         self._choices: BoundedDict[Hashable, Choice] = BoundedDict(MAX_SITES)  # by `_site_of`
 
     def evaluation_began(self) -> None:
@@ -52,7 +53,8 @@ class TokenLabelsCheck(Check):
     def forward_began(self, call: ModuleCall) -> None:
         forward = self._training if call.grad_enabled else self._evaluation
         is_early = self.loop.microbatch < MAX_MICROBATCHES or self.loop.step_looks_complete
-        if forward and forward.calls < MAX_CALLS and is_early:
+        is_wanted = self._has_labels or not self.loop.has_started
+        if forward and forward.calls < MAX_CALLS and is_early and is_wanted:
             self._current = forward
             self.context.look_inside()
 
@@ -82,8 +84,11 @@ class TokenLabelsCheck(Check):
         forward, graph, layout = self._training, backward.graph.nodes, backward.layout
         self._training = self._current = Forward()
         self._evaluation = None
-        losses = list(label_losses(graph, layout, NLL | BY_HAND)) if forward.sequences else []
-        if not 0 < len(losses) <= MAX_LOSSES:
+        losses = list(label_losses(graph, layout, NLL | BY_HAND))
+        if losses and not self._has_labels:
+            self._has_labels = True
+            self._looks.stay()
+        if not forward.sequences or not 0 < len(losses) <= MAX_LOSSES:
             return
         sites = self.loop.sites_in(graph, layout)
         for ordinal, loss in enumerate(losses):

@@ -25,7 +25,7 @@ from ...training.events import LiveBackward, ModuleCall
 from .holders import collect_garbage, holders_of
 
 LIVE_GRAPHS = 10  # where each is dropped at once, 3 at most are alive
-MAX_TOKENS = 64  # alive for one line; a long chain of touched nodes would be freed by recursion
+MAX_TOKENS = 1024  # alive for one line; a longer chain of touched nodes would be freed by recursion
 MAX_OUTPUTS = 8
 MAX_SITES = 512
 PATIENCE_STEPS = 1000  # a graph that waits longer is not waiting for a backward

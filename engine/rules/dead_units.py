@@ -26,7 +26,12 @@ class DeadUnits(Rule):
     name = "dead-units"
     summary = "a whole layer is zero or saturated, so nothing before it learns"
     reads = (Backward, Step, StalledWeights)
-    superseded_by = ("non-finite", "loss-divergence")
+    superseded_by = (
+        *("non-finite", "loss-divergence"),
+        # Each of these can push a layer one way until it is dead.
+        *("wrong-labels", "wrong-loss-input", "loss-broadcast"),
+        *("stale-gradient", "wrong-backward", "update-mismatch"),
+    )
     explanation = f"""\
 Every output of an activation was zero, as a ReLU's can be, or saturated, as a tanh's or a
 sigmoid's can be, and the weight before it has had no gradient for {DEAD_STEPS} steps or more (a
@@ -35,7 +40,7 @@ goes on, and ends if the gradient comes back.
 
 It stays quiet for sparse activations, for a layer that gets a gradient by another path or whose
 input is all zero, for a hinge or a confident output where the loss wants no change, and while the
-loss is 0. It cannot see inside compiled code, reentrant checkpoints or a fused LSTM.
+loss is 0. It cannot see inside compiled code, reentrant checkpoints, FSDP or a fused LSTM.
 
 A layer that is dead from the start has inputs that are too large, a bad initialisation, or a ReLU
 on the model's output. One that dies later was thrown there by a large update: lower the learning
@@ -112,7 +117,7 @@ rate, or warm it up. If the layer is meant to be shut, use `--ignore dead-units`
         self.suspect(
             model,
             stall.first_step,
-            f"From step {stall.first_step}, {flat.name} is {state} for every input, "
+            f"From step {stall.first_step}, layer {flat.name} is {state} for every input, "
             f"so no gradient gets through it to {weight}.",
             place=flat.place,
             params=params,

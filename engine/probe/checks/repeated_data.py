@@ -28,6 +28,7 @@ MAX_TOLD = 8  # passes of one order
 MIN_VARIETY = 3  # values that a tensor takes, to count as more than a constant and its last batch
 # Ranks that load the same batches may each keep their own share, which is at most about half.
 WHOLE_SHARE = 0.6
+_UNTIL_WOKEN = 1 << 60  # steps
 
 
 class _Digest(NamedTuple):
@@ -69,6 +70,7 @@ class RepeatedDataCheck(Check):
         self._open: BoundedDict[Pass, _Opening] = BoundedDict(MAX_OPEN)
         self._orders: BoundedDict[Hashable, _Order] = BoundedDict(MAX_ORDERS)
         self._digested = 0
+        context.wake_at_new_passes()
 
     def batch_loaded(self, batch: LoadedBatch) -> None:
         current, loader = batch.loader_pass, batch.loader
@@ -76,7 +78,8 @@ class RepeatedDataCheck(Check):
             self._begin(current)
         if (opening := self._open.get(current)) is None:
             return
-        if batch.position >= max(BATCHES, ROUNDS * loader.workers):
+        is_enough = len(opening.order) >= ORDER_INDICES and not opening.is_digested
+        if is_enough or batch.position >= max(BATCHES, ROUNDS * loader.workers):
             if current.trains and opening.backwards >= len(opening.batches):
                 self._judge(current)
             return
@@ -106,6 +109,10 @@ class RepeatedDataCheck(Check):
                 opening.inputs.update((len(t), t.numel()) for t in data if not t.requires_grad)
 
     def backward_began(self, backward: LiveBackward) -> None:
+        for current in [each for each in self._open if each.is_complete and not each.backwards]:
+            del self._open[current]
+        if not self._open:
+            self.context.rest(_UNTIL_WOKEN)
         for opening in self._open.values():
             opening.first = opening.first or backward.facts
             opening.backwards += backward.facts.place == opening.first.place
@@ -171,9 +178,9 @@ def _info(loader: Loader) -> LoaderInfo:
 def _digests(content: Any) -> dict[str, _Digest]:
     prints = ((name, fingerprint(tensor)) for name, tensor in tensors_of(content))
     return {
-        name: _Digest(zlib.crc32(each.values), (*each.shape, 1)[0], each.shape.numel())
+        name: _Digest(zlib.crc32(each.values.tobytes()), (*each.shape, 1)[0], each.shape.numel())
         for name, each in prints
-        if each and each.values
+        if each and each.values is not None
     }
 
 

@@ -1,33 +1,35 @@
 """The private places at which a DataLoader's passes, indices and batches can be seen."""
 
-from typing import NamedTuple
+import itertools
+from collections import deque
+from typing import Any
 
 from .features import Feature, has, private
 from .patches import Observer, Patches
 
-_BASE = "utils.data.dataloader._BaseDataLoaderIter"
-_WITH_WORKERS = "utils.data.dataloader._MultiProcessingDataLoaderIter"
-_Iterator = private(_BASE, Feature.LOADERS)
-private(f"{_BASE}._reset", Feature.LOADERS)
-private(f"{_BASE}._next_index", Feature.LOADERS)
-_WorkersIterator = private(_WITH_WORKERS, Feature.LOADERS)
-private(f"{_WITH_WORKERS}._process_data", Feature.LOADERS)
+_MODULE = "utils.data.dataloader"
+_Iterator = private(f"{_MODULE}._BaseDataLoaderIter", Feature.LOADERS)
+private(f"{_MODULE}._BaseDataLoaderIter._reset", Feature.LOADERS)
+_PlainIterator = private(f"{_MODULE}._SingleProcessDataLoaderIter", Feature.LOADERS)
+_WorkersIterator = private(f"{_MODULE}._MultiProcessingDataLoaderIter", Feature.LOADERS)
+private(f"{_MODULE}._MultiProcessingDataLoaderIter._process_data", Feature.LOADERS)
 
 
-class LoaderObservers(NamedTuple):
-    """The first argument of each call is the iterator."""
-
-    began: Observer  # `(loader)`; it may come twice before a pass's first batch
-    drew: Observer  # returns the indices of a batch, which workers are given ahead of time
-    received: Observer  # `(data, worker)`, where older releases leave out the worker
-    gave: Observer  # returns the batch
-
-
-def observe_loaders(patches: Patches, observers: LoaderObservers) -> None:
+def observe_loaders(patches: Patches, began: Observer, received: Observer, gave: Observer) -> None:
+    """The first argument of each call is the iterator. `began` gets the loader, and may come twice
+    before a pass's first batch. `received` gets a worker's batch and, but in older releases, its
+    id. `gave` returns the batch."""
     if not has(Feature.LOADERS):
         return
-    patches.observe(_Iterator, "__init__", observers.began)
-    patches.observe(_Iterator, "_reset", observers.began)  # persistent workers keep their iterator
-    patches.observe(_Iterator, "_next_index", observers.drew)
-    patches.observe(_WorkersIterator, "_process_data", observers.received)
-    patches.observe(_Iterator, "__next__", observers.gave)
+    patches.observe(_Iterator, "__init__", began)
+    patches.observe(_Iterator, "_reset", began)  # persistent workers keep their iterator
+    patches.observe(_WorkersIterator, "_process_data", received)
+    patches.observe(_Iterator, "__next__", gave)
+
+
+def note_indices(iterator: Any, drawn: deque[Any]) -> None:
+    """Once `began` has returned: each batch's indices go to `drawn` as the sampler gives them,
+    which for workers is ahead of time. Another package's iterator may look at its sampler's type.
+    """
+    if type(iterator) in (_PlainIterator, _WorkersIterator) and "_sampler_iter" in vars(iterator):
+        iterator._sampler_iter = itertools.filterfalse(drawn.append, iterator._sampler_iter)

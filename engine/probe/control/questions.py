@@ -1,37 +1,27 @@
 """Answers the dashboard's questions about a paused script."""
 
-import sys
-from typing import Any
-
 from msgspec.structs import replace
 from torch import Tensor
 
 from ...records.batches import BatchContents
 from ...records.commands import Evaluate, Inspect, Question, ShowBatch
-from ...records.inspection import Answer, Evaluation, Inspection, TensorView
+from ...records.inspection import Answer, Inspection, TensorView
 from ..compat.modes import unobserved
-from ..script.frames import user_frame
 from ..tensors.randomness import random_states_kept
-from ..training.catalog import Catalog
 from ..training.changes import LastChanges
 from ..training.guard import Guard
 from ..training.state import LoopState
 
 
 class Questions:
-    def __init__(self, guard: Guard, state: LoopState | Catalog, changes: LastChanges) -> None:
-        catalog = state if isinstance(state, Catalog) else state.catalog
-        self._guard, self._catalog, self._changes = guard, catalog, changes
-
-        self._state: Any = state
+    def __init__(self, guard: Guard, state: LoopState, changes: LastChanges) -> None:
+        self._guard, self._state, self._changes = guard, state, changes
 
     def answer(self, command: Question) -> Answer:
         from . import prompt
 
         with self._guard.suspended():  # a backward at the prompt is no microbatch
             if isinstance(command, Evaluate):
-                if self._state is self._catalog:
-                    return _evaluate(command)
                 return prompt.answer(command, self._state)
             return self._inspect(command) if isinstance(command, Inspect) else self._batch(command)
 
@@ -57,7 +47,7 @@ class Questions:
     def _views(self, param_id: int) -> list[TensorView]:
         from .inspection import view_tensor
 
-        param = self._catalog.by_id(param_id)
+        param = self._state.catalog.by_id(param_id)
         weight = param.tensor() if param else None
         if param is None or weight is None:
             return []
@@ -74,10 +64,3 @@ class Questions:
             replace(v, estimated=True) if estimated and v.role == "last update" else v
             for v in views
         ]
-
-
-def _evaluate(command: Evaluate) -> Evaluation:
-    from .prompt import evaluate
-
-    text, failed = evaluate(command.source, user_frame() or sys._getframe())
-    return Evaluation(request=command.request, text=text, failed=failed)

@@ -14,7 +14,7 @@ import numpy as np
 from torch import Tensor
 from torch.utils import data
 
-from ..compat.loaders import LoaderObservers, observe_loaders
+from ..compat.loaders import note_indices, observe_loaders
 from ..compat.modes import unobserved
 from ..compat.patches import Observer, Patches
 from ..script.frames import user_place
@@ -24,6 +24,7 @@ from ..training.calls import Calls
 from ..training.state import LoopState
 
 MAX_INDICES = 8192  # of one batch; a larger one is a whole data set
+MAX_DRAWN = 4096  # batches, which is more than any workers are given ahead
 MAX_WRAPPERS = 4  # around a sampler, as of accelerate's and Lightning's
 _RANDOM_SAMPLERS = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
 _REORDERING = {"sort", "sorted", "argsort", "shuffle", "randperm", "reverse", "reversed", "flip"}
@@ -32,9 +33,10 @@ _REORDERING = {"sort", "sorted", "argsort", "shuffle", "randperm", "reverse", "r
 class _Iteration:
     """What is known of one iterator."""
 
-    def __init__(self, loader: Loader, knows_indices: bool) -> None:
-        self.current, self.knows_indices = Pass(loader), knows_indices
-        self.drawn: deque[Sequence[int] | None] = deque()  # for the batches that are still to come
+    def __init__(self, loader: Loader) -> None:
+        self.current = Pass(loader)
+        # The indices of the batches that are still to come. None if they cannot be told.
+        self.drawn: deque[Any] | None = None
         self.worker: int | None = None
 
 
@@ -52,27 +54,28 @@ class _ById(dict[int, Any]):
 def install(patches: Patches, state: LoopState, calls: Calls) -> None:
     loaders, datasets, iterations, numbers = _ById(), _ById(), _ById(), itertools.count(1)
 
-    def began(args: list[Any], kwargs: dict[str, Any]) -> None:
-        source: Any = args[1] if len(args) > 1 else kwargs.get("loader")
-        if not is_a(source, data.DataLoader) or data.get_worker_info():
-            return
+    def loader_of(source: Any) -> Loader:
         if loaders.of(source) is None:
             number = next(numbers)
             if datasets.of(source.dataset) is None:
                 with contextlib.suppress(TypeError):  # a list takes no weak reference
                     datasets.add(source.dataset, number)
-            dataset_id = datasets.of(source.dataset)
-            loaders.add(source, _describe(source, number, dataset_id or number))
-        loader = loaders.of(source)
+            loaders.add(source, _describe(source, number, datasets.of(source.dataset) or number))
+        return loaders.of(source)
+
+    def beginning(args: list[Any], kwargs: dict[str, Any]) -> tuple[Any, Any] | None:
+        source = args[1] if len(args) > 1 else kwargs.get("loader")
+        is_watched = is_a(source, data.DataLoader) and not data.get_worker_info()
+        return (args[0], source) if is_watched else None
+
+    def began(given: tuple[Any, Any], _: None) -> None:
+        iterator, source = given
+        loader = loader_of(source)
+        iterations.add(iterator, iteration := _Iteration(loader))
         is_in_order = not loader.workers or attribute(source, "in_order") is not False
-        iterations.add(args[0], _Iteration(loader, is_in_order and not loader.is_iterable))
-
-    def find(args: list[Any], _: Any) -> _Iteration | None:
-        return iterations.of(args[0])
-
-    def drew(iteration: _Iteration, indices: Any) -> None:
-        if iteration.knows_indices:
-            iteration.drawn.append(_copy_of(indices))
+        if is_in_order and not loader.is_iterable:
+            iteration.drawn = deque(maxlen=MAX_DRAWN)
+            note_indices(iterator, iteration.drawn)
 
     def received(args: list[Any], _: Any) -> None:
         if len(args) > 2 and (iteration := iterations.of(args[0])):
@@ -85,30 +88,27 @@ def install(patches: Patches, state: LoopState, calls: Calls) -> None:
 
     def gave(iteration: _Iteration, content: Any) -> None:
         state.timing.loader_ended()
-        indices = iteration.drawn.popleft() if iteration.drawn else None
+        indices = (_copy_of(iteration.drawn.popleft()) or None) if iteration.drawn else None
         calls.batch_loaded(iteration.current, indices, iteration.worker, content)
 
     def failed(iteration: _Iteration, error: BaseException) -> None:
         state.timing.loader_ended()
-        iteration.drawn.clear()
         if isinstance(error, StopIteration):
             state.batches.pass_ended(iteration.current)
-        elif (
-            iteration.current.loader.workers
-        ):  # a timeout uses up no indices, and a bad sample does
-            iteration.knows_indices = False
+        if iteration.current.loader.workers:  # a bad sample uses up its indices, but no timeout
+            iteration.drawn = None
+        elif iteration.drawn:
+            iteration.drawn.clear()
 
-    observers = Observer(began), Observer(find, drew), Observer(received)
-    observe_loaders(patches, LoaderObservers(*observers, Observer(asked, gave, failed)))
+    observers = Observer(beginning, began), Observer(received), Observer(asked, gave, failed)
+    observe_loaders(patches, *observers)
 
 
 def _copy_of(indices: Any) -> Sequence[int] | None:
-    if type(indices) is list and indices and type(indices[0]) is int:
-        numbers = indices
-    else:
-        numbers = _as_numbers(indices)
+    if not (type(indices) is list and indices and type(indices[0]) is int):
+        indices = _as_numbers(indices)
     try:
-        return array("q", numbers) if 0 < len(numbers) <= MAX_INDICES else None
+        return array("q", indices) if len(indices) <= MAX_INDICES else None
     except (TypeError, OverflowError):
         return None
 

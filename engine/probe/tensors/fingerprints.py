@@ -1,6 +1,5 @@
 """Knows a batch's tensor again by a few values, after a move to a device, a cast or a view."""
 
-import ctypes
 import functools
 import math
 from collections import UserDict
@@ -8,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from .readable import local
@@ -18,8 +18,7 @@ VALUES = 128  # of each tensor, evenly spread
 MAX_TENSORS = 8  # of one batch
 MAX_DEPTH = 3
 MIN_BITS = 20  # fewer could be equal by chance, as the labels of a very small batch are
-_Memory = ctypes.c_char * (1 << 46)  # one type for all sizes; only a tensor's own bytes are read
-_FORMATS: dict[int, Any] = {1: "B", 2: "H", 4: "I", 8: "Q"}
+_ONLY_TENSORS = {Tensor}
 
 
 def tensors_of(content: Any, name: str = "", depth: int = MAX_DEPTH) -> list[tuple[str, Tensor]]:
@@ -46,58 +45,56 @@ def tensors_of(content: Any, name: str = "", depth: int = MAX_DEPTH) -> list[tup
 
 
 @functools.lru_cache(maxsize=256)
-def _stride(count: int) -> int:
-    """It shares no factor with the count, or else it could meet the same column of every row."""
+def _grid(count: int) -> tuple[tuple[int], tuple[int]]:
+    """A size and a stride. The stride shares no factor with the count, or else it could meet the
+    same column of every row."""
     stride = -(-count // VALUES)
     while math.gcd(stride, count) > 1:
         stride += 1
-    return stride
-
-
-def memory_of(tensor: Tensor) -> memoryview | None:
-    """The bytes of a contiguous tensor on the CPU, to be read at once. `numpy()` would forbid the
-    script to resize it."""
-    if local(tensor) is not tensor or not tensor.is_cpu or tensor.layout is not torch.strided:
-        return None
-    if not tensor.is_contiguous() or not (start := tensor.data_ptr()):
-        return None
-    return memoryview(_Memory.from_address(start)).cast("B")[: tensor.nbytes]
+    return (-(-count // stride),), (stride,)
 
 
 def spread(tensor: Tensor) -> Tensor:
-    """A copy of the values that a fingerprint of this tensor would hold."""
+    """A copy of the values that a fingerprint of this plain tensor holds."""
     count = tensor.numel()
     if tensor.is_contiguous():
-        return tensor.detach().view(-1)[:: _stride(count)].clone()
-    return tensor.detach().take(torch.arange(0, count, _stride(count), device=tensor.device))
+        return torch.as_strided_copy(tensor, *_grid(count))
+    return tensor.take(torch.arange(0, count, *_grid(count)[1], device=tensor.device))
 
 
 class Fingerprint(NamedTuple):
     shape: torch.Size
-    dtype: torch.dtype
-    values: bytes  # empty where they cannot be had for free, as from a device
-    original: WeakTensor | None  # only then
+    values: NDArray[Any] | None  # None where they would cost a launch and a copy from a device
+    original: WeakTensor | None = None  # only then
 
     def is_of(self, tensor: Tensor) -> bool:
         return self.original is not None and self.original.shares_start(tensor)
 
     def equals(self, values: Values, dtype: torch.dtype) -> bool:
         """`values` are the `spread` of a tensor of this size and of that dtype."""
-        if not self.values:
+        if self.values is None:
             return False
-        own = torch.frombuffer(bytearray(self.values), dtype=self.dtype).to(dtype)
-        return np.array_equal(own.double().numpy(), values, equal_nan=True)
+        own = torch.from_numpy(self.values).to(dtype).double().numpy()
+        return np.array_equal(own, values, equal_nan=True)
 
 
 def fingerprint(tensor: Tensor) -> Fingerprint | None:
-    memory = memory_of(tensor)
-    if memory and not (tensor.is_complex() or tensor.is_quantized):
-        elements = memory.cast(_FORMATS[tensor.itemsize])
-        values = elements[:: _stride(len(elements))].tobytes()
-        return Fingerprint(tensor.shape, tensor.dtype, values, None)
-    if is_plain(tensor):
-        return Fingerprint(tensor.shape, tensor.dtype, b"", WeakTensor(tensor))
-    return None
+    if not is_plain(tensor):
+        return None
+    if not tensor.is_cpu:
+        return Fingerprint(tensor.shape, None, WeakTensor(tensor))
+    values = spread(tensor)
+    try:
+        return Fingerprint(tensor.shape, values.numpy().copy())
+    except TypeError:  # numpy has no bfloat16
+        return Fingerprint(tensor.shape, values.float().numpy().copy())
+
+
+def fingerprints(content: Any) -> list[Fingerprint]:
+    """Of the first few tensors in a batch."""
+    if type(content) is not list or set(map(type, content)) != _ONLY_TENSORS:
+        content = [tensor for _, tensor in tensors_of(content)]
+    return list(filter(None, map(fingerprint, content[:MAX_TENSORS])))
 
 
 def is_plain(value: Any) -> bool:

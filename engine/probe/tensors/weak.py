@@ -13,7 +13,6 @@ class WeakTensor:
     __slots__ = ("_bytes", "_dtype", "_geometry", "_storage")
 
     def __init__(self, tensor: Tensor) -> None:
-        """`tensor` must be plain."""
         storage = tensor.untyped_storage()
         self._storage, self._bytes = weakref.ref(storage), storage.nbytes()
         self._dtype = tensor.dtype
@@ -30,3 +29,11 @@ class WeakTensor:
     def shares_start(self, tensor: Tensor) -> bool:
         is_same = self._storage() is tensor.untyped_storage()
         return is_same and self._geometry[0] == tensor.storage_offset()
+
+
+def weak_data(tensor: Tensor) -> WeakTensor | None:
+    """None unless it is an ordinary dense tensor that needs no gradient."""
+    try:
+        return None if type(tensor) is not Tensor or tensor.requires_grad else WeakTensor(tensor)
+    except RuntimeError:  # it is sparse or nested, or has no storage
+        return None

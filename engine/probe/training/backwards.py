@@ -131,7 +131,8 @@ class Backwards:
         backward = self.running[thread] = LiveBackward(
             facts, thread, reach.roots, graph, layout, saved_bytes, reach.tensors, adds
         )
-        state.batches.backward_began()
+        if state.batches.unused:
+            state.batches.backward_began()
         self._notify("backward_began", backward)
         readback.send()
         is_late = readback.is_waiting and self._can_hold(backward, held)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...bounded import BoundedDict
 from ...records.base import Place
-from ..tensors.fingerprints import Fingerprint, fingerprint, is_telling, spread, tensors_of
+from ..tensors.fingerprints import Fingerprint, fingerprints, is_telling, spread
 from ..tensors.readback import Readback, Values
 
 MAX_LOADERS = 8  # whose latest batches are remembered
@@ -20,7 +20,7 @@ MAX_COMPARED = 12  # tensors of one backward
 
 @dataclass(slots=True, eq=False, kw_only=True)
 class _Use:
-    given: int = 0  # batches so far
+    given: int = 0  # batches so far; a loader leaves out those of a pass that is known to train
     fed: int = 0  # those of them that a backward followed
     backwards: int = 0  # that followed any
     trains: bool = False  # most feed backwards; it is known from the second backward on
@@ -78,54 +78,66 @@ class Rows(NamedTuple):
     size: int = 0
 
 
-class _Remembered(NamedTuple):
-    indices: Sequence[int] | None
-    fingerprints: list[Fingerprint]
+# A batch's indices, if its rows are in their order, and its tensors.
+_Remembered = tuple[Sequence[int] | None, list[Fingerprint]]
 
 
 class Batches:
     def __init__(self) -> None:
+        self.on_new_pass: list[Callable[[], None]] = []
+        # Of each pass that is not known to train: how many batches the next backward may be for.
+        self.unused: BoundedDict[Pass, int] = BoundedDict(MAX_LOADERS)
+        self.grad_modes: set[bool] = set()  # of the module calls since the latest batch
         self._recent: BoundedDict[Loader, deque[_Remembered]] = BoundedDict(MAX_LOADERS)
-        # How many batches of each pass the next backward may be for.
-        self._unused: BoundedDict[Pass, int] = BoundedDict(MAX_LOADERS)
-        self._grad_modes: set[bool] = set()  # of the module calls since the latest batch
 
     def loaded(
         self, current: Pass, indices: Sequence[int] | None, worker: int | None, content: Any
     ) -> LoadedBatch:
+        loader, position = current.loader, current.given
+        if not position:
+            self._begin(current)
+        current.given = position + 1
+        if self.unused or not current.trains:
+            self._count(current)
+        if indices and (recent := self._recent.get(loader)) is not None:
+            recent.append((indices if loader.keeps_order else None, fingerprints(content)))
+        return LoadedBatch(loader, current, position, indices, worker, content)
+
+    def _begin(self, current: Pass) -> None:
         loader = current.loader
-        if not current.given:
-            current.number = loader.passes
-            loader.passes += 1
-        current.given += 1
-        loader.given += 1
-        if self._grad_modes:  # the earlier batches went through a model, and no backward came
-            if True in self._grad_modes:
-                self._unused.pop(current, None)
-            else:
-                self._unused.clear()
-            self._grad_modes.clear()
-        self._unused[current] = self._unused.get(current, 0) + 1
-        if indices:
-            prints = [each for _, tensor in tensors_of(content) if (each := fingerprint(tensor))]
-            recent = self._recent[loader] = self._recent.get(loader) or deque(maxlen=MAX_AHEAD)
-            recent.append(_Remembered(indices if loader.keeps_order else None, prints))
-        return LoadedBatch(loader, current, current.given - 1, indices, worker, content)
+        current.number = loader.passes
+        loader.passes += 1
+        if len(self._recent) == MAX_LOADERS:  # loaders for validation may be made again and again
+            trained = [each for each in self._recent if each.trains]
+            for each in trained[1 - MAX_LOADERS // 2 :]:
+                self._recent.move_to_end(each)
+        self._recent[loader] = self._recent.get(loader) or deque(maxlen=MAX_AHEAD)
+        for listener in self.on_new_pass:
+            listener()
+
+    def _count(self, current: Pass) -> None:
+        if True in self.grad_modes:  # the earlier batches went through a model, with no backward
+            self.unused.pop(current, None)
+        elif self.grad_modes:
+            self.unused.clear()
+        self.grad_modes.clear()
+        if not current.trains:
+            current.loader.given += 1
+            self.unused[current] = self.unused.get(current, 0) + 1
 
     def pass_ended(self, current: Pass) -> None:
         current.is_complete = True
         if not current.backwards and current.given > 2:  # more than were fetched ahead
-            self._unused.pop(current, None)
-
-    def forward_began(self, grad_enabled: bool) -> None:
-        self._grad_modes.add(grad_enabled)
+            self.unused.pop(current, None)
 
     def backward_began(self) -> None:
-        self._grad_modes.clear()
-        while self._unused:
-            current, batches = self._unused.popitem()
+        """It need not be called while nothing is `unused`."""
+        self.grad_modes.clear()
+        while self.unused:
+            current, batches = self.unused.popitem()
             current.credit(batches)
             current.loader.credit(batches)
+            current.loader.trains |= current.trains
 
     def identify(
         self,
@@ -137,7 +149,7 @@ class Batches:
         """`then` gets the dataset indices of the one batch of so many rows that these plain tensors
         came from. Values decide, since the order of calls does not tell what was fetched ahead."""
         batches = [batch for recent in self._recent.values() for batch in recent]
-        sizes = {each.shape.numel() for batch in batches for each in batch.fingerprints}
+        sizes = {each.shape.numel() for _, prints in batches for each in prints}
         compared = [tensor for tensor in tensors if tensor.numel() in sizes][:MAX_COMPARED]
         options = [_Options(tensor, batches) for tensor in compared]
         decide = functools.partial(_decide, batches, options, rows, then)
@@ -151,8 +163,8 @@ class _Options:
         count, self._dtype = tensor.numel(), tensor.dtype
         self._same_size = [
             (at, each)
-            for at, batch in enumerate(batches)
-            for each in batch.fingerprints
+            for at, (_, prints) in enumerate(batches)
+            for each in prints
             if each.shape.numel() == count
         ]
         self.same_memory = {at for at, each in self._same_size if each.is_of(tensor)}
@@ -174,7 +186,7 @@ def _decide(
     ]
     found = [match for match in matches if match]
     agreed = [batches[at] for at in set.intersection(*found)] if found else []
-    answers = {tuple(batch.indices or ()) for batch in agreed}
+    answers = {tuple(indices or ()) for indices, _ in agreed}
     indices = answers.pop() if len(answers) == 1 else ()
-    is_by_rows = all(any(p.shape[:1] == (rows,) for p in batch.fingerprints) for batch in agreed)
+    is_by_rows = all(any(p.shape[:1] == (rows,) for p in prints) for _, prints in agreed)
     then(list(indices) if len(indices) == rows and is_by_rows else None)

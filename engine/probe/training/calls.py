@@ -14,6 +14,7 @@ from ..script.frames import user_place
 from .accumulation import PendingBackward
 from .batches import Pass
 from .events import Clip, LayerCall, LoopCall, LossCall, ModuleCall
+from .rows import NOTED_CALLS
 from .state import LoopState
 
 
@@ -29,6 +30,7 @@ class Calls:
         self, current: Pass, indices: Sequence[int] | None, worker: int | None, content: Any
     ) -> None:
         batch = self._state.batches.loaded(current, indices, worker, content)
+        self._state.feed.calls_left = NOTED_CALLS
         self._notify_plainly("batch_loaded", batch)
 
     def forward_began(
@@ -37,7 +39,7 @@ class Calls:
         inputs, first_node = [*args, *kwargs.values()], nodes.next_number()
         call = ModuleCall(module, inputs, torch.is_grad_enabled(), first_node, tuple(kwargs))
         self._state.inside.clear()
-        self._state.batches.forward_began(call.grad_enabled)
+        self._state.batches.grad_modes.add(call.grad_enabled)
         self.models.add(id(module))
         if call.grad_enabled:
             # A loss module may be called after the `no_grad` block.
@@ -55,7 +57,8 @@ class Calls:
         if not call.grad_enabled:  # an evaluation may be long, and the last step should show
             self._state.readback.collect()
         elif made := range(call.first_node, nodes.next_number()):
-            self._state.feed.graph_built(call, made)
+            if self._state.feed.calls_left:
+                self._state.feed.graph_built(call, made)
             self._state.logbook.graph_built()
 
     def layer_began(
@@ -100,6 +103,11 @@ class Calls:
             latest.cleared_at = latest.cleared_at or place
             if is_recovering:
                 self._state.accumulator.give_up(latest.tracks)
+
+    def clipped(self, clip: Clip) -> None:
+        if latest := self._state.latest_backward:
+            latest.was_clipped, latest.clip_limit = True, clip.limit
+        self._notify("clipped", clip)
 
     def loop_call(self, call: LoopCall) -> None:
         if isinstance(call, Clip) and (latest := self._state.latest_backward):

@@ -129,6 +129,16 @@ class Context:
         """Ends a rest at once, as for an evaluation or after a load."""
         self._attention.wake()
 
+    def wake_on_news(self) -> None:
+        """Ends one rest early: when a new model is called, or a backward reaches other weights
+        than the last did. In a GAN or with no optimizer, every backward may."""
+        if self._attention.wake not in self._state.catalog.on_news:
+            self._state.catalog.on_news.append(self._attention.wake)
+
+    def wake_at_new_passes(self) -> None:
+        """From now on, a rest ends before the first batch of any pass over a loader."""
+        self._state.batches.on_new_pass.append(self._attention.wake)
+
     def look_inside(self) -> None:
         """In `forward_began`: asks for `layer_began` and `layer_ended` until that call returns. It
         costs a few microseconds a layer, so take turns at it. Compiled code stays closed."""

@@ -23,15 +23,18 @@ from ..graph.walk import walk
 from ..tensors.fingerprints import MAX_TENSORS, is_plain, tensors_of
 from ..tensors.readable import scalar
 from ..tensors.readback import Readback, Values
-from ..tensors.weak import WeakTensor
+from ..tensors.weak import WeakTensor, weak_data
 from .batches import Batches, Rows
 from .events import LiveBackward, ModuleCall
 
+NOTED_CALLS = 4  # after a backward or a batch; a loop over time steps makes hundreds
 MAX_CALLS = 16  # the latest that were given data and made a graph
 MAX_MICROBATCHES = 64  # the latest of a step
 MAX_HELD_BYTES = 64 << 20  # of the data before the latest microbatch's, and of its calls' inputs
 MIN_SHARE = 0.2  # of the loss; a smaller term is a regulariser, beside a loss that cannot be told
 MAX_PREDICTION_BYTES = 1 << 20  # larger ones are reduced to their rows' losses at once
+_POSITIONS = tuple(map(str, range(MAX_TENSORS)))
+_ONLY_TENSORS = {Tensor}
 
 Named = list[tuple[str, Tensor]]  # by keyword or position
 
@@ -76,28 +79,31 @@ class Microbatch(NamedTuple):
 class Feed:
     def __init__(self, batches: Batches, readback: Readback, holds: bool) -> None:
         self._batches, self._readback, self._holds = batches, readback, holds
+        self.calls_left = NOTED_CALLS
         self._calls: deque[_Call] = deque(maxlen=MAX_CALLS)
         self.held: deque[Microbatch] = deque(maxlen=MAX_MICROBATCHES)
 
     def graph_built(self, call: ModuleCall, made: range) -> None:
-        positional = len(call.inputs) - len(call.keywords)
-        named: Named = []
-        for at, value in enumerate(call.inputs[: 2 * MAX_TENSORS]):
-            name = str(at) if at < positional else call.keywords[at - positional]
-            is_whole_batch = len(call.inputs) == positional == 1 and type(value) is not Tensor
-            named += tensors_of(value, "" if is_whole_batch else name)
-        if named := [(name, t) for name, t in named if not t.requires_grad and is_plain(t)]:
-            inputs = [(name, WeakTensor(tensor)) for name, tensor in named]
-            held = named if self._holds else []
-            self._calls.append(_Call(weakref.ref(call.module), made, inputs, held))
-            if held and sum(t.nbytes for c in self._calls for _, t in c.held) > MAX_HELD_BYTES:
-                self._let_go(list(self._calls)[:-1])
+        self.calls_left -= 1
+        given = call.inputs
+        if call.keywords or set(map(type, given)) != _ONLY_TENSORS:
+            named = _named_inputs(call)
+        else:
+            named = list(zip(_POSITIONS, given, strict=False))
+        inputs = [(name, weak) for name, tensor in named if (weak := weak_data(tensor))]
+        if not inputs:
+            return
+        held = [pair for pair in named if weak_data(pair[1])] if self._holds else []
+        self._calls.append(_Call(weakref.ref(call.module), made, inputs, held))
+        if held and sum(t.nbytes for each in self._calls for _, t in each.held) > MAX_HELD_BYTES:
+            self._let_go(list(self._calls)[:-1])
 
     def _let_go(self, calls: Sequence[_Call]) -> None:
         for call in calls:
             call.held.clear()
 
     def loss_measured(self, backward: LiveBackward) -> None:
+        self.calls_left = NOTED_CALLS
         if not self._holds:
             return
         facts, graph, held = backward.facts, backward.graph.nodes, self.held
@@ -174,6 +180,15 @@ class Feed:
         if parts or not (inputs := [(name, t) for name, t in _inputs_of(calls) if t.dim()]):
             return parts
         return [Part(len(inputs[0][1]), inputs, _saved_data(graph, is_thorough))]
+
+
+def _named_inputs(call: ModuleCall) -> Named:
+    positional = len(call.inputs) - len(call.keywords)
+    if len(call.inputs) == positional == 1:  # the whole batch
+        return tensors_of(call.inputs[0])
+    names = [*map(str, range(positional)), *call.keywords][: 2 * MAX_TENSORS]
+    given = zip(names, call.inputs, strict=False)
+    return [pair for name, value in given for pair in tensors_of(value, name)]
 
 
 def _inputs_of(calls: list[_Call]) -> Named:

@@ -81,6 +81,16 @@ def test_rows_belong_to_the_batch_that_fed_the_backward(ahead, lagged):
     }
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_a_batch_is_known_again_after_a_cast_and_a_view(dtype):
+    checks, _, rows = spy()
+    images, model = torch.randn(12, 20, 20).to(dtype), nn.Linear(400, 1)
+    with watching(checks=checks):
+        for x in DataLoader(images, 6, collate_fn=lambda samples: torch.stack(samples * 2)[6:].mT):
+            model(x.float().reshape(6, -1)).square().mean().backward()
+    assert [each.samples for each in rows] == [[*range(6)], [*range(6, 12)]]
+
+
 def by_length(samples):
     return torch.utils.data.default_collate(sorted(samples, key=lambda sample: sample[1]))
 

@@ -4,7 +4,8 @@ import math
 from collections import deque
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from itertools import islice
+from typing import Any, NamedTuple, TypeVar
 
 from ..bounded import BoundedDict
 from ..records.base import Place
@@ -15,10 +16,12 @@ from ..records.trends import LossSample
 from .base import Context, Rule
 
 MAX_COURSES = 64
-MAX_POINTS = 256
+MAX_POINTS = 256  # and as many levels
+LEVEL_STEPS = 5  # a course is judged this often
 # Standardised inputs stay far below this, and raw pixels, prices and counts do not.
 LARGE_INPUT = 100
 
+Item = TypeVar("Item")
 TermName = tuple[str, Place | None]  # a loss function, and the line that calls it
 
 
@@ -30,13 +33,18 @@ class Losses(NamedTuple):
     floor: float = 0.0
 
 
-class Point(NamedTuple):
-    """One sampled step."""
-
+class Level(NamedTuple):
     step: int
     track_step: int
-    loss: float  # the whole step's
+    loss: float
     rate: float  # the highest of the groups'
+
+
+class Point(NamedTuple):
+    """A step whose targets were sampled."""
+
+    step: int
+    loss: float  # the whole step's
     terms: dict[TermName, Losses]  # summed over the backwards
     is_whole: bool
     is_rough: bool
@@ -64,6 +72,21 @@ def ratio_of(points: Sequence[Point], name: TermName) -> Ratio | None:
     return Ratio(loss, constant, floor, spread / math.sqrt(count * (count - 1)) / constant)
 
 
+def last(count: int, items: deque[Item]) -> list[Item]:
+    return list(islice(reversed(items), count))[::-1]
+
+
+def _point(samples: list[LossSample], loss: float) -> Point:
+    found = [term for sample in samples for term in sample.terms]
+    terms: dict[TermName, Losses] = {}
+    for term in found:
+        name = term.function, term.place
+        own, best, floor = terms.get(name, Losses())
+        terms[name] = Losses(own + term.loss, best + term.constant, floor + term.floor)
+    is_whole = all(sample.is_whole for sample in samples)
+    return Point(samples[0].step, loss, terms, is_whole, any(term.is_rough for term in found))
+
+
 def terms_in(points: Sequence[Point]) -> list[TermName]:
     return list(dict.fromkeys(name for point in points for name in point.terms))
 
@@ -78,6 +101,7 @@ class Course:
     place: Place | None  # of the backward
     first: list[Step] = field(default_factory=list)  # these two have a step of each track
     latest: list[Step] = field(default_factory=list)
+    levels: deque[Level] = field(default_factory=lambda: deque(maxlen=MAX_POINTS))
     points: deque[Point] = field(default_factory=lambda: deque(maxlen=MAX_POINTS))
     waiting: list[LossSample] = field(default_factory=list)  # for their step
     successor: "Course | None" = None  # a later one that trains some of the same parameters
@@ -86,7 +110,7 @@ class Course:
 
 
 class CourseRule(Rule):
-    """Judges each course whenever one of its steps has been sampled."""
+    """Judges each course on its sampled steps, and every few steps between them."""
 
     reads = (LossSample, Step, Backward, Setup)
 
@@ -94,7 +118,9 @@ class CourseRule(Rule):
         super().__init__(context)
         self.courses: BoundedDict[Hashable, Course] = BoundedDict(MAX_COURSES)
         self._steps: BoundedDict[int, Step] = BoundedDict(MAX_TRACKS)
-        self._due: list[Course] = []
+        self._led_by: BoundedDict[int, Course] = BoundedDict(MAX_COURSES)  # by its first track
+        self._due: dict[Course, None] = {}  # to be judged once their step is over
+        self._step = 0
         # By track: the parameters that its last backward reached, those nearest the loss first.
         self._reached: BoundedDict[int, list[int]] = BoundedDict(MAX_TRACKS)
         self._setups: BoundedDict[str, Setup] = BoundedDict(MAX_COURSES)
@@ -109,19 +135,21 @@ class CourseRule(Rule):
         if isinstance(record, Setup):
             self._setups[record.model] = record
             return
-        if self._due and record.step > self._due[0].waiting[0].step:
-            due, self._due = self._due, []
+        if record.step > self._step:
+            due, self._due = self._due, {}
             for course in due:
-                self._add_point(course)
+                self._advance(course)
+            self._step = record.step
         if isinstance(record, Step):
             self._steps[record.track] = record
+            if record.track_step % LEVEL_STEPS == 0 and record.track in self._led_by:
+                self._due[self._led_by[record.track]] = None
         elif isinstance(record, Backward):
             if record.tracks and record.params:
                 self._reached[min(record.tracks)] = record.params
         else:
             course = self._course_of(record)
-            if not course.waiting:
-                self._due.append(course)
+            self._due[course] = None
             course.waiting.append(record)
 
     def _course_of(self, sample: LossSample) -> Course:
@@ -136,9 +164,9 @@ class CourseRule(Rule):
                 if not params.isdisjoint(other.params):
                     other.successor = course
                     self.withdraw(other.key)
-                elif other.points and not other.waiting:
+                elif other.levels and not other.waiting:
                     self.left_behind(other)
-        self.courses[key] = course
+        self.courses[key] = self._led_by[sample.tracks[0]] = course
         # Two losses that take turns at the same weights may be rivals, as a GAN's are.
         for each in filter(None, (course, course.successor)):
             if (course.successor or sample.maximizes) and not each.is_exempt:
@@ -146,29 +174,18 @@ class CourseRule(Rule):
                 self.withdraw(each.key)
         return course
 
-    def _add_point(self, course: Course) -> None:
+    def _advance(self, course: Course) -> None:
         samples, course.waiting = course.waiting, []
         steps = (self._steps.get(track) for track in course.tracks)
-        latest = [step for step in steps if step and step.step == samples[0].step]
+        latest = [step for step in steps if step and step.step == self._step]
         loss = latest[0].loss if latest else None
-        if course.is_exempt or loss is None or not math.isfinite(loss):
+        if course.is_exempt or course.successor or loss is None or not math.isfinite(loss):
             return
         course.first, course.latest = course.first or latest, latest
-        terms: dict[TermName, Losses] = {}
-        for term in (term for sample in samples for term in sample.terms):
-            name = term.function, term.place
-            own, best, floor = terms.get(name, Losses())
-            terms[name] = Losses(own + term.loss, best + term.constant, floor + term.floor)
-        point = Point(
-            latest[0].step,
-            latest[0].track_step,
-            loss,
-            max((rate or 0.0 for step in latest for rate in step.lrs), default=0.0),
-            terms,
-            all(sample.is_whole for sample in samples),
-            any(term.is_rough for sample in samples for term in sample.terms),
-        )
-        course.points.append(point)
+        rate = max((rate or 0.0 for step in latest for rate in step.lrs), default=0.0)
+        course.levels.append(Level(self._step, latest[0].track_step, loss, rate))
+        if samples:
+            course.points.append(_point(samples, loss))
         self.judge(course)
 
     def reached(self, course: Course) -> list[int]:
@@ -188,5 +205,5 @@ class CourseRule(Rule):
         for tensor in (tensor for setup in setups for tensor in setup.batch):
             low, high = tensor.low or 0.0, tensor.high or 0.0
             if "float" in tensor.dtype and max(-low, high) > LARGE_INPUT:
-                return [f"{tensor.name} of the first batch ranges from {low:.3g} to {high:.3g}"]
+                return [f"in the first batch, {tensor.name} ranges from {low:.3g} to {high:.3g}"]
         return []

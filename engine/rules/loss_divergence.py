@@ -1,9 +1,10 @@
 import math
 from dataclasses import dataclass, field
-from statistics import median
+from itertools import pairwise
+from statistics import median, median_low
 
 from ..records.loop import Step
-from .courses import Course, CourseRule, Point
+from .courses import Course, CourseRule, Level, Point, last
 from .superseding import Explained
 from .weight_growth import usual_norm
 
@@ -19,11 +20,10 @@ BLIND_RISE, BLIND_GROWTH = 100.0, 30.0
 
 @dataclass(slots=True)
 class _Rise:
-    best_ratio: float = LOW_RATIO
     best_loss: float = math.inf
     best_steps: list[Step] = field(default_factory=list)  # empty until the loss has been low
     best_rate: float = 0.0
-    high_from: Point | None = None
+    high_from: Level | None = None
 
 
 class LossDivergence(CourseRule):
@@ -46,22 +46,23 @@ Lower the learning rate, check the schedule and the optimizer's settings, and cl
 
     def judge(self, course: Course) -> None:
         rise = course.state = course.state or _Rise()
-        points = list(course.points)[-LEVEL_POINTS:]
-        level, start = median(point.loss for point in points), course.first[0].loss or 0.0
-        ratios = [ratio for point in points if (ratio := _ratio(point)) is not None]
-        ratio = median(ratios) if 2 * len(ratios) > LEVEL_POINTS else None
-        if ratio is not None and ratio < rise.best_ratio and level > 0:
-            rise.best_ratio, rise.best_loss = ratio, level
-            rise.best_steps, rise.best_rate = course.latest, points[-1].rate
+        now, start = course.levels[-1], course.first[0].loss or 0.0
+        level = median(each.loss for each in last(LEVEL_POINTS, course.levels))
+        points = last(LEVEL_POINTS, course.points)
+        pairs = [(ratio, point.loss) for point in points if (ratio := _ratio(point)) is not None]
+        ratio, loss = median_low(pairs) if 2 * len(pairs) > LEVEL_POINTS else (None, 0.0)
+        if ratio is not None and ratio < LOW_RATIO and 0 < level < rise.best_loss:
+            rise.best_loss, rise.best_steps, rise.best_rate = level, course.latest, now.rate
         had_fallen = ratio is not None and bool(rise.best_steps)
         line = RISE * rise.best_loss if had_fallen else BLIND_RISE * start
         if not 0 < line < level or (ratio is not None and ratio <= HIGH_RATIO):
             rise.high_from = None
             self.withdraw(course.key)
             return
-        high = (p for p in points if p.loss > line and (_ratio(p) or math.inf) > HIGH_RATIO)
-        rise.high_from = rise.high_from or next(high, points[-1])
-        if points[-1].track_step - rise.high_from.track_step < HIGH_STEPS:
+        if ratio is not None:
+            line = max(line, HIGH_RATIO * loss / ratio)  # in the units of the step's loss
+        rise.high_from = rise.high_from or _first_above(line, course)
+        if now.track_step - rise.high_from.track_step < HIGH_STEPS:
             return
         growth = self._growth_since(rise.best_steps, course) if had_fallen else None
         if growth := growth or self._total_growth(course):
@@ -69,7 +70,7 @@ Lower the learning rate, check the schedule and the optimizer's settings, and cl
 
     def left_behind(self, course: Course) -> None:
         """A range test raises the rate to its last step, and its model is then thrown away."""
-        rates = [point.rate for point in course.points][-LEVEL_POINTS:]
+        rates = [level.rate for level in last(LEVEL_POINTS, course.levels)]
         if len(rates) == LEVEL_POINTS and rates == sorted(set(rates)):
             self.withdraw(course.key)
 
@@ -106,7 +107,7 @@ Lower the learning rate, check the schedule and the optimizer's settings, and cl
         self,
         course: Course,
         rise: _Rise,
-        onset: Point,
+        onset: Level,
         level: float,
         ratio: float | None,
         growth: str,
@@ -127,7 +128,7 @@ Lower the learning rate, check the schedule and the optimizer's settings, and cl
         if onset.rate > RISE * was_rate > 0:
             remedy = f"The loss rose with the learning rate: keep that nearer to {was_rate:.3g}."
         elif inputs:
-            remedy = "Standardise the inputs, or lower the learning rate."
+            remedy = "Standardise the data, or lower the learning rate."
         else:
             remedy = "Lower the learning rate, and check the optimizer's other settings."
         track = self.names.tracks.get(course.tracks[0])
@@ -135,7 +136,7 @@ Lower the learning rate, check the schedule and the optimizer's settings, and cl
             course.key,
             onset.step,
             f"The loss of {subject} has diverged from step {onset.step}: it was {was:.3g} at step "
-            f"{was_at}, and is {level:.3g} at step {course.points[-1].step}.",
+            f"{was_at}, and is {level:.3g} at step {course.levels[-1].step}.",
             place=(track and track.place) or course.place,
             concerns=course.params,
             explains=Explained(course.params),
@@ -143,6 +144,17 @@ Lower the learning rate, check the schedule and the optimizer's settings, and cl
             evidence=[*evidence, *inputs],
             remedy=f"{remedy} If it is meant to blow up, pass --ignore loss-divergence.",
         )
+
+
+def _first_above(line: float, course: Course) -> Level:
+    """Where the loss rose above the line for good. Targets may have been sampled long after."""
+    first = course.levels[-1]
+    for later, earlier in pairwise(reversed(course.levels)):
+        if earlier.loss > line:
+            first = earlier
+        elif later.loss <= line:  # one low batch does not end it
+            break
+    return first
 
 
 def _ratio(point: Point) -> float | None:

@@ -1,9 +1,10 @@
 import math
 from dataclasses import dataclass
+from itertools import islice
 from statistics import fmean, median
 
 from ..records.run import RunEnded
-from .courses import Course, CourseRule, Point, Ratio, TermName, ratio_of, terms_in
+from .courses import Course, CourseRule, Point, Ratio, TermName, last, ratio_of, terms_in
 
 FLAT_STEPS = 500  # counted from the end of any warm-up
 # Models that learn nothing get 1.004 times the constant's loss or more, and a weak signal 0.985.
@@ -67,12 +68,12 @@ in a benchmark, the finding is true and harmless: pass `--ignore not-learning`.
 
     def judge(self, course: Course) -> None:
         progress = course.state = course.state or _Progress()
-        if progress.has_learned:
-            return
-        points = list(course.points)
-        now, recent = points[-1], points[-RECENT_POINTS:]
+        now = course.levels[-1]
         if now.rate > RISING_RATE * progress.top_rate:
             progress.top_rate, progress.warmed_at = now.rate, now.track_step
+        if progress.has_learned or not course.points or course.points[-1].step != now.step:
+            return
+        points, recent = list(course.points), last(RECENT_POINTS, course.points)
         if len(recent) == RECENT_POINTS and not any(point.is_rough for point in recent):
             progress.has_learned = _is_below(recent, LEARNED_RATIO)
         flat = None
@@ -96,7 +97,7 @@ in a benchmark, the finding is true and harmless: pass `--ignore not-learning`.
         )
 
     def _suspect(self, course: Course, flat: dict[TermName, Ratio], since: int) -> None:
-        first, now, subject = course.first[0], course.points[-1], self.subject(course)
+        first, now, subject = course.first[0], course.levels[-1], self.subject(course)
         evidence = [
             f"from step {since} to {now.step}, {function} averages {ratio.loss + ratio.floor:.4g}; "
             f"the best constant gets {ratio.constant + ratio.floor:.4g} on the same batches"
@@ -108,7 +109,7 @@ in a benchmark, the finding is true and harmless: pass `--ignore not-learning`.
         if move < SMALL_MOVE:
             remedy = "The weights hardly move: raise the learning rate, and check its schedule."
         elif inputs:
-            remedy = "Standardise the inputs."
+            remedy = "Standardise the data."
         elif move > LARGE_MOVE:
             remedy = "Each step overwrites much of the weights: lower the learning rate."
         else:
@@ -165,20 +166,19 @@ def _flat_terms(points: list[Point]) -> dict[TermName, Ratio] | None:
 
 def _is_unjudged(course: Course) -> bool:
     """A loss that has fallen needs no remark, nor does one that goes below 0, as in RL."""
-    points = list(course.points)
-    if not points or course.is_exempt or course.successor:
+    if not course.levels or course.is_exempt or course.successor:
         return False
-    start = max(course.first[0].loss or 0.0, *(point.loss for point in points[:3]))
+    start = max(course.first[0].loss or 0.0, *(level.loss for level in islice(course.levels, 3)))
     return (
-        points[-1].track_step - course.state.warmed_at >= FLAT_STEPS
-        and not any(point.terms for point in points[-RECENT_POINTS:])
-        and all(point.loss > 0 for point in points)
+        course.levels[-1].track_step - course.state.warmed_at >= FLAT_STEPS
+        and not any(point.terms for point in last(RECENT_POINTS, course.points))
+        and all(level.loss > 0 for level in course.levels)
         and _recent_loss(course) > STILL_FALLING * start
     )
 
 
 def _recent_loss(course: Course) -> float:
-    return fmean(point.loss for point in list(course.points)[-RECENT_POINTS:])
+    return fmean(level.loss for level in last(RECENT_POINTS, course.levels))
 
 
 def _usual_move(course: Course) -> float:

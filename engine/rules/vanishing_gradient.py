@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ..records.loop import Step
 from .base import MAX_SUBJECTS
-from .courses import Course, CourseRule, ratio_of, terms_in
+from .courses import Course, CourseRule, last, ratio_of, terms_in
 from .superseding import Explained
 
 # Of the largest gradient, by root mean square. Adam still rescues a layer that starts at 2e-6.
@@ -16,7 +16,7 @@ MIN_LAYERS = 2
 MAX_DROP = 1_000
 STILL = 1e-6  # the share of its norm by which a step may move a weight, beyond decay
 COLLAPSED = 0.1  # a norm that decay has cut to this share only jitters around 0
-LAPSES = 3  # samples in a row that end the trend; one batch may be odd
+LAPSES = 4  # looks in a row that end the trend; one batch may be odd
 LEARNING_RATIO = 0.9  # of a constant's loss: below it, the input gets through by another way
 RECENT_POINTS = 8
 
@@ -31,7 +31,7 @@ class _Weight(NamedTuple):
 
 @dataclass(slots=True)
 class _Streak:
-    last: list[Step]
+    previous: list[Step]
     first: Step | None = None
     lapses: int = 0
 
@@ -55,11 +55,11 @@ initialisation that keeps the signal's size, such as `nn.init.kaiming_normal_`.
 
     def judge(self, course: Course) -> None:
         streak = course.state = course.state or _Streak(course.latest)
-        last, streak.last = streak.last, course.latest
+        previous, streak.previous = streak.previous, course.latest
         path = [] if _is_learning(course) else self._path(course)
         vanished = _vanished(path)
-        if vanished and _are_still(vanished, last, course):
-            streak.first, streak.lapses = streak.first or last[0], 0
+        if vanished and _are_still(vanished, previous, course):
+            streak.first, streak.lapses = streak.first or previous[0], 0
             if course.latest[0].track_step - streak.first.track_step >= VANISHED_STEPS:
                 self._suspect(course, streak.first.step, path, vanished)
         elif streak.first:
@@ -101,7 +101,7 @@ initialisation that keeps the signal's size, such as `nn.init.kaiming_normal_`.
             explains=Explained(course.params),
             evidence=[
                 f"at step {course.latest[0].step}, its root mean square is {sizes}",
-                f"it shrinks about {loss_a_layer:.2g}-fold at each of {layers} layers, to "
+                f"over {layers} layers it shrinks {loss_a_layer:.2g}-fold each on average, to "
                 f"{first.gradient / top:.0e} of the largest",
                 f"since step {since}, nothing but weight decay has moved those weights",
                 *self.large_inputs(course),
@@ -112,7 +112,7 @@ initialisation that keeps the signal's size, such as `nn.init.kaiming_normal_`.
 
 
 def _is_learning(course: Course) -> bool:
-    points = list(course.points)[-RECENT_POINTS:]
+    points = last(RECENT_POINTS, course.points)
     if any(point.is_rough for point in points):
         return False
     ratios = filter(None, (ratio_of(points, name) for name in terms_in(points)))
@@ -131,12 +131,12 @@ def _vanished(path: list[_Weight]) -> list[_Weight]:
     return [] if is_sudden else vanished
 
 
-def _are_still(weights: list[_Weight], last: list[Step], course: Course) -> bool:
+def _are_still(weights: list[_Weight], previous: list[Step], course: Course) -> bool:
     """Decay moves a weight straight towards 0, so its norm shrinks by as much as it moves."""
-    steps = max(course.latest[0].track_step - last[0].track_step, 1)
+    steps = max(course.latest[0].track_step - previous[0].track_step, 1)
     before, at_first = (
         {p: norm for step in each for p, norm in zip(step.params, step.weight_norms, strict=False)}
-        for each in (last, course.first)
+        for each in (previous, course.first)
     )
 
     def is_still(weight: _Weight) -> bool:

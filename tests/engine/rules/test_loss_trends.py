@@ -44,13 +44,14 @@ def course(loss, steps=900, start=0, track=0, model=None, noise=0.02, **given):
         }
         step, value = start + n, now["loss"] * chance.gauss(1, noise)
         term = LossTerm(function=now["function"], place=LINE, loss=value, constant=1.0)
-        yield LossSample(
-            step=step,
-            tracks=[track],
-            terms=[term] * now["readable"],
-            is_whole=now["readable"] and now["whole"],
-            maximizes=now["maximizes"],
-        )
+        if n % now.get("gap", 5) == 0:
+            yield LossSample(
+                step=step,
+                tracks=[track],
+                terms=[term] * now["readable"],
+                is_whole=now["readable"] and now["whole"],
+                maximizes=now["maximizes"],
+            )
         both = {"step": step, "loss": now.get("total", value), "grad_norm": 1.0}
         yield Backward(microbatch=0, saved_bytes=0, tracks=[track], params=ids[::-1], **both)
         yield Step(
@@ -148,6 +149,11 @@ def test_a_fault_gives_one_finding(rule, name):
 @pytest.mark.parametrize("name", HEALTHY)
 def test_a_look_alike_leaves_nothing_to_read(name):
     assert judged(course(**HEALTHY[name])) == ([], [])
+
+
+def test_a_divergence_dates_from_its_rise_and_not_from_the_next_sample():
+    (finding,), _ = judged(course(**BLOWN, steps=520, gap=switch(470, 65, 5)))
+    assert (finding.rule, finding.step) == ("loss-divergence", 400)
 
 
 def test_a_flat_loss_with_no_targets_is_listed_as_unchecked():

@@ -25,7 +25,7 @@ from .targets import Copy, Terms, copy_of
 # Telling a weak signal from none takes many batches, and seeing a learning model go wrong few.
 CLOSE_RATIO = 0.8
 FIRST_STEPS = 30  # these count as close
-MAX_GAP_STEPS = 100
+FAR_GAP_STEPS, MAX_GAP_STEPS = 64, 200
 ROUNDING = 1.0001  # a constant that is this near the floor is itself the right prediction
 MAX_CALLS = 64  # of loss functions in one step
 MAX_BACKWARDS = 16  # in one step
@@ -42,6 +42,7 @@ class ConstantLossCheck(Check):
         super().__init__(context)
         self._constants: BoundedDict[Hashable, Constant] = BoundedDict(MAX_CONSTANTS)
         self._chance = random.Random(0)  # a fixed gap could keep missing one of a GAN's two losses
+        self._gap = 0
         self._close_at = 0  # the last step with a loss that was not well below the constant's
         self._sampling: int | None = None  # the step, once it has had a backward
         self._calls = self._backwards = 0
@@ -82,11 +83,13 @@ class ConstantLossCheck(Check):
         self.context.read(tensors, functools.partial(self._score, sample, calls))
 
     def _rest(self, step: int) -> None:
-        is_close = step < FIRST_STEPS or self._close_at == self._sampling
-        gap = 1 + step // 500 if is_close else 7 + step // 40
+        if step < FIRST_STEPS or self._close_at == self._sampling:
+            self._gap = 1 + step // 300
+        else:
+            self._gap = min(2 * self._gap + 2, max(FAR_GAP_STEPS, step // 20))
         self._sampling, self._calls, self._backwards = None, 0, 0
         self._run_through.clear()
-        self.context.rest(min(gap, MAX_GAP_STEPS) + self._chance.randrange(4))
+        self.context.rest(min(self._gap, MAX_GAP_STEPS) + self._chance.randrange(4))
 
     def _score(
         self, sample: LossSample, calls: list[tuple[Terms, int]], arrays: list[Values]
@@ -95,12 +98,10 @@ class ConstantLossCheck(Check):
         is_whole, values = sample.is_whole, iter(arrays)
         for terms, count in calls:
             key = (tuple(sample.tracks), terms.place, terms.function, terms.classes)
-            term = self._term(key, terms, *(next(values) for _ in range(count)))
+            term = self._term(sample.step, key, terms, *(next(values) for _ in range(count)))
             if term is None:
                 is_whole = False
                 continue
-            if term.loss > CLOSE_RATIO * term.constant:
-                self._close_at = sample.step
             if other := found.get(key):
                 term = replace(
                     term,
@@ -112,13 +113,22 @@ class ConstantLossCheck(Check):
         self.context.emit(replace(sample, terms=list(found.values()), is_whole=is_whole))
 
     def _term(
-        self, key: Hashable, terms: Terms, loss: Values, target: Values, weights: Any = None
+        self,
+        step: int,
+        key: Hashable,
+        terms: Terms,
+        loss: Values,
+        target: Values,
+        weights: Any = None,
     ) -> LossTerm | None:
         if not math.isfinite(loss.item()):  # so may the targets be, and spoil the constant for good
             return None
         constant = self._constants[key] = self._constants.get(key) or constant_for(terms)
         with np.errstate(all="ignore"):
             best, floor = constant.loss_on(terms, target, weights)
+        is_close = loss.item() - floor > CLOSE_RATIO * (best - floor)
+        if constant.varied and (is_close or constant.varied < MIN_VARIED):
+            self._close_at = step
         if constant.varied < MIN_VARIED or not floor * ROUNDING < best < math.inf:
             return None
         return LossTerm(

@@ -1,3 +1,5 @@
+"""Reads /proc a few dozen times in the first thousand steps."""
+
 import mmap
 import os
 from contextlib import suppress
@@ -14,6 +16,7 @@ FIRST_STEP = 10  # by now the optimizer has its state, and the allocator its blo
 FEWEST_GAP_STEPS, MOST_GAP_STEPS = 5, 200
 FIRST_CENSUS_STEP = 30
 CENSUS_SPACING = 1.5  # each comes this many times as late as the last
+CENSUS_GROWTH_BYTES = 16 << 20  # on the CPU, a run that has grown by less needs none
 _GROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -23,17 +26,20 @@ class HostMemoryCheck(Check):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._census, self._census_step = Census(), float(FIRST_CENSUS_STEP)
+        self._first_resident = 0
 
     def backward_began(self, backward: LiveBackward) -> None:
         step = backward.facts.step
         if step < FIRST_STEP:
             self.context.rest(FIRST_STEP - step - 1)
             return
-        self.context.rest(min(max(step // 30, FEWEST_GAP_STEPS), MOST_GAP_STEPS))
+        self.context.rest(min(max(step // 20, FEWEST_GAP_STEPS), MOST_GAP_STEPS))
         resident, reserved = process_bytes()
-        if step >= self._census_step:
+        self._first_resident = self._first_resident or resident
+        device = backward.tensors[0].device if backward.tensors else torch.device("cpu")
+        has_grown = resident - self._first_resident >= CENSUS_GROWTH_BYTES
+        if step >= self._census_step and (has_grown or device.type != "cpu"):
             self._census_step = step * CENSUS_SPACING
-            device = backward.tensors[0].device if backward.tensors else None
             census = MemoryCensus(
                 step=step,
                 growing=self._census.growing(step),
@@ -63,8 +69,8 @@ def _host_limit(resident: int) -> int | None:
     return min(limits, default=None)
 
 
-def _device_limit(device: torch.device | None) -> int | None:
-    if device is None or device.type != "cuda":
+def _device_limit(device: torch.device) -> int | None:
+    if device.type != "cuda":
         return None
     return int(torch.cuda.get_device_properties(device).total_memory)
 

@@ -35,8 +35,10 @@ def test_pages_are_reserved_at_once_and_resident_when_written():
 def test_a_run_gives_a_few_readings_and_the_line_that_fills_a_list():
     model, kept = mlp(), []
     optimizer = sgd(model)
-    with watching(checks=[HostMemoryCheck]) as run:
-        for _ in range(60):
+    pages = mmap.mmap(-1, 64 * MIB, flags=mmap.MAP_PRIVATE)  # the heap may have room to spare
+    with pages, watching(checks=[HostMemoryCheck]) as run:
+        for _ in range(64):
+            pages.write(bytes(MIB))
             train_step(model, optimizer)
             kept.append(torch.zeros(1_000))
     assert 6 <= len(run.of(HostMemory)) <= 12

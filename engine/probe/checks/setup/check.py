@@ -23,20 +23,19 @@ from .batch import Described, Ignored, data_in
 from .folding import Kind, Weight, folded
 
 MAX_BATCH_TENSORS = 16
-MAX_KNOWN = 4_096  # modules, models and lines
-# A loop that makes a module at each step, or reaches other experts each time, waits its turn.
+MAX_KNOWN = 4_096  # modules and models
+# A loop that makes a module at each step, or changes its weights at each, waits its turn.
 PACE: dict[str, Any] = {"free_turns": 256, "share": 0.05}
 CALL_COST = 4.0
 MAX_REPEATS = 3  # of one call before a backward: a trial run may come first, or an agent's acting
 COST_A_TENSOR = 0.25
-LOOK_STEPS = (20, 500)  # the least and the most between looks that nothing prompts, as for a cast
+PATIENCE = 3  # looks that news prompts in vain, as in a GAN, before only the planned ones are taken
+LOOK_STEPS = (20, 500)  # the least and the most between planned looks, which notice a cast
 TURN_STEPS = 32  # an optimizer that has stepped among this many is still taking its turns
 LABELS, IGNORED_LABEL = "labels", -100  # the convention of models that compute their own loss
 
 
 class SetupCheck(Check):
-    """It never rests, so that it sees the very step of a change. Its hooks return at once."""
-
     name = "setup"
 
     def __init__(self, context: Context) -> None:
@@ -44,13 +43,11 @@ class SetupCheck(Check):
         self._call_pace, self._look_pace = context.pace(**PACE), context.pace(**PACE)
         self._known: set[int] = set()  # the modules that were called before the last look
         self._fresh: set[int] = set()  # and those that have been called only since
-        self._is_looking = True  # at losses
         self._repeats: Counter[Hashable] = Counter()
         self._inputs: BoundedDict[int, list[Described]] = BoundedDict(MAX_KNOWN)  # by module
         self._targets: dict[Place | None, Described] = {}
         self._ignored: Ignored | None = None
-        # How many weights a backward reached, by its line and its first track.
-        self._reached: BoundedDict[Hashable, int] = BoundedDict(MAX_KNOWN)
+        self._patience = PATIENCE
         self._next_look = 0
         self._told: BoundedDict[str, int] = BoundedDict(MAX_KNOWN)  # a hash of its weights
         self._first: BoundedDict[str, Setup] = BoundedDict(MAX_KNOWN)
@@ -64,7 +61,6 @@ class SetupCheck(Check):
         shapes = [x.shape for x in call.inputs if is_a(x, Tensor) and not x.is_nested]
         if self._may_describe((id(module), *shapes)):
             self._fresh.add(id(module))
-            self._is_looking = True
             inner = [part for path, part in naming.submodules(module) if not path][-1]
             data = dict(data_in(call, inner))
             self._inputs[id(inner)] = [Described(self.context, *item) for item in data.items()]
@@ -72,7 +68,8 @@ class SetupCheck(Check):
                 self._ignored = Ignored.among(self.context, data[LABELS], IGNORED_LABEL)
 
     def loss_computed(self, call: LossCall) -> None:
-        if not self._is_looking or not (is_a(call.loss, Tensor) and call.loss.requires_grad):
+        is_trained = is_a(call.loss, Tensor) and call.loss.requires_grad
+        if not is_trained or (self._told and not self._fresh):
             return
         target: Any = call.arguments.get("target")
         index = call.arguments.get("ignore_index")
@@ -92,19 +89,19 @@ class SetupCheck(Check):
         self._inputs.pop(id(model), None)
 
     def backward_began(self, backward: LiveBackward) -> None:
-        facts, count = backward.facts, len(backward.tensors)
-        which = facts.place, facts.tracks[0].id if facts.tracks else None
-        if not self._fresh and facts.step < self._next_look:
-            if self._reached.get(which) == count:
-                return
-            if not self._look_pace.due(CALL_COST + COST_A_TENSOR * count):
-                return
-        self._reached[which] = count
-        self._next_look = facts.step + min(max(facts.step, LOOK_STEPS[0]), LOOK_STEPS[1])
+        step = backward.facts.step
+        self._patience -= 1
+        if step >= self._next_look:
+            self._next_look = step + min(max(step, LOOK_STEPS[0]), LOOK_STEPS[1])
+            self._patience = PATIENCE
         self._look(backward)
         self._known |= self._fresh
         self._repeats.clear()
-        self._fresh, self._targets, self._ignored, self._is_looking = set(), {}, None, False
+        self._fresh, self._targets, self._ignored = set(), {}, None
+        self.context.rest(self._next_look - step - 1)
+        cost = CALL_COST + COST_A_TENSOR * len(backward.tensors)
+        if self._patience > 0 and self._look_pace.due(cost):
+            self.context.wake_on_news()
 
     def _look(self, backward: LiveBackward) -> None:
         facts, waiting = backward.facts, self._waiting_tracks(backward)
@@ -156,7 +153,7 @@ class SetupCheck(Check):
         state = hash(tuple(weight.kind for weight in weights))
         if not weights or self._told.get(label) == state:
             return
-        self._told[label] = state
+        self._told[label], self._patience = state, PATIENCE
         parts = list(naming.submodules(root)) if root is not None else []
         setup = Setup(
             step=self.loop.step,
@@ -190,7 +187,7 @@ class SetupCheck(Check):
                 batch += [target.part for target in targets if target.memory not in listed]
             share = ignored.ignored / ignored.labels if ignored else None
             self._first[setup.model] = replace(
-                setup, modules=[], batch=batch[: MAX_BATCH_TENSORS], ignored_label_share=share
+                setup, modules=[], batch=batch[:MAX_BATCH_TENSORS], ignored_label_share=share
             )
         first = self._first[setup.model]
         self.context.emit(

@@ -81,7 +81,7 @@ def test_a_change_is_told_at_its_step_and_a_cast_soon_after():
             model.to(torch.float64 if step >= 30 else torch.float32)
             update(optimizer, model(torch.full((4, 2), step + 1.0).to(model[0].weight)).mean())
     found = run.of(Setup)
-    assert [(setup.step, setup.frozen) for setup in found] == [(0, 6), (7, 0), (13, 6), (33, 6)]
+    assert [(setup.step, setup.frozen) for setup in found] == [(0, 6), (7, 0), (13, 6), (40, 6)]
     assert {row.dtype for row in found[-1].modules} == {"float64"}
     assert all(tensors(setup) == [("input", [4, 2], "float32", 1, 1)] for setup in found)
 
@@ -119,6 +119,24 @@ def test_halves_that_are_frozen_in_turn_are_no_change():
             half.requires_grad_(True)
             update(optimizer, gan.critic(gan.maker(torch.ones(4, 2))).mean())
     assert [(setup.step, setup.frozen) for setup in run.of(Setup)] == [(0, 6), (0, 0)]
+
+
+@pytest.mark.parametrize("models", [1, 2])
+def test_it_rests_but_sees_a_later_model_from_its_first_batch(monkeypatch, models):
+    looks, look = [], SetupCheck._look
+    monkeypatch.setattr(SetupCheck, "_look", lambda *args: looks.append(look(*args)))
+    with watched() as run:
+        nets = [nn.Linear(2, 1) for _ in range(models)]
+        for net, optimizer in [(net, sgd(net)) for net in nets] * 100:
+            update(optimizer, net(torch.ones(4, 2)).mean())
+        assert len(looks) < 20
+        late = nn.Linear(3, 1)
+        optimizer = sgd(late)
+        for step in range(70):
+            update(optimizer, late(torch.full((4, 3), float(step))).mean())
+    setup = run.of(Setup)[-1]
+    # Where the weights that are reached change at each backward, it waits for a planned look.
+    assert setup.model == "late" and (setup.batch[0].high == 0 or models == 2)
 
 
 def test_no_range_gives_a_samples_contents_away():

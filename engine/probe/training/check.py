@@ -9,6 +9,7 @@ from .batches import LoadedBatch
 from .context import Context
 from .events import (
     BackwardFacts,
+    Clip,
     Exit,
     GradientCall,
     LayerCall,
@@ -103,6 +104,8 @@ class Check:
 
     def step_skipped(self, track: Track) -> None:
         """A loss scale has overflowed. It comes in its turn among the facts."""
+
+    def clipped(self, clip: Clip) -> None: ...
 
     def loop_call(self, call: LoopCall) -> None: ...
 

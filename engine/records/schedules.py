@@ -13,7 +13,7 @@ class SchedulerPace(Record, frozen=True, kw_only=True, tag="scheduler_pace"):
     step: int  # the first one of its optimizer's that it saw
     track: int
     scheduler: str  # its class
-    optimizer_steps: int
+    optimizer_steps: int  # only a sample of them, while it moves on every step
     moves: int  # of those steps, the ones that found it further on
     quick_moves: int = 0  # of those, the ones that came a single step after the last
     length: int | None = None  # the calls of `step()` that it was built to get from there

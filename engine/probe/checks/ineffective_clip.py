@@ -1,12 +1,11 @@
 """Finds lines that clip, although no optimizer step gets the gradients that they clipped.
 
 A clip works if a step uses a backward that came before it. Each line is followed until it has
-worked on a few steps in a row, and from then on costs nothing.
+worked on a few steps in a row.
 """
 
 import functools
 import math
-import sys
 import weakref
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -19,13 +18,14 @@ from ..script.variables import is_a
 from ..tensors.norms import Norms, total
 from ..training.accumulation import PendingBackward
 from ..training.check import Check
-from ..training.context import Context
-from ..training.events import Clip, LiveBackward, LoopCall, StepFacts
+from ..training.context import MAX_REST_STEPS, Context
+from ..training.events import Clip, LiveBackward, LoopCall, OptimizerBuilt, StepFacts
 from ..training.parameters import Param
 
 WORKING_STEPS = 3  # a generator works once, and is then used up
 WASTED_STEPS = 8
 MAX_CALLS = 2_000  # of a line that is neither, such as one for a frozen part
+LOOK_STEPS = 3  # between rests, for lines that are new
 MAX_SITES = 256
 
 
@@ -65,18 +65,21 @@ class IneffectiveClipCheck(Check):
         super().__init__(context)
         self._sites: dict[Place | None, _Site] = {}
         self._open: list[_Site] = []
+        self._may_rest_at = LOOK_STEPS
         self._backwards = 0
         self._latest: PendingBackward | None = None
         self._numbers: weakref.WeakKeyDictionary[PendingBackward, int] = weakref.WeakKeyDictionary()
 
     def loop_call(self, call: LoopCall) -> None:
-        if not isinstance(call, Clip):
-            return
+        if isinstance(call, OptimizerBuilt):  # a new phase may clip on a new line
+            self.context.wake()
+            self._may_rest_at = self.loop.step + LOOK_STEPS
+
+    def clipped(self, call: Clip) -> None:
         site = self._sites.get(call.place)
         if site is None and len(self._sites) < MAX_SITES:
             site = self._sites[call.place] = _Site(call.place)
             self._open.append(site)
-            self.context.wake()
         if site is None or not site.is_open:
             return
         site.calls += 1
@@ -120,8 +123,9 @@ class IneffectiveClipCheck(Check):
                 (params, before), site.weighed = site.weighed, None
                 compare = functools.partial(self._weighed_again, site, before)
                 self.context.read_norms(_weights(params), compare)
-        if not self._open:
-            self.context.rest(sys.maxsize)
+        if not self._open and (now := backward.facts.step) >= self._may_rest_at:
+            self.context.rest(steps := min(now // 2, MAX_REST_STEPS))
+            self._may_rest_at = now + steps + LOOK_STEPS
 
     def _weighed_again(self, site: _Site, before: Norms, after: Norms) -> None:
         """If the weights have moved, the script may have applied the clipped gradients itself."""

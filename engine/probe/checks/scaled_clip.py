@@ -39,9 +39,11 @@ class ScaledClipCheck(Check):
     def loop_call(self, call: LoopCall) -> None:
         if isinstance(call, ScaleRead):
             self._scale_was_read = True
-        elif isinstance(call, Clip) and call.limit is not None:
+
+    def clipped(self, clip: Clip) -> None:
+        if clip.limit is not None:
             unscaled = self.loop.unscaled_tracks()
-            self.context.later(self._clipped, call, unscaled, self._scale_was_read)
+            self.context.later(self._clipped, clip, unscaled, self._scale_was_read)
 
     def _clipped(self, clip: Clip, unscaled: set[Track], scale_was_read: bool) -> None:
         """A clip's parameters are not known, so the tracks are told apart later, by its effect."""

@@ -13,12 +13,20 @@ from ...records.schedules import OrphanedScheduler, RestartedSchedule, Scheduler
 from ..compat import schedulers
 from ..compat.schedulers import Length
 from ..training.check import Check
-from ..training.context import Context
-from ..training.events import Exit, LiveStep, LoopCall, OptimizerLoad, SchedulerBuilt
+from ..training.context import MAX_REST_STEPS, Context
+from ..training.events import (
+    Exit,
+    LiveStep,
+    LoopCall,
+    OptimizerBuilt,
+    OptimizerLoad,
+    SchedulerBuilt,
+)
 from ..training.parameters import Track, tensors_of
 
 MAX_SCHEDULERS = 512  # alive at once
 FIRST_REPORT_STEPS = 8  # the pace is sent then, and whenever the count has doubled
+LOOK_STEPS = 4  # between rests; a new estimate of the run's length takes three
 ORPHANED_MOVES = 3  # one could be the last of a phase that is over
 
 
@@ -82,10 +90,13 @@ class ScheduleCheck(Check):
         self._version = 0  # changes with that list
         self._loaded: weakref.WeakKeyDictionary[Any, _Loaded] = weakref.WeakKeyDictionary()
         self._planned: int | None = None
+        self._may_rest_at = 0
 
     def loop_call(self, call: LoopCall) -> None:
         if isinstance(call, SchedulerBuilt):
             self._built(call.scheduler, call.place)
+        elif isinstance(call, OptimizerBuilt):
+            self.context.wake()
         elif isinstance(call, OptimizerLoad):
             lr, initial_lr = call.saved.lr, call.saved.initial_lr
             if lr is not None and initial_lr is not None:
@@ -124,8 +135,16 @@ class ScheduleCheck(Check):
                 self._follow(schedule, position, step)
         for rival in links.rivals:
             self._follow_rival(rival, links, step)
-        if self._planned is not None and facts.step >= self._planned:
-            self._plan(facts.step)
+        if facts.step >= self._may_rest_at:
+            self._rest_if_steady(facts.step)
+
+    def _rest_if_steady(self, now: int) -> None:
+        """One that moves on every step is neither slow nor orphaned."""
+        self._may_rest_at = now + LOOK_STEPS
+        alive = (schedule for schedule in self._schedules if schedule.scheduler() is not None)
+        if all(s.quick_moves >= FIRST_REPORT_STEPS and s.moved_at >= now - 1 for s in alive):
+            self.context.rest(steps := min(now // 2, MAX_REST_STEPS))
+            self._may_rest_at += steps
 
     def _link(self, links: _Links, step: LiveStep) -> None:
         links.version, links.own = self._version, []

@@ -30,10 +30,12 @@ def observe_backward(patches: Patches, observer: Observer) -> None:
         patches.set(torch.autograd, "_engine_run_backward", patches.wrap(run, observer))
 
 
-def observe_clip_factors(patches: Patches, observer: Observer) -> None:
-    """For the second half of `clip_grad_norm_`: `(parameters, max_norm, total_norm)`."""
+def observe_clip_factors(patches: Patches, observer: Observer) -> bool:
+    """For the second half of `clip_grad_norm_`: `(parameters, max_norm, total_norm)`. False on a
+    torch where it has none."""
     if _clip_by:
         patches.observe(torch.nn.utils.clip_grad, "_clip_grads_with_norm_", observer)
+    return bool(_clip_by)
 
 
 class _Step(functools.partial[Any]):

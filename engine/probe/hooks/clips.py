@@ -3,9 +3,7 @@
 import functools
 import itertools
 import sys
-import threading
 from collections.abc import Sequence
-from dataclasses import dataclass
 from types import GeneratorType
 from typing import Any
 
@@ -23,21 +21,12 @@ from ..training.clipping import Clipping
 from ..training.events import Clip
 
 _FSDP1 = "torch.distributed.fsdp.fully_sharded_data_parallel"
+_NUMBERS = (int, float)
 _ITERATORS = (GeneratorType, filter, map, itertools.chain)
 
 
 def _given(args: list[Any], kwargs: dict[str, Any], position: int, name: str) -> Any:
     return args[position] if len(args) > position else kwargs.get(name)
-
-
-@dataclass(slots=True)
-class _Running:
-    limit: Any
-    tensors: Sequence[Any] | None
-
-
-class _Thread(threading.local):
-    clip: _Running | None = None
 
 
 def _listed(parameters: Any) -> Sequence[Any] | None:
@@ -54,61 +43,51 @@ def _may_have_gradients(tensors: Sequence[Any]) -> bool:
 
 
 def install(patches: Patches, calls: Calls, clipping: Clipping) -> None:
-    explain, thread = unobserved(clipping.explain), _Thread()
+    explain = unobserved(clipping.explain)
 
-    def began(keyword: str, args: list[Any], kwargs: dict[str, Any]) -> _Running:
-        limit = _given(args, kwargs, 1, keyword)
-        clipping.called(limit)
-        thread.clip = _Running(limit, _listed(_given(args, kwargs, 0, "parameters")))
-        return thread.clip
+    def tell(limit: Any, tensors: Sequence[Any] | None) -> None:
+        calls.clipped(Clip(limit if isinstance(limit, _NUMBERS) else None, user_place(), tensors))
 
-    def ended(clip: _Running, _: Any = None) -> None:
-        thread.clip = None
-        limit = clip.limit if isinstance(clip.limit, int | float) else None
-        calls.loop_call(Clip(limit, user_place(), clip.tensors))
-
-    def failed(*_: Any) -> None:
-        thread.clip = None
-
-    def norm_known(args: list[Any], kwargs: dict[str, Any]) -> None:
-        """By now `clip_grad_norm_` has made a list of its parameters."""
+    def by_norm(args: list[Any], kwargs: dict[str, Any]) -> None:
+        limit = _given(args, kwargs, 1, "max_norm")
         tensors = _listed(_given(args, kwargs, 0, "parameters"))
+        clipping.called(limit)
         if tensors is not None and not is_recording():
-            if thread.clip:
-                thread.clip.tensors = tensors
-            limit = _given(args, kwargs, 1, "max_norm")
             explain(tensors, limit, _given(args, kwargs, 2, "total_norm"))
+        tell(limit, tensors)
 
-    def began_with_norm(args: list[Any], kwargs: dict[str, Any]) -> _Running:
-        clip = began("max_norm", args, kwargs)
-        norm_known(args, kwargs)
-        return clip
+    def by_unseen_norm(args: list[Any], kwargs: dict[str, Any]) -> None:
+        clipping.called(limit := _given(args, kwargs, 1, "max_norm"))
+        tell(limit, _listed(_given(args, kwargs, 0, "parameters")))
 
-    def began_by_value(args: list[Any], kwargs: dict[str, Any]) -> _Running:
-        clip = began("clip_value", args, kwargs)
-        if args and type(args[0]) in _ITERATORS:
-            # Each item is noted as torch takes it. All pass, since `append` returns None.
-            seen = clip.tensors = []
-            args[0] = itertools.filterfalse(seen.append, args[0])
-        return clip
+    def by_value(args: list[Any], kwargs: dict[str, Any]) -> tuple[Any, Sequence[Any] | None]:
+        clipping.called(limit := _given(args, kwargs, 1, "clip_value"))
+        if not args or type(args[0]) not in _ITERATORS:
+            return limit, _listed(_given(args, kwargs, 0, "parameters"))
+        # Each item is noted as torch takes it. All pass, since `append` returns None.
+        seen: list[Any] = []
+        args[0] = itertools.filterfalse(seen.append, args[0])
+        return limit, seen
 
+    observers = {
+        "clip_grad_value_": Observer(by_value, lambda given, _: tell(*given)),
+        "clip_grads_with_norm_": Observer(by_norm),
+    }
+    # Halfway through, `clip_grad_norm_` has made a list of its parameters, and knows their norm.
+    if not observe_clip_factors(patches, Observer(by_norm)):
+        observers["clip_grad_norm_"] = Observer(by_unseen_norm)
     utils = torch.nn.utils
-    for name, before in (
-        ("clip_grad_norm_", functools.partial(began, "max_norm")),
-        ("clip_grad_value_", began_by_value),
-        ("clip_grads_with_norm_", began_with_norm),
-    ):
+    for name, observer in observers.items():
         if hasattr(utils, name):
-            patches.observe(utils, name, Observer(before, ended, failed))
+            patches.observe(utils, name, observer)
         if hasattr(utils.clip_grad, name):
             patches.set(utils.clip_grad, name, getattr(utils, name))
-    observe_clip_factors(patches, Observer(norm_known))
 
     def accelerate_began(args: list[Any], kwargs: dict[str, Any]) -> None:
         """With no gradients, it calls none of torch's functions."""
         tensors = _listed(_given(args, kwargs, 1, "parameters"))
         if tensors is not None and not _may_have_gradients(tensors):
-            ended(_Running(_given(args, kwargs, 2, "max_norm"), tensors))
+            tell(_given(args, kwargs, 2, "max_norm"), tensors)
 
     observe_accelerate_clip(patches, Observer(accelerate_began))
 

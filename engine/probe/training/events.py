@@ -135,7 +135,7 @@ class GradientCall(NamedTuple):
 
 
 class Clip(NamedTuple):
-    """One of the clipping functions of `torch.nn.utils` has run, or accelerate's in its place."""
+    """One of the clipping functions of `torch.nn.utils` is called, or accelerate's."""
 
     limit: float | None
     place: Place | None
@@ -208,7 +208,7 @@ class FunctionCall(NamedTuple):
 
 Load = FileLoad | WeightsLoad | OptimizerLoad
 Built = OptimizerBuilt | SchedulerBuilt
-LoopCall = Clip | ScaleRead | SwitchToEval | Save | Load | Built | Differentiation | FunctionCall
+LoopCall = ScaleRead | SwitchToEval | Save | Load | Built | Differentiation | FunctionCall
 
 
 class Exit(NamedTuple):

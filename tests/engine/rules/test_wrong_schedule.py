@@ -85,6 +85,16 @@ for _ in range(6):
     assert "drives an optimizer that does not step" in message_of(tmp_path, body)
 
 
+def test_an_optimizer_that_takes_over_while_the_check_rests(tmp_path):
+    body = """
+scheduler, second = ExponentialLR(optimizer, 0.99), sgd()  # origin
+epochs(1, 14, True)
+optimizer = second if FAULTY else optimizer
+epochs(1, 14, True)
+"""
+    assert "drives an optimizer that does not step" in message_of(tmp_path, body)
+
+
 @each_lag
 @pytest.mark.parametrize("is_built_first", [True, False])
 def test_a_restart_on_a_resume(tmp_path, is_built_first, lagged):
@@ -151,7 +161,7 @@ def test_a_declared_length_is_the_plan_only_at_its_own_pace(tmp_path, built):
     ("body", "expected"),
     [
         ("scheduler = CosineAnnealingLR(optimizer, 10)\nepochs(3, 3, False)", [30]),
-        ("scheduler = CosineAnnealingLR(optimizer, 5)\nepochs(1, 8, True)", [5, None]),
+        ("scheduler = CosineAnnealingLR(optimizer, 90)\nepochs(1, 30, True)", [90]),
         ("scheduler = LinearLR(optimizer, total_iters=9)\nepochs(1, 5, True)", []),
         (  # as accelerate does on two ranks
             "scheduler = OneCycleLR(optimizer, 0.01, 20)\n"
@@ -159,7 +169,7 @@ def test_a_declared_length_is_the_plan_only_at_its_own_pace(tmp_path, built):
             [10],
         ),
     ],
-    ids=["in epochs", "passed", "a warm-up", "twice a step"],
+    ids=["in epochs", "across rests", "a warm-up", "twice a step"],
 )
 def test_plans(tmp_path, body, expected):
     assert plans(run(tmp_path, body)) == expected

@@ -22,11 +22,14 @@ def test_it_learns_and_resumes_in_silence(tmp_path, monkeypatch):
         ("lost-scheduler", "wrong-schedule", "OneCycleLR"),
         ("changed-ids", "bad-load", 'checkpoint["model"]'),
         ("late-clip", "ineffective-clip", "clip_grad_norm_"),
+        ("double-softmax", "wrong-loss-input", "softmax"),
+        ("train-mode", "train-mode", "model("),
+        ("raw-validation", "eval-mismatch", "model("),
     ],
 )
-def test_each_fault_gives_one_finding(fault, rule, code):
+def test_each_fault_is_found_at_its_line(fault, rule, code):
     batches = "26" if fault == "changed-ids" else "6"  # that rule wants a checkpoint of 50 steps
     run = run_script(SCRIPT, "--epochs", "4", "--batches", batches, "--fault", fault)
-    (finding,) = run.findings
-    assert finding.rule == rule
-    assert code in SCRIPT.read_text().splitlines()[finding.line - 1]
+    # Each launch has a model of its own, for which a rule may report again.
+    ((found, line),) = {(finding.rule, finding.line) for finding in run.findings}
+    assert found == rule and code in SCRIPT.read_text().splitlines()[line - 1]

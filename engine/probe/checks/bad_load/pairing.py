@@ -21,7 +21,8 @@ def pair(skipped: Shapes, unfilled: Shapes) -> Pairing:
     for key in keys[:: len(keys) // SEARCHED_KEYS + 1]:
         fitting = (other for other, shape in unfilled.items() if shape == skipped[key])
         if found := [parts for other in fitting if (parts := _difference(key, other))]:
-            differing |= set(min(found, key=len))
+            nearest = min(found, key=len)
+            differing.update(nearest)
 
     def without(key: str) -> tuple[str, ...]:
         return tuple(part for part in key.split(".") if part not in differing)

@@ -81,7 +81,7 @@ class Look:
     def ended(self, layer: LayerCall, returned: Any) -> None:
         call = self._running[layer.depth] if layer.depth < len(self._running) else None
         if self.is_truncated or call is None or call.module() is not layer.module:
-            return  # another thread has come between
+            return  # the last two: another thread's calls have come between
         self._marks.append(Mark(nodes.next_number(), call))
         with transforms.switched_off():
             if found := _first_tensor(returned):
@@ -119,9 +119,7 @@ class Look:
         self._placed.add(number)
         self.outputs.append(Output(order, call, "", op, number, reading))
         self._await_gradient(reading, edge)
-        if (
-            whole is not tensor
-        ):  # an in-place ReLU on a view leads the gradient past the view's node
+        if whole is not tensor:  # a later in-place ReLU leads the gradient past a view's node
             self._await_gradient(reading, nodes.edge_of(whole))
 
     def _await_gradient(self, reading: Reading, edge: Edge | None) -> None:
@@ -134,7 +132,8 @@ class Look:
 
     def backward_began(self, backward: LiveBackward) -> None:
         if compiler.is_autograd_compiled():
-            return self.close()
+            self.close()  # or else Dynamo would trace the hooks
+            return
         self._pass = backward.facts
         has_modules = bool(self._marks or self._context.loop.called_models)
         starts = [mark.node for mark in self._marks]
@@ -150,7 +149,6 @@ class Look:
             reading = Reading(limits=limits_of(op, node))
             self.outputs.append(Output((at, number), call, op, op, number, reading))
             self.on_gradient((node, 0), functools.partial(self._read_function, reading))
-        return None
 
     def _read_function(self, reading: Reading, gradient: Tensor) -> None:
         """Only now does a checkpoint have its block's values."""

@@ -71,9 +71,7 @@ class Gauge:
         rise = max(max(values) - self._level, *map(operator.sub, values, series))
         kept = (1 - 1 / max(MEMORY_VALUES, MEMORY_SHARE * self.count)) ** len(values)
         self._peak = max(min(rise, self._limit), kept * self._peak)
-        if (
-            self._was_spike or not is_spike
-        ):  # one spike leaves the level alone, and a shift moves it
+        if self._was_spike or not is_spike:  # only a lasting shift may move the level
             weight = 1 - (1 - SMOOTHING) ** len(values)
             self._average += weight * (sum(recent) / len(recent) - self._average)
         # While a series falls its average lags above it, and the last values say more.

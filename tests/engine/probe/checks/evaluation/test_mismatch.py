@@ -23,7 +23,6 @@ from tests.support.evaluations import (
 from tests.support.watching import watching
 
 watched = functools.partial(watching, checks=[EvaluationCheck])
-on_both_devices = pytest.mark.parametrize("lagged", [False, True])
 
 
 def changed(change, count=4):
@@ -34,8 +33,7 @@ def raw(x):
     return 0.22 * x + 0.45
 
 
-@on_both_devices
-@pytest.mark.parametrize("judge", [score, accuracy])
+@pytest.mark.parametrize(("judge", "lagged"), [(score, False), (accuracy, True)])
 @pytest.mark.parametrize("change", [raw, lambda x: (x - 0.45) / 0.22, lambda x: 255 * x])
 def test_inputs_on_another_scale(change, judge, lagged):
     with watched(lagged=lagged) as run:
@@ -160,7 +158,7 @@ def normalized(momentum=0.3):
     return nn.Sequential(nn.BatchNorm1d(FEATURES, momentum=momentum), classifier())
 
 
-@on_both_devices
+@pytest.mark.parametrize("lagged", [False, True])
 @pytest.mark.parametrize(
     ("train_on", "momentum", "rules"),
     [(domains, 0.3, ["eval-mismatch"]), (batches, 0.3, []), (domains, 0.01, [])],

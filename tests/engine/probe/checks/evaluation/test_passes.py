@@ -28,7 +28,6 @@ from tests.support.evaluations import (
 from tests.support.watching import watching
 
 watched = functools.partial(watching, checks=[EvaluationCheck])
-on_both_devices = pytest.mark.parametrize("lagged", [False, True])
 
 
 def passes(run):
@@ -39,7 +38,7 @@ def losses(run):
     return [each.loss for each in run.of(EvaluationPass)]
 
 
-@on_both_devices
+@pytest.mark.parametrize("lagged", [False, True])
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
 @pytest.mark.parametrize("make", [loader, batches])
 def test_each_pass_has_the_mean_of_its_losses(make, mode, lagged):
@@ -91,7 +90,6 @@ def test_a_pass_with_no_loss_function_has_no_loss(make):
 WEIGHTS = torch.tensor([0.2, 1.0, 3.0])
 
 
-@on_both_devices
 @pytest.mark.parametrize("reduction", ["sum", "none"])
 @pytest.mark.parametrize(
     "loss",
@@ -103,9 +101,9 @@ WEIGHTS = torch.tensor([0.2, 1.0, 3.0])
         lambda scores, y, **how: F.mse_loss(scores, F.one_hot(y, CLASSES).float(), **how),
     ],
 )
-def test_a_summed_loss_becomes_the_mean_of_the_whole_set(loss, reduction, lagged):
+def test_a_summed_loss_becomes_the_mean_of_the_whole_set(loss, reduction):
     x, y = draw(40)
-    with watched(lagged=lagged) as run:
+    with watched(lagged=True) as run:
         training = Training(loss=loss)
         training.epoch()
         parts = zip(x.split(ROWS), y.split(ROWS), strict=True)

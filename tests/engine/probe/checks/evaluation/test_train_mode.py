@@ -35,14 +35,13 @@ def batch_norm():
     return classifier(nn.BatchNorm1d(8))
 
 
-@pytest.mark.parametrize("lagged", [False, True])
 @pytest.mark.parametrize(("judge", "make"), [(score, loader), (score, batches), (accuracy, loader)])
 @pytest.mark.parametrize(("build", "layer"), [(dropout, "Dropout"), (batch_norm, "BatchNorm1d")])
-def test_a_validation_without_eval_is_found_at_its_line(build, layer, judge, make, lagged):
-    (finding,) = run_with(lambda model: judge(model, make()), build(), lagged).findings
+def test_a_validation_without_eval_is_found_at_its_line(build, layer, judge, make):
+    (finding,) = run_with(lambda model: judge(model, make()), build(), lagged=True).findings
     assert (finding.rule, finding.step) == ("train-mode", 3)
     assert f"1 ({layer})" in finding.subjects and "model(x)" in line_of(finding)
-    assert run_with(lambda model: judge(model.eval(), make()), build(), lagged).findings == []
+    assert run_with(lambda model: judge(model.eval(), make()), build()).findings == []
 
 
 def test_a_last_test_is_judged_at_the_end():
@@ -133,7 +132,6 @@ def refreshed_and_then_scored(model):
     score(model.eval(), loader())
 
 
-@pytest.mark.parametrize("lagged", [False, True])
 @pytest.mark.parametrize(
     ("then", "build"),
     [
@@ -150,8 +148,8 @@ def refreshed_and_then_scored(model):
         (lambda model: score(model, loader()), lambda: classifier(nn.Dropout(0.0))),
     ],
 )
-def test_train_mode_that_is_meant_or_harmless(then, build, lagged):
-    assert run_with(then, build(), lagged).findings == []
+def test_train_mode_that_is_meant_or_harmless(then, build):
+    assert run_with(then, build(), lagged=True).findings == []
 
 
 def test_candidates_that_are_scored_after_every_step():

@@ -18,6 +18,7 @@ VALUES = 128  # of each tensor, evenly spread
 MAX_TENSORS = 8  # of one batch
 MAX_DEPTH = 3
 MIN_BITS = 20  # fewer could be equal by chance, as the labels of a very small batch are
+_USUAL_TYPES = {torch.float32, torch.int64, torch.uint8}
 _ONLY_TENSORS = {Tensor}
 
 
@@ -79,15 +80,18 @@ class Fingerprint(NamedTuple):
 
 
 def fingerprint(tensor: Tensor) -> Fingerprint | None:
+    try:  # the usual case, kept short since it runs for each tensor of each batch
+        is_usual = type(tensor) is Tensor and tensor.is_cpu and tensor.dtype in _USUAL_TYPES
+        if is_usual and tensor.is_contiguous() and (count := tensor.numel()):
+            values = torch.as_strided_copy(tensor, *_grid(count))
+            return Fingerprint(tensor.shape, values.numpy().copy())
+    except RuntimeError:  # it is sparse or nested, or its storage is gone
+        return None
     if not is_plain(tensor):
         return None
     if not tensor.is_cpu:
         return Fingerprint(tensor.shape, None, WeakTensor(tensor))
-    values = spread(tensor)
-    try:
-        return Fingerprint(tensor.shape, values.numpy().copy())
-    except TypeError:  # numpy has no bfloat16
-        return Fingerprint(tensor.shape, values.float().numpy().copy())
+    return Fingerprint(tensor.shape, spread(tensor).double().numpy().copy())
 
 
 def fingerprints(content: Any) -> list[Fingerprint]:

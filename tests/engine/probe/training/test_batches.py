@@ -197,3 +197,15 @@ def test_a_dashboard_gets_the_current_batch_and_not_the_next():
         found = current_step(run.probe.state)
     assert found["batch"][0] is x and torch.equal(found["batch"][1], y)
     assert (found["loss"], found["model"], found["optimizer"]) == (loss.item(), model, optimizer)
+
+
+@pytest.mark.filterwarnings("ignore:.*nested")
+def test_odd_tensors_in_a_batch_pass_unharmed():
+    freed = torch.ones(300)
+    freed.untyped_storage().resize_(0)
+    odd = [freed, torch.eye(2).to_sparse(), torch.nested.nested_tensor([torch.ones(2)])]
+    odd += [torch.ones(0), torch.ones(2, device="meta"), torch.tensor(1j), torch.tensor(2.0)]
+    checks, batches, _ = spy()
+    with watching(checks=checks):
+        (given,) = DataLoader([0], collate_fn=lambda _: odd)
+    assert given is odd and len(batches) == 1

@@ -1,14 +1,12 @@
-"""`tui export`: a recording in a format that other tools read."""
+"""`tui export`: a recording as a web page, or in a format that other tools read."""
 
 import importlib
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 
 import click
 
 from engine.recording import Recording, is_recording
-from engine.records.base import Record
 
 from ..reports import exports
 from .errors import Refusal
@@ -24,21 +22,15 @@ def command(path: Path, to: str, output: Path | None) -> None:
     with refusing():
         recording = Recording(path)
         recording.verify()
-        export = _exporter(to)
-
-        def read() -> Iterator[Record]:
-            nonlocal recording
-            recording = recording.again()
-            return recording.records()
-
+        export, run = _exporter(to), exports.Run(recording)
         if output is None or str(output) == "-":
             if exports.FORMATS[to] and sys.stdout.isatty():
                 raise Refusal(f"{to} data is not text: give a folder with -o")
-            export(read, sys.stdout.buffer)
+            export(run, sys.stdout.buffer)
         else:
             with _destination(output, exports.FORMATS[to], recording).open("wb") as file:
-                export(read, file)
-        tell_notices(recording)
+                export(run, file)
+        tell_notices(run.recording)
 
 
 def _exporter(name: str) -> exports.Export:

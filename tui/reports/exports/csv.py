@@ -22,7 +22,7 @@ from engine.records.names import Names
 from engine.records.updates import Twin
 
 from ...text import clean
-from . import Read
+from . import Run
 
 COLUMNS = (
     *("step", "rank", "track", "track_step", "loss", "grad_norm", "delta_norm", "delta_estimated"),
@@ -35,16 +35,16 @@ Row = dict[str, Any]
 InRows = Backward | ManualUpdate | Step | SkippedStep | Logged | EvaluationPass | Twin
 
 
-def export(read: Read, file: BinaryIO) -> None:
+def export(run: Run, file: BinaryIO) -> None:
     named: dict[str, None] = {}
-    for record in read():
+    for record in run.records():
         for column in _named_values(record):
             if len(named) < MAX_NAMED_COLUMNS:
                 named[column] = None
     text = codecs.getwriter("utf-8")(file)
     writer = csv.DictWriter(text, [*COLUMNS, *named], extrasaction="ignore", lineterminator="\n")
     writer.writeheader()
-    writer.writerows(_rows(read()))
+    writer.writerows(_rows(run.records()))
 
 
 def _named_values(record: Record) -> Row:

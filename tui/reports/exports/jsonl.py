@@ -3,11 +3,11 @@
 from typing import BinaryIO
 
 from ..jsonl import JsonLines
-from . import Read
+from . import Run
 
 
-def export(read: Read, file: BinaryIO) -> None:
+def export(run: Run, file: BinaryIO) -> None:
     lines = JsonLines(lambda text: file.write(text.encode()))
-    for record in read():
+    for record in run.records():
         lines(record)
     lines.finish()

@@ -13,18 +13,18 @@ from engine.records.names import Names
 from engine.records.run import RunStarted
 
 from ...text import clean
-from . import Read
+from . import Run
 
 MAX_STEP = 2**63 - 1
 
 
-def export(read: Read, file: BinaryIO) -> None:
+def export(run: Run, file: BinaryIO) -> None:
     writer = RecordWriter(file)
     names: defaultdict[int, Names] = defaultdict(Names)
-    first, time_s = next(iter(read()), None), 0.0
+    first, time_s = next(iter(run.records()), None), 0.0
     started_at = first.started_at if isinstance(first, RunStarted) else time.time()
     writer.write(Event(wall_time=started_at, file_version="brain.Event:2").SerializeToString())
-    for record in read():
+    for record in run.records():
         names[record.rank].observe(record)
         time_s = getattr(record, "time_s", time_s)
         event = None

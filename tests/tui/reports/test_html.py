@@ -169,7 +169,7 @@ def test_extreme_values_stay_inside_the_chart(losses):
 
 def test_a_long_run_is_drawn_from_buckets_that_keep_its_peak():
     page = page_of(
-        run(9_000, params=0, changes={2_000: {"loss": -50.0}, 3_000: {"loss": math.inf}})
+        run(9_000, params=0, changes={2_000: {"loss": -60.0}, 3_000: {"loss": math.inf}})
     )
     loss = chart(page, "loss")
     assert len(path_of(loss, "line c0")) <= charts.MAX_COLUMNS

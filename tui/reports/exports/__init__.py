@@ -30,7 +30,9 @@ class Run:
         """A single file is read from its summaries. Comparing ranks takes all their records."""
         if len(self.recording.paths) == 1:
             self.recording = self.recording.again()
-            return self.recording.load()
+            history = self.recording.load()
+            self.recording.stop.set()  # one file leaves nothing to compare in the background
+            return history
         history = History()
         for record in self.records():
             history.feed(record)

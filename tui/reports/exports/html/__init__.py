@@ -8,6 +8,8 @@ from typing import Any, BinaryIO
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
+from engine.history.notes import MAX_SPIKES
+
 from .... import text, wording
 from .. import Run
 from . import charts, drawing, sections
@@ -35,6 +37,7 @@ def export(run: Run, file: BinaryIO) -> None:
         charts=charts.Charts(history),
         draw=drawing.draw,
         fitting=_fitting,
+        max_spikes=MAX_SPIKES,
         sections=sections,
         shell=shlex.join,
         text=text,
@@ -55,7 +58,8 @@ def _fitting(
     items: Sequence[Any], kilobytes: int, rest: Callable[[int], str], caller: Callable[[Any], str]
 ) -> Markup:
     """Renders items until their room is used up, and then `rest` for the number left out."""
-    parts, room_bytes = [], kilobytes * 1000
+    parts: list[str] = []
+    room_bytes = kilobytes * 1000
     for item in items:
         part = caller(item)
         room_bytes -= len(part.encode())

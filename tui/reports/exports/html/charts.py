@@ -139,7 +139,7 @@ class Charts:
         if key.metric == EVALUATION_LOSS.key:
             parts = ["eval on train" if key.name == TRAINING_SPLIT else f"eval {key.name}".strip()]
         elif len(alike) > 1 and "{name}" not in declared:
-            parts.append(self._history.label(key) or "no optimizer")
+            parts.insert(0, self._history.label(key) or "no optimizer")
         elif any(other.metric == EVALUATION_LOSS.key for other in keys):
             parts = ["train"]
         elif key.metric == GRAD_NORM.key and any(k.metric == BEFORE_CLIP.key for k in keys):

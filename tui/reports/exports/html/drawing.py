@@ -16,7 +16,7 @@ from .charts import Chart, Trace
 WIDTH, HEIGHT = 376, 160  # of the plot
 LEFT, TOP, RIGHT, BOTTOM = 64, 18, 20, 26  # room for the labels, and for the marks above the plot
 MARKS_ABOVE = -10
-TICKS = 5  # at most, between the ends of an axis
+TICKS = 6  # about so many on an axis, at most
 MARK_SPACING = 4  # closer marks would hide each other
 MAX_GUIDES = 5  # lines down from the marks of one kind; of more marks, only the first has one
 MAX_DOTS = 40  # a trace with more points is only a line
@@ -50,7 +50,13 @@ class _Scale(leather.Scale):
         elif high - low <= FLAT * abs(high) + SMALLEST:
             margin = 1 if abs(high) <= SMALLEST else abs(high) / 2
             low, high = (0 if low == 0 else low - margin), high + margin
+        stride = _round_stride(high - low, kind)
+        first, last = math.ceil(low / stride), math.floor(high / stride)
+        if kind == "linear":  # out to a tick, so that every value lies between two labels
+            first, last = math.floor(low / stride), math.ceil(high / stride)
+            low, high = first * stride, last * stride
         self._low, self._high = low, high
+        self._ticks = [n * stride for n in range(first, last + 1)]
 
     def _warp(self, value: float) -> float:
         if self._kind == "log":
@@ -62,12 +68,14 @@ class _Scale(leather.Scale):
         return round(range_min + share * (range_max - range_min), 1)
 
     def ticks(self) -> list[float]:
-        rough = max((self._high - self._low) / TICKS, 0 if self._kind == "linear" else 1)
-        unit = 1024 ** math.floor(math.log(rough, 1024)) if self._kind == "bytes" else 1
-        power = unit * 10 ** math.floor(math.log10(rough / unit))
-        stride = next(power * factor for factor in (1, 2, 5, 10, 20) if power * factor >= rough)
-        multiples = range(math.ceil(self._low / stride), math.floor(self._high / stride) + 1)
-        return [10.0 ** (n * stride) if self._kind == "log" else n * stride for n in multiples]
+        return [10.0**tick for tick in self._ticks] if self._kind == "log" else self._ticks
+
+
+def _round_stride(span: float, kind: Kind) -> float:
+    rough = max(span / TICKS, 0 if kind == "linear" else 1)
+    unit = 1024 ** math.floor(math.log(rough, 1024)) if kind == "bytes" else 1
+    power = unit * 10 ** math.floor(math.log10(rough / unit))
+    return next((power * factor for factor in (1, 2, 5) if power * factor >= rough), power * 10)
 
 
 class _Plot:

@@ -1,23 +1,27 @@
 """Settings from the `[tool.tui]` table of the user's pyproject.toml."""
 
 import tomllib
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from engine.conditions import ConditionError, names_in, parse_condition
 from engine.rules import RULES
 from engine.rules.ledger import Ignore
 
 from .cli.errors import Refusal, suggestion
+from .reports.gates import KINDS, Gate
 from .reports.outcome import FAILING
 
-KEYS = ("ignore", "fail-on")
+KEYS = ("ignore", "fail-on", *KINDS)
 
 
 @dataclass(frozen=True)
 class Config:
     ignores: tuple[Ignore, ...] = ()
     fail_on: str = "error"
+    gates: tuple[Gate, ...] = ()
     warning: str = ""
 
 
@@ -29,6 +33,25 @@ def parse_ignore(text: str, where: str) -> Ignore:
     if colon and not glob:
         raise Refusal(f"{where}: {text!r} has no pattern after the colon")
     return Ignore(rule, glob or "*")
+
+
+def parse_gates(given: Mapping[str, Any], where: str = "--") -> tuple[Gate, ...]:
+    """`given` has the conditions by kind. In a message, the kind follows `where`."""
+    gates = []
+    for kind in KINDS:
+        texts = given.get(kind, ())
+        texts = [texts] if isinstance(texts, str) else texts
+        if not isinstance(texts, list | tuple) or not all(isinstance(t, str) for t in texts):
+            raise Refusal(f'{where}{kind} must be a list of strings, such as ["loss > 5"]')
+        for text in texts:
+            try:
+                parse_condition(text)
+            except ConditionError as error:
+                raise Refusal(f"{where}{kind}: {error}") from None
+            if not names_in(text):
+                raise Refusal(f"{where}{kind}: {text!r} names no value, such as loss")
+            gates.append(Gate(kind, text.strip()))
+    return tuple(gates)
 
 
 def load_config(*folders: Path) -> Config:
@@ -59,6 +82,8 @@ def load_config(*folders: Path) -> Config:
 def _from_table(table: Any, where: str) -> Config:
     if not isinstance(table, dict):
         raise Refusal(f"{where} must be a table")
+    if "notify" in table:  # the file may be a stranger's, and nobody expects it to run a command
+        raise Refusal(f"{where} cannot name a command to run: give --notify on the command line")
     for key in table.keys() - set(KEYS):
         raise Refusal(f"{where} has no key {key!r}. {suggestion(key, KEYS)}")
     ignore, fail_on = table.get("ignore", []), table.get("fail-on", "error")
@@ -66,4 +91,5 @@ def _from_table(table: Any, where: str) -> Config:
         raise Refusal(f'{where} ignore must be a list of strings, such as ["no-gradient:head.*"]')
     if not isinstance(fail_on, str) or fail_on not in FAILING:
         raise Refusal(f"{where} fail-on cannot be {fail_on!r}. {suggestion(str(fail_on), FAILING)}")
-    return Config(tuple(parse_ignore(item, f"{where} ignore") for item in ignore), fail_on)
+    ignores = tuple(parse_ignore(item, f"{where} ignore") for item in ignore)
+    return Config(ignores, fail_on, parse_gates(table, f"{where} "))

@@ -7,13 +7,17 @@ from pathlib import Path
 
 import click
 
+from engine.history import History
 from engine.recording import Recording
 from engine.recording.folders import runs_in
 from engine.records.run import Output, RunEnded
 
+from ..config import load_config, parse_gates
+from ..reports.gates import Gates
 from ..reports.text import TextLog
 from ..text import clean
-from .preflight import on_terminal
+from .errors import Refusal
+from .preflight import on_terminal, working_folder
 from .recording_errors import refusing, tell_notices
 
 PATIENCE_S = 5.0  # for a job that was started just before `--follow`
@@ -27,18 +31,44 @@ MAX_LINE_CHARACTERS = 65_536
 @click.option(
     "--headless", is_flag=True, help="Log lines, no dashboard. Implied without a terminal."
 )
-def command(path: Path | None, follow: bool, headless: bool) -> None:
+@click.option("--step", type=int, metavar="N", help="Open the dashboard at step N.")
+@click.option(
+    "--fail-when",
+    metavar="CONDITION",
+    multiple=True,
+    help="Exit with 1 if it ever holds. Headless.",
+)
+@click.option(
+    "--expect",
+    metavar="CONDITION",
+    multiple=True,
+    help="Exit with 1 unless it holds at the end. Headless.",
+)
+def command(
+    path: Path | None,
+    follow: bool,
+    headless: bool,
+    step: int | None,
+    fail_when: tuple[str, ...],
+    expect: tuple[str, ...],
+) -> None:
     """Look at a recorded run: a file, the latest run in a folder, or by default the latest of all.
 
     A folder's files from one job, one for each launcher, are merged.
     """
-    headless = headless or not on_terminal()
+    gates = parse_gates({"fail-when": fail_when, "expect": expect})
+    headless = headless or bool(gates) or not on_terminal()
     with refusing():
         if follow and path:
             _await_first_bytes(path)
         recording = Recording(path)
         if headless:
-            status = _replay(recording, follow)
+            config = load_config(working_folder())
+            notes = [config.warning] if config.warning else []
+            if step is not None:
+                _check_step(recording.again().load(), step)
+                notes.append("--step places the dashboard's cursor, so headless it does nothing")
+            status = _replay(recording, follow, Gates([*config.gates, *gates]), notes)
         else:
             history = recording.load(follow)
     if headless:
@@ -47,9 +77,22 @@ def command(path: Path | None, follow: bool, headless: bool) -> None:
     from ..dashboard import show
 
     try:
-        show(history)
+        if step is not None:
+            _check_step(history, step)
+        show(history, at_step=step)
     finally:
         recording.stop.set()
+
+
+def _check_step(history: History, step: int) -> None:
+    states = [history.state(rank) for rank in history.ranks()]
+    spans = [(state.first_step or 0, state.step) for state in states if state.step is not None]
+    if not spans:
+        raise Refusal(f"--step {step}: the recording holds no training")
+    first, last = min(first for first, _ in spans), max(last for _, last in spans)
+    if not first <= step <= last:
+        held = f"only step {last}" if first == last else f"steps {first} to {last}"
+        raise Refusal(f"--step {step}: the recording has {held}")
 
 
 def _await_first_bytes(path: Path) -> None:
@@ -65,10 +108,11 @@ def _await_first_bytes(path: Path) -> None:
             time.sleep(POLL_S)
 
 
-def _replay(recording: Recording, follow: bool) -> int:
+def _replay(recording: Recording, follow: bool, gates: Gates, notes: list[str]) -> int:
     """Prints what a headless run printed, with the script's text cleaned. Returns its status."""
     colour = sys.stderr.isatty() and not os.environ.get("NO_COLOR")
-    log = TextLog(lambda line: _print(line, "stderr"), colour=colour)
+    log = TextLog(lambda line: _print(line, "stderr"), colour=colour, gates=gates)
+    log.notes, gates.on_failure = notes, log.gate_failed
     unfinished: dict[tuple[int, str], str] = {}
 
     def finish_lines() -> None:
@@ -87,6 +131,7 @@ def _replay(recording: Recording, follow: bool) -> int:
                 unfinished[writer] = rest[-MAX_LINE_CHARACTERS:]
         elif isinstance(record, RunEnded):
             finish_lines()
+        gates(record)
         log(record)
     finish_lines()
     if log.outcome.end is None:

@@ -11,7 +11,7 @@ from engine.conditions import ConditionError, parse_condition
 from engine.records.commands import Go
 from engine.runner.plan import SEED_LIMIT, RunPlan
 
-from ..config import load_config, parse_ignore
+from ..config import load_config, parse_gates, parse_ignore
 from ..reports.outcome import FAILING
 from . import preflight
 from .arguments import COMMAND_LINE, ScriptCommand
@@ -22,6 +22,7 @@ from .supervisor import Outputs, Supervisor
 MAX_COUNT = 2**62  # what a record can carry
 STEP = {"type": click.IntRange(0, MAX_COUNT), "metavar": "N"}
 COUNT = {"type": click.IntRange(1, MAX_COUNT), "metavar": "N"}
+GATE = {"metavar": "CONDITION", "multiple": True}
 # Those that change what the script computes or what is found, for the command that repeats a run.
 REPEATED_OPTIONS = ("device", "nproc", "max_steps", "seed")
 
@@ -55,7 +56,10 @@ def option(*names: str, **settings: Any) -> Any:
 @option("--record", metavar="FILE|DIR/", help="Keep the recording there.")
 @option("--force", is_flag=True, help="Let --record replace a file.")
 @option("--fail-on", type=click.Choice(list(FAILING)), help="What makes the exit status 1 (error).")
-@option("--fail-fast", is_flag=True, help="Stop at the first finding that reaches --fail-on.")
+@option("--fail-when", **GATE, help="Exit with 1 if it ever holds: 'loss > 5'.")
+@option("--expect", **GATE, help="Exit with 1 unless it holds at the end: 'eval_loss < 4.5'.")
+@option("--fail-fast", is_flag=True, help="Stop at the first finding or gate that fails the run.")
+@option("--notify", metavar="COMMAND", help="Run at each new finding and the end. JSON on stdin.")
 @option("--ignore", metavar="RULE[:GLOB]", multiple=True, help="Silence a rule. Repeatable.")
 @click.pass_context
 def command(ctx: click.Context, script: str | None, module: str | None, **options: Any) -> None:
@@ -79,6 +83,9 @@ def command(ctx: click.Context, script: str | None, module: str | None, **option
     config = load_config(folder, *own_folder)
     ignores = [parse_ignore(text, "--ignore") for text in options["ignore"]]
     fail_on = options["fail_on"] or config.fail_on
+    gates = parse_gates({"fail-when": options["fail_when"], "expect": options["expect"]})
+    if options["notify"] is not None and not options["notify"].strip():
+        raise Refusal("--notify needs a command, such as 'cat >> events.jsonl'")
     first_go = _first_go(options)
     preflight.check_outputs({f"--{o}": options[o] for o in ("record", "report", "junit")}, path)
     if options["device"] is not None:
@@ -108,8 +115,9 @@ def command(ctx: click.Context, script: str | None, module: str | None, **option
     notes = [config.warning] if config.warning else []
     if headless and (options["break_at"] is not None or options["break_when"]):
         notes.append("a headless run never pauses, so --break-at and --break-when do nothing")
-    names = ("format", "every", "report", "junit", "record", "force")
-    outputs = Outputs(fail_on=fail_on, **{name: options[name] for name in names})
+    names = ("format", "every", "report", "junit", "record", "force", "fail_fast", "notify")
+    given = {name: options[name] for name in names}
+    outputs = Outputs(fail_on=fail_on, gates=(*config.gates, *gates), **given)
     sys.exit(Supervisor(plan, outputs, notes).run())
 
 

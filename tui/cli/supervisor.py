@@ -23,10 +23,12 @@ from engine.runner.plan import RunPlan
 from engine.runner.streams import Streams
 from engine.runner.written_files import WrittenFiles
 
+from ..reports.gates import Gate, GateResult, Gates
 from ..reports.jsonl import JsonLines
 from ..reports.report import Report
 from ..reports.text import TextLog
 from .errors import Refusal
+from .notify import Notifier
 from .signals import Signals
 
 if TYPE_CHECKING:
@@ -40,6 +42,9 @@ STALLED_READER_S = 5.0  # once we are told to end and the script has, before its
 @dataclass(frozen=True, kw_only=True)
 class Outputs:
     fail_on: str
+    gates: tuple[Gate, ...]
+    fail_fast: bool
+    notify: str | None
     format: str | None
     every: int | None
     report: str | None
@@ -76,6 +81,7 @@ class Supervisor:
         self._dashboard_open = plan.interactive
         self._written: WrittenFiles | None = None
         self._comparison: recording.RestartComparison | None = None
+        self._notifier = Notifier(outputs.notify, self._warn) if outputs.notify else None
 
     def run(self) -> int:
         """The exit status."""
@@ -86,19 +92,23 @@ class Supervisor:
         self._wait()
         self._recorder.close()
         self._close_log()
+        if self._notifier:
+            self._notifier.close()
         self._wait()
         if self._written:
             self._written.close()
-        return self._log.outcome.exit_status(self._outputs.fail_on, self._all_was_written())
-
-    def _all_was_written(self) -> bool:
         console = self._console
         if error := console.out.error or console.err.error:
             self._log.say(f"output was lost: {error.strerror}", "error")
             console.flush(STALLED_READER_S)
+        return self._exit_status()
+
+    def _exit_status(self) -> int:
+        lost = self._console.out.error or self._console.err.error
         failed = any(document.failed for document in self._documents)
         unrecorded = self._outputs.record is not None and self._recorder.failed
-        return not (error or failed or unrecorded or self._run.sink_failed)
+        all_was_written = not (lost or failed or unrecorded or self._run.sink_failed)
+        return self._log.outcome.exit_status(self._outputs.fail_on, all_was_written)
 
     def _launch(self, plan: RunPlan, force: bool) -> None:
         try:
@@ -128,28 +138,42 @@ class Supervisor:
         outputs, out, err = self._outputs, self._console.out, self._console.err
         jsonl = outputs.format == "jsonl"
         colour = err.is_terminal and not os.environ.get("NO_COLOR") and not _dumb_terminal()
-        self._log = TextLog(err.write_line, outputs.every or (0 if jsonl else None), colour)
+        gates = Gates(outputs.gates)
+        gates.on_failure = self._gate_failed
+        self._log = TextLog(err.write_line, outputs.every or (0 if jsonl else None), colour, gates)
         self._log.quiet = self._plan.interactive
         self._log.notes = self._notes
-        sinks: list[Sink] = [self._log, self._recorder.feed]
+        sinks: list[Sink] = [gates, self._log, self._recorder.feed]
         documents: list[_Document] = []
         if jsonl:
             sinks.append(JsonLines(lambda text: out.write(text.encode())))
         if outputs.format == "github":
             from ..reports.github import GitHub
 
-            github = GitHub(lambda text: out.write_line(text.removesuffix("\n")), self._warn)
+            github = GitHub(lambda text: out.write_line(text.removesuffix("\n")), self._warn, gates)
             for channel in streams.channels:
                 channel.rewrite = github.mask_gate()
             documents.append(github)
         if outputs.junit:
             from ..reports.junit import JUnit
 
-            documents.append(JUnit(Path(outputs.junit), outputs.fail_on, self._warn))
+            documents.append(JUnit(Path(outputs.junit), outputs.fail_on, self._warn, gates))
         if outputs.report:
-            documents.append(Report(Path(outputs.report), self._warn))
+            documents.append(Report(Path(outputs.report), self._warn, gates))
         self._documents = documents
-        return [*sinks, *documents]
+        sinks += documents
+        if self._notifier:  # last, so that its command finds the reports written
+            sinks.append(self._notifier.sink(self._log.outcome, self._exit_status))
+        return sinks
+
+    def _gate_failed(self, result: GateResult) -> None:
+        self._log.gate_failed(result)
+        if self._dashboard_open:
+            self._history.add_notice(result.line)
+        run = self._run
+        is_ending = run.stop_reason or run.exited or self._signals.asked_to_end
+        if self._outputs.fail_fast and not is_ending:
+            run.stop(f"--fail-fast, at {result.name}")
 
     def _screen(self) -> Sink | None:
         if not self._plan.interactive:

@@ -9,17 +9,18 @@ from engine.records.run import Finding, RunEnded, RunStarted
 
 from ..text import clean, location
 from ..wording import samples_line
+from .gates import Gates
 from .outcome import Outcome
 
 
 class Document:
     """A sink that writes one file."""
 
-    def __init__(self, path: Path, warn: Callable[[str], None]) -> None:
+    def __init__(self, path: Path, warn: Callable[[str], None], gates: Gates | None = None) -> None:
         self.failed = False
         self._path = path
         self._warn = warn
-        self._outcome = Outcome()
+        self._outcome = Outcome(gates)
 
     def __call__(self, record: Record) -> None:
         self._outcome(record)

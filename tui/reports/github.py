@@ -11,9 +11,10 @@ from engine.records.run import Finding, RunEnded, RunStarted
 
 from ..text import clean, counted, duration, location
 from .document import finding_lines
+from .gates import Gates
 from .github_masks import MaskGate
 from .outcome import Outcome
-from .text import ending
+from .text import ending, gate_tally
 
 MAX_ANNOTATIONS = 10  # GitHub keeps this many errors for a step, and as many warnings
 MAX_FINDINGS = 50  # in the summary, which GitHub limits to 1 MiB
@@ -29,11 +30,16 @@ class GitHub:
     The exception is a mask, if the script's output goes through a `mask_gate`.
     """
 
-    def __init__(self, write: Callable[[str], object], warn: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        write: Callable[[str], object],
+        warn: Callable[[str], None],
+        gates: Gates | None = None,
+    ) -> None:
         self.failed = False
         self._write = write
         self._warn = warn
-        self._outcome = Outcome()
+        self._outcome = Outcome(gates)
         self._token = secrets.token_hex(16)
         self._cwd: str | None = None
 
@@ -55,12 +61,15 @@ class GitHub:
     def _annotate_all(self, findings: list[Finding], end: RunEnded) -> None:
         trouble = ending(end) if end.status == "failed" else ""
         trouble = trouble or "could not be watched" * self._outcome.unwatched
-        for severity, taken in (("error", bool(trouble)), ("warning", False)):
+        errors = [f"The script {trouble}"] if trouble else []
+        errors += [r.line for r in self._outcome.gates.results if r.status == "failed"]
+        del errors[MAX_ANNOTATIONS:]
+        for severity, taken in (("error", len(errors)), ("warning", 0)):
             alike = [finding for finding in findings if finding.severity == severity]
             for finding in alike[: MAX_ANNOTATIONS - taken]:
                 self._annotate(finding)
-        if trouble:
-            self._command("error", {"title": "torch-tui"}, f"The script {clean(trouble)}")
+        for text in errors:
+            self._command("error", {"title": "torch-tui"}, clean(text))
 
     def _annotate(self, finding: Finding) -> None:
         properties = {}
@@ -82,10 +91,13 @@ class GitHub:
         start = self._outcome.start
         work = f"{counted(end.optimizer_steps, 'optimizer step')} in {duration(end.duration_s)}"
         verdict = counted(len(findings), "finding") if findings else self._outcome.without_findings
+        gates = self._outcome.gates.results
         parts = [
-            f"## torch-tui: {verdict}",
+            f"## torch-tui: {', '.join([verdict, *gate_tally(gates)])}",
             _block([shlex.join(start.argv) if start else "", f"{ending(end)}: {work}"]),
         ]
+        if gates:
+            parts += ["### Gates", _block([result.line for result in gates])]
         for finding in findings[:MAX_FINDINGS]:
             parts.append(f"### {finding.severity}: {finding.rule}")
             parts.append(_block(finding_lines(finding, self._cwd)))

@@ -1,4 +1,4 @@
-"""`--junit FILE`: a test case for the script, for each finding, and for each rule that has none."""
+"""`--junit FILE`: a test case for the script, each gate, each finding, and each rule with none."""
 
 import shlex
 from collections.abc import Callable
@@ -13,15 +13,19 @@ from engine.rules import RULES
 
 from ..text import clean, location
 from .document import Document, finding_lines
+from .gates import Gates
 from .outcome import FAILING
 from .text import ending
 
 CLASS = "torch-tui"
+_GATE_TAGS = {"failed": "failure", "unknown": "error", "skipped": "skipped"}
 
 
 class JUnit(Document):
-    def __init__(self, path: Path, fail_on: str, warn: Callable[[str], None]) -> None:
-        super().__init__(path, warn)
+    def __init__(
+        self, path: Path, fail_on: str, warn: Callable[[str], None], gates: Gates | None = None
+    ) -> None:
+        super().__init__(path, warn, gates)
         self._failing = FAILING[fail_on]
         self._idle = {  # rules that have had nothing to judge yet, and why
             "wrong-backward": "no custom function was checked: see --gradcheck",
@@ -49,6 +53,12 @@ class JUnit(Document):
             SubElement(script, "error", message=clean(ending(end)))
         elif self._outcome.unwatched and self._failing:
             SubElement(script, "error", message="the script could not be watched")
+        for result in self._outcome.gates.results:
+            case, message = _case(suite, clean(result.name)), clean(result.message)
+            if result.status == "passed":
+                SubElement(case, "system-out").text = message
+            else:
+                SubElement(case, _GATE_TAGS[result.status], message=message)
         for finding in findings:
             self._add_finding(suite, finding, start.cwd if start else None)
         found = {finding.rule for finding in findings}

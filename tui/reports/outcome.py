@@ -7,6 +7,8 @@ from engine.records.loop import Backward, Step
 from engine.records.run import UNWATCHED, Finding, RunEnded, RunStarted, Severity, Unchecked
 from engine.records.spikes import Spike
 
+from .gates import Gates
+
 FAILING: dict[str, tuple[Severity, ...]] = {
     "error": ("error",),
     "warning": ("error", "warning"),
@@ -20,7 +22,8 @@ MAX_SPIKES = 100  # the first are kept, since a later one may follow from an ear
 class Outcome:
     """A sink that keeps a run's start, its end, and the latest state of each finding."""
 
-    def __init__(self) -> None:
+    def __init__(self, gates: Gates | None = None) -> None:
+        self.gates = gates or Gates()  # a sink of its own, which all of a run's reports share
         self.start: RunStarted | None = None
         self.end: RunEnded | None = None
         self.unwatched = False  # in some process, or from some step on
@@ -80,7 +83,8 @@ class Outcome:
         """Not `complete` if something that was asked for could not be written or read."""
         if self.end and self.end.exit_code:
             return self.end.exit_code
-        if any(finding.severity in FAILING[fail_on] for finding in self.findings):
+        gates = {result.status for result in self.gates.results}
+        if "failed" in gates or any(f.severity in FAILING[fail_on] for f in self.findings):
             return 1
-        unseen = self.unwatched and fail_on != "never"
+        unseen = (self.unwatched and fail_on != "never") or "unknown" in gates
         return INCOMPLETE if unseen or not complete else 0

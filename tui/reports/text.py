@@ -1,6 +1,7 @@
 """The log lines of a headless run, and the summary that closes every run."""
 
 import shlex
+from collections import Counter
 from collections.abc import Callable
 
 import click
@@ -10,6 +11,7 @@ from engine.records.run import UNWATCHED, Finding, Output, RunEnded, RunStarted,
 
 from ..text import clean, counted, duration, location
 from ..wording import samples_line
+from .gates import GateResult, Gates
 from .outcome import Outcome
 from .progress import ProgressLog
 
@@ -28,9 +30,13 @@ class TextLog:
     """
 
     def __init__(
-        self, write_line: Callable[[str], object], every: int | None = None, colour: bool = False
+        self,
+        write_line: Callable[[str], object],
+        every: int | None = None,
+        colour: bool = False,
+        gates: Gates | None = None,
     ) -> None:
-        self.outcome = Outcome()
+        self.outcome = Outcome(gates)
         self.quiet = False
         self.summarised = False
         self.notes: list[str] = []  # warnings that follow the first line
@@ -70,6 +76,11 @@ class TextLog:
         if not self.quiet:
             self.say(text)
 
+    def gate_failed(self, result: GateResult) -> None:
+        """One that fails at the end is left to the summary."""
+        if not self.quiet and self.outcome.gates.end is None:
+            self.say(result.line, "error")
+
     def wake(self) -> None:
         """End `quiet`."""
         self.quiet = False
@@ -87,21 +98,13 @@ class TextLog:
         self.summarised = True
         end = self.outcome.end
         findings = sorted(self.outcome.findings, key=lambda finding: finding.severity != "error")
-        errors = sum(finding.severity == "error" for finding in findings)
-        counts = {"error": errors, "warning": len(findings) - errors}
-        tally = ", ".join(counted(count, noun) for noun, count in counts.items() if count)
-        verdict = tally or self.outcome.without_findings
-        if end is None:
-            self.say(f"the run's end is not known; {verdict} so far")
-        else:
-            work = [counted(end.optimizer_steps, "optimizer step")]
-            work.append(counted(end.backward_calls, "backward"))
-            parts = [*work, verdict] if end.optimizer_steps or end.backward_calls else [verdict]
-            doubt = findings[0].severity if findings else "warning" * self.outcome.unwatched
-            self.say(
-                f"{ending(end)} after {duration(end.duration_s)}: {', '.join(parts)}",
-                doubt if doubt and end.status != "failed" else end.status,
-            )
+        gates = [result for result in self.outcome.gates.results if result.status != "passed"]
+        doubt = findings[0].severity if findings else "warning" * self.outcome.unwatched
+        if any(result.status == "failed" for result in gates):
+            doubt = "error"
+        tone = "" if end is None else doubt if doubt and end.status != "failed" else end.status
+        self.say(headline(self.outcome), tone)
+        self._list([result.line for result in gates], "gate")
         self._list([self._recap(finding) for finding in findings], "finding")
         if findings and findings[0].id not in self._told and findings[0].remedy:
             self.say(f"  {findings[0].rule}: {findings[0].remedy}")
@@ -142,6 +145,25 @@ class TextLog:
         lines = [finding.message, samples_line(finding), *finding.evidence, finding.remedy]
         for line in filter(None, lines):
             self.say(f"  {line}")
+
+
+def headline(outcome: Outcome) -> str:
+    """The first line of the summary."""
+    end, counts = outcome.end, Counter(finding.severity for finding in outcome.findings)
+    tally = [counted(count, noun) for noun, count in sorted(counts.items())]
+    verdict = ", ".join(
+        [*(tally or [outcome.without_findings]), *gate_tally(outcome.gates.results)]
+    )
+    if end is None:
+        return f"the run's end is not known; {verdict} so far"
+    work = [counted(end.optimizer_steps, "optimizer step"), counted(end.backward_calls, "backward")]
+    parts = [*work, verdict] if end.optimizer_steps or end.backward_calls else [verdict]
+    return f"{ending(end)} after {duration(end.duration_s)}: {', '.join(parts)}"
+
+
+def gate_tally(results: list[GateResult]) -> list[str]:
+    counts = Counter(result.verdict for result in results)
+    return [f"{counted(count, 'gate')} {verdict}" for verdict, count in sorted(counts.items())]
 
 
 def ending(end: RunEnded) -> str:

@@ -54,6 +54,7 @@ class _Opening:
     """The first batches of one pass, and what the script did with them."""
 
     is_digested: bool
+    has_ranks: bool  # by the script's end, it may have destroyed its process group
     batches: list[_Batch] = field(default_factory=list)
     order: list[int] = field(default_factory=list)
     first: BackwardFacts | None = None
@@ -100,7 +101,7 @@ class RepeatedDataCheck(Check):
         is_shared = loader.workers > 1 or _has_ranks()
         is_early = current.number < DIGESTED_PASSES and self._digested < MAX_DIGESTED
         if loader.shuffles or (is_shared and is_early):
-            self._open[current] = _Opening(is_shared and is_early)
+            self._open[current] = _Opening(is_shared and is_early, _has_ranks())
 
     def forward_began(self, call: ModuleCall) -> None:
         for opening in self._open.values() if call.grad_enabled else ():
@@ -134,7 +135,7 @@ class RepeatedDataCheck(Check):
         if repeats := _repeats_among_workers(opening.batches, digests):
             record = RepeatedByWorkers(batches=len(digests), repeats=repeats, **about)
             self.context.emit(record)
-        if _has_ranks() and _is_used_whole(current, opening, names):
+        if opening.has_ranks and _is_used_whole(current, opening, names):
             groups = [set(param.replica_ranks) for param in first.params]
             is_declared = any(param.replica_ranks or param.shard_ranks for param in first.params)
             replicas = sorted(set.intersection(*groups)) if is_declared else None

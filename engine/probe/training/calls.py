@@ -110,8 +110,6 @@ class Calls:
         self._notify("clipped", clip)
 
     def loop_call(self, call: LoopCall) -> None:
-        if isinstance(call, Clip) and (latest := self._state.latest_backward):
-            latest.was_clipped, latest.clip_limit = True, call.limit
         self._notify("loop_call", call)
 
 

@@ -1,4 +1,7 @@
+from collections.abc import Hashable
+
 from ..bounded import BoundedDict
+from ..records.base import Place
 from ..records.evaluations import (
     EvaluatedInputs,
     EvaluatedNorms,
@@ -54,6 +57,15 @@ If the only evaluation is on other data on purpose, use `--ignore eval-mismatch`
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._fitted: BoundedDict[int, None] = BoundedDict(MAX_LAYERS)  # by some pass
+        self._keys: BoundedDict[Hashable, Hashable] = BoundedDict(MAX_LAYERS)  # by cause
+
+    def _key(self, kind: str, subject: Hashable, place: Place | None) -> Hashable:
+        """A script that builds its model again, as for each fold, has one fault at one line."""
+        return self._keys.setdefault((kind, subject), (kind, place or subject))
+
+    def _clear(self, kind: str, subject: Hashable) -> None:
+        if key := self._keys.pop((kind, subject), None):
+            self.withdraw(key)
 
     def observe(self, record: EvaluatedInputs | EvaluatedNorms) -> None:
         if isinstance(record, EvaluatedNorms):
@@ -61,7 +73,7 @@ If the only evaluation is on other data on purpose, use `--ignore eval-mismatch`
             return
         for seen in filter(_fits, record.passes):
             self._fitted[seen.layer_id] = None
-            self.withdraw(("inputs", seen.layer_id))
+            self._clear("inputs", seen.layer_id)
         for seen in record.passes:
             if seen.layer_id not in self._fitted and _is_data(seen):
                 self._report_inputs(record.step, seen)
@@ -71,7 +83,7 @@ If the only evaluation is on other data on purpose, use `--ignore eval-mismatch`
         ratio = now.spread / usual.spread
         times = f"{ratio:.3g} times wider" if ratio > 1 else f"{1 / ratio:.3g} times narrower"
         self.report(
-            ("inputs", seen.layer_id),
+            self._key("inputs", seen.layer_id, seen.place),
             step,
             f"{seen.model} is evaluated on inputs of another scale than it is trained on.",
             place=seen.place,
@@ -91,7 +103,7 @@ If the only evaluation is on other data on purpose, use `--ignore eval-mismatch`
         unsteady = [fit for fit in record.norms if fit.training_shift >= FAR_SHIFT]
         misled = [f for f in unsteady if f.updates_times_momentum >= SETTLED and _is_off(f)]
         if not unsteady:
-            self.withdraw(("batches", record.model))
+            self._clear("batches", record.model)
         if untouched:
             cause, norms = "untouched", untouched
             message = (
@@ -115,7 +127,7 @@ If the only evaluation is on other data on purpose, use `--ignore eval-mismatch`
             return
         fit = norms[0]
         self.report(
-            (cause, record.model),
+            self._key(cause, record.model, record.place),
             record.step,
             message,
             place=record.place,

@@ -43,7 +43,7 @@ purpose, use `--ignore train-mode`.
             message = f"{record.model} is evaluated in train mode."
             remedy = "Call model.eval() before this pass, and model.train() after it."
         self.report(
-            (record.model, record.is_unregistered),
+            record.place or record.model,
             record.step,
             message,
             place=record.place,

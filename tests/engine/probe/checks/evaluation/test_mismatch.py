@@ -79,6 +79,13 @@ def test_a_model_that_normalizes_by_itself():
     assert run.of(EvaluatedInputs) and run.findings == []
 
 
+def test_folds_give_one_finding():
+    with watched() as run:
+        for _ in range(2):
+            Training().epochs(1, lambda model: score(model.eval(), changed(raw)))
+    assert [(finding.rule, finding.count) for finding in run.findings] == [("eval-mismatch", 2)]
+
+
 def test_a_copy_is_judged_by_its_original():
     with watched() as run:
         Training().epochs(1, lambda model: score(copy.deepcopy(model).eval(), changed(raw)))

@@ -142,6 +142,8 @@ class CourseRule(Rule):
             self._step = record.step
         if isinstance(record, Step):
             self._steps[record.track] = record
+            if record.track_step == 0 and record.track not in self._led_by:
+                self._make_way(self.names.params_of(record.track))  # it may never be sampled
             if record.track_step % LEVEL_STEPS == 0 and record.track in self._led_by:
                 self._due[self._led_by[record.track]] = None
         elif isinstance(record, Backward):
@@ -160,12 +162,8 @@ class CourseRule(Rule):
         if course is None:
             params = frozenset().union(*map(self.names.params_of, sample.tracks))
             course = Course(key, sample.tracks, params, sample.place)
-            for other in self.courses.values():
-                if not params.isdisjoint(other.params):
-                    other.successor = course
-                    self.withdraw(other.key)
-                elif other.levels and not other.waiting:
-                    self.left_behind(other)
+            for other in self._make_way(params):
+                other.successor = course
         self.courses[key] = self._led_by[sample.tracks[0]] = course
         # Two losses that take turns at the same weights may be rivals, as a GAN's are.
         for each in filter(None, (course, course.successor)):
@@ -173,6 +171,17 @@ class CourseRule(Rule):
                 each.is_exempt = True
                 self.withdraw(each.key)
         return course
+
+    def _make_way(self, params: frozenset[int]) -> list[Course]:
+        """A new optimizer may mend what an earlier one left. Returns those that it follows."""
+        earlier = []
+        for other in self.courses.values():
+            if not params.isdisjoint(other.params):
+                earlier.append(other)
+                self.withdraw(other.key)
+            elif other.levels and not other.waiting:
+                self.left_behind(other)
+        return earlier
 
     def _advance(self, course: Course) -> None:
         samples, course.waiting = course.waiting, []

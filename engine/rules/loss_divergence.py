@@ -16,6 +16,7 @@ RISE = 2.0  # of the whole loss since its best; a term that is subtracted may cl
 GROWTH = 2.0  # of some weight's norm since then
 # For a loss that was never seen to be low: since the first step, and of all the weights together.
 BLIND_RISE, BLIND_GROWTH = 100.0, 30.0
+BLIND_RETURN = 10.0  # such a loss swings widely, and has come back only below this
 
 
 @dataclass(slots=True)
@@ -54,7 +55,8 @@ Lower the learning rate, check the schedule and the optimizer's settings, and cl
         if ratio is not None and ratio < LOW_RATIO and 0 < level < rise.best_loss:
             rise.best_loss, rise.best_steps, rise.best_rate = level, course.latest, now.rate
         had_fallen = ratio is not None and bool(rise.best_steps)
-        line = RISE * rise.best_loss if had_fallen else BLIND_RISE * start
+        blind_rise = BLIND_RETURN if rise.high_from else BLIND_RISE
+        line = RISE * rise.best_loss if had_fallen else blind_rise * start
         if not 0 < line < level or (ratio is not None and ratio <= HIGH_RATIO):
             rise.high_from = None
             self.withdraw(course.key)

@@ -104,6 +104,7 @@ FAULTS = {
         "with a penalty": {**BLOWN, "whole": False},
         "never fell": {**WILD, "steps": 1_500},
         "no targets": {**WILD, "readable": False},
+        "it swings": {**WILD, "loss": lambda n: 1 if n < 400 else 500 if n < 850 else 40},
     },
     "vanishing-gradient": {
         "still": FADED,
@@ -169,6 +170,8 @@ def test_each_model_is_judged_apart():
 @pytest.mark.parametrize("first", [{"loss": 1.0}, BLOWN])
 def test_a_model_that_a_new_optimizer_mends_is_quiet(first):
     assert rules_of(course(**first), course(0.2, start=900, track=1, model=0)) == []
+    unsampled = (r for r in course(0.2, 20, 900, track=1, model=0) if type(r) is not LossSample)
+    assert rules_of(course(**first), unsampled) == []
 
 
 def test_a_range_test_is_quiet_once_other_training_follows():

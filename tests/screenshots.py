@@ -49,6 +49,14 @@ async def transformer():
             await save(user, "inspector", "char_transformer")
 
 
+async def spike():
+    with really_running("scenarios/corrupt_sample.py") as run:
+        async with watching(run, SIZE) as user:
+            await user.sees("paused", panel=user.panes.header)
+            await user.answer("u", "step > 10 and grad_norm > 1e9")
+            await save(user, "spike", "corrupt_sample")
+
+
 if __name__ == "__main__":
     os.chdir(ROOT)
     for variable in ("NO_COLOR", "COLORFGBG"):
@@ -56,3 +64,4 @@ if __name__ == "__main__":
     os.environ["OMP_NUM_THREADS"] = "1"  # small models, perhaps on a busy machine
     asyncio.run(late_nan())
     asyncio.run(transformer())
+    asyncio.run(spike())

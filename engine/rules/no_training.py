@@ -16,7 +16,7 @@ samples than a batch, a data set that found no files, an iterator that was used 
 from the last epoch.
 
 It stays quiet if the script fails or is stopped, if any child process trains, and for a run that
-loads weights, leaves the optimizer's state alone and evaluates them once.
+loads weights and evaluates them once, as under an `--evaluate` flag.
 
 Print `len(loader)` and the range of epochs. If the run was not meant to train, use
 `--ignore no-training`.
@@ -38,7 +38,7 @@ Print `len(loader)` and the range of epochs. If the run was not meant to train, 
         if not unused or self._may_have_trained or end.status != "completed":
             return
         has_looped = unused.eval_calls > 1
-        if unused.loaded_weights and unused.evaluated and not (unused.loaded_state or has_looped):
+        if unused.loaded_weights and unused.evaluated and not has_looped:
             return
         evidence = ["no process of the run called backward() or step()"]
         remedy = (

@@ -53,7 +53,11 @@ async def spike():
     with really_running("scenarios/corrupt_sample.py") as run:
         async with watching(run, SIZE) as user:
             await user.sees("paused", panel=user.panes.header)
-            await user.answer("u", "step > 10 and grad_norm > 1e9")
+            await user.answer("g", "210")
+            await user.sees("After step 210", panel=user.panes.header)
+            await user.sees("sample 1337", panel=user.panes.findings)
+            await user.press("9")
+            await user.sees("1337", "share", panel=user.panes.tab)
             await save(user, "spike", "corrupt_sample")
 
 

@@ -33,7 +33,8 @@ def samples_line(finding: Finding) -> str:
 
 
 def spike_size(spike: Spike) -> str:
-    return f"{_SPIKING[spike.of]} {number(spike.value)}, usually {number(spike.usual)}"
+    of = _SPIKING[spike.of] + " of this rank's shards" * spike.is_one_shard
+    return f"{of} {number(spike.value)}, usually {number(spike.usual)}"
 
 
 def spike_rows(spike: Spike) -> str:

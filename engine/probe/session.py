@@ -1,6 +1,7 @@
 """Wires the probe of one process together, and sees it through the life of that process."""
 
 import atexit
+import functools
 import os
 import sys
 from collections.abc import Sequence
@@ -9,7 +10,7 @@ from types import TracebackType
 import msgspec
 
 from ..records.commands import Settings
-from ..records.run import Leaving, Resumed
+from ..records.run import Leaving
 from .checks.registry import CHECKS
 from .compat import features, old_saved
 from .compat.compiler import never_compiled
@@ -67,20 +68,16 @@ class Probe:
         self.context = Context(self.state, settings, self.guard.run, self.guard.suspended)
         self._changes = LastChanges()
         questions = Questions(self.guard, self.state, self._changes)
-        self.safe_points = SafePoints(
-            self.state, self.connection, questions, settings, self._runner_gone
-        )
-        self.connection.on_send = self._record_sent
         self._checks = Dispatcher(self.state, settings, self.guard)
+        resumed = functools.partial(self._checks.notify, "resumed")
+        self.safe_points = SafePoints(
+            self.state, self.connection, questions, settings, self._runner_gone, resumed
+        )
+        self.connection.on_send = self.safe_points.record_sent
         self._calls = Calls(self.state, self._checks.notify)
         self._patches = Patches(self.guard)
         self._failures = 0
         self._has_ended = False
-
-    def _record_sent(self, record: object) -> None:
-        self.safe_points.record_sent(record)  # type: ignore[arg-type]
-        if type(record) is Resumed:
-            self._checks.notify("resumed")
 
     def install(self, checks: Sequence[type[Check]] = CHECKS) -> None:
         global current

@@ -9,6 +9,7 @@ from ..records.base import Record
 from ..records.loop import Backward, ParamInfo, Params, Step
 from ..records.run import Finding, Output, RunEnded, RunStarted, Unchecked
 from ..records.shards import LOCAL_NORMS, ShardCombiner
+from ..records.trends import Suspicion
 from ..rules import RULES
 from ..rules.judge import Judge
 from ..rules.ledger import Ignore
@@ -83,6 +84,9 @@ class Merger:
             return []
         if isinstance(record, Finding):
             return [self._merged(rank, record)]
+        if isinstance(record, Suspicion):  # each launcher numbers its own
+            own = record.finding
+            return [replace(record, finding=replace(own, id=own.id * self._world_size + rank))]
         if isinstance(record, Unchecked) and record.key == LOCAL_NORMS:
             self.sharded = True
             return []
@@ -124,7 +128,8 @@ class Merger:
         run = replace(run, nproc=self._world_size)
         if self._judged:
             ignores = [Ignore(*text.split(":", 1)) for text in run.ignores]
-            self._judge = Judge(ignores, [rule for rule in RULES if rule.across_ranks])
+            rules = [rule for rule in RULES if rule.compares]
+            self._judge = Judge(ignores, rules, only_compares=True)
         return [run, *self._judgement(run)]
 
     def _judgement(self, record: Record) -> list[Record]:

@@ -60,6 +60,8 @@ class Rule:
     explanation: ClassVar[str]  # Markdown, for `tui rules NAME` and docs/rules.md
     reads: ClassVar[tuple[type[Record], ...]]
     across_ranks: ClassVar[bool] = False  # one instance sees the records of all ranks
+    # Those of `reads` that it judges again, where each rank was recorded by a launcher of its own.
+    compares: ClassVar[tuple[type[Record], ...]] = ()
     # The rules that name a cause of what this one sees. Their findings hide what they explain.
     superseded_by: ClassVar[tuple[str, ...]] = ()
 

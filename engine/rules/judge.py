@@ -12,8 +12,13 @@ from .ledger import Ignore, Ledger
 
 class Judge:
     def __init__(
-        self, ignores: Sequence[Ignore] = (), rules: Sequence[type[Rule]] | None = None
+        self,
+        ignores: Sequence[Ignore] = (),
+        rules: Sequence[type[Rule]] | None = None,
+        only_compares: bool = False,
     ) -> None:
+        """`only_compares`: each rank's own records have been judged already."""
+        self._only_compares = only_compares
         self._ledger = Ledger(ignores)
         self._kinds = RULES if rules is None else rules
         self._run: RunStarted | None = None
@@ -74,6 +79,6 @@ class Judge:
             rule = shared.get(kind)
             if rule is None:
                 self._rules.append(rule := kind(context))
-            for record_type in kind.reads:
+            for record_type in kind.compares if self._only_compares else kind.reads:
                 readers.setdefault(record_type, []).append(rule)
         return context

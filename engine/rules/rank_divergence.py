@@ -32,7 +32,7 @@ class RankDivergence(Rule):
     summary = "replicas that must be equal are not"
     severity = "error"
     across_ranks = True
-    reads = (Hello, Params, Track, Step, RewrittenWeights, RewrittenGradients)
+    reads = compares = (Hello, Params, Track, Step, RewrittenWeights, RewrittenGradients)
     superseded_by = ("non-finite",)
     explanation = f"""\
 After an optimizer step, a parameter differs between ranks that hold replicas of it. Each rank now

@@ -27,6 +27,7 @@ class RepeatedData(Rule):
     summary = "ranks or workers get the same samples, or a shuffled loader repeats its order"
     across_ranks = True
     reads = (RepeatedOrder, RepeatedByWorkers, BatchDigests, Step)
+    compares = (BatchDigests, Step)
     explanation = f"""\
 The first batches of each pass over a DataLoader are compared, as the loader gives them out. Only
 loaders whose batches feed backwards count. There are three forms:

@@ -10,6 +10,8 @@ from itertools import zip_longest
 RELATIVE_TOLERANCE = 1e-4
 ABSOLUTE_TOLERANCE = 1e-7
 VOLATILE_FIELDS = {"pid", "argv", "started_at", "duration_s", "time_s", "step_s"}
+VOLATILE_FIELDS |= {"data_s", "forward_s", "backward_s", "optimizer_s"}
+VOLATILE_FIELDS |= {"resident_bytes", "reserved_bytes", "host_limit_bytes"}
 MAX_FIELDS = 4  # shown for each type of record
 MAX_VALUE_CHARS = 240
 _ABSENT = "(default)"  # records leave out a field that has its default value

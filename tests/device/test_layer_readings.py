@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from engine.probe.checks.layers import LayersCheck
-from engine.probe.checks.spikes import SpikesCheck
+from engine.probe.checks.layers.check import LayersCheck
+from engine.probe.checks.spikes.check import SpikesCheck
 from engine.records.layers import Layers
 from engine.records.spikes import Spike
 from tests.support import simdevice

@@ -11,7 +11,8 @@ import torch.distributed as dist
 from ...bounded import BoundedDict
 from ...records.batches import BatchDigests, LoaderInfo, RepeatedByWorkers, RepeatedOrder
 from ..compat.features import Feature
-from ..tensors.fingerprints import fingerprint, is_plain, tensors_of
+from ..tensors.fingerprints import fingerprint, tensors_of
+from ..tensors.readable import is_plain
 from ..training.batches import LoadedBatch, Loader, Pass
 from ..training.check import Check
 from ..training.context import Context

@@ -26,6 +26,11 @@ class Observer(NamedTuple):
     failed: Callable[[Any, BaseException], None] | None = None
 
 
+def argument(args: list[Any], kwargs: dict[str, Any], position: int, name: str) -> Any:
+    """Of a call that an observer sees. None if it was left out."""
+    return args[position] if len(args) > position else kwargs.get(name)
+
+
 class Guard(Protocol):
     """Runs callbacks so that their errors never reach the script."""
 

@@ -31,9 +31,11 @@ class SafePoints:
         questions: Questions,
         settings: commands.Settings,
         on_runner_gone: Callable[[], None],
+        on_resume: Callable[[], None],
     ) -> None:
         self._state, self._connection, self._questions = state, connection, questions
         self._settings, self._on_runner_gone = settings, on_runner_gone
+        self._on_resume = on_resume
         self._drain = unobserved(state.readback.drain)
         self._batch_s = QUICK_LOOP_S if settings.await_verdicts else UNATTENDED_LOOP_S
         self.reset()
@@ -189,6 +191,7 @@ class SafePoints:
             clock.paused_s += wall_s() - began
             connection.emit(Resumed())
             connection.link.flush()
+        self._on_resume()
         if self._stop_reason:
             self._stop()
 

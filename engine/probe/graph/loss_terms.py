@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from ..compat import nodes, saved
 from ..compat.nodes import Node
-from ..tensors.fingerprints import is_plain
+from ..tensors.readable import is_plain
 
 MAX_TERMS = 4
 MAX_LINKS = 12  # between the root and a loss

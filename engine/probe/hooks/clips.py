@@ -12,7 +12,7 @@ import torch
 from ..compat.accelerate import observe_accelerate_clip
 from ..compat.imports import after_import
 from ..compat.modes import is_recording, unobserved
-from ..compat.patches import Observer, Patches
+from ..compat.patches import Observer, Patches, argument
 from ..compat.training_calls import observe_clip_factors
 from ..script.frames import user_place
 from ..script.variables import is_a
@@ -23,10 +23,6 @@ from ..training.events import Clip
 _FSDP1 = "torch.distributed.fsdp.fully_sharded_data_parallel"
 _NUMBERS = (int, float)
 _ITERATORS = (GeneratorType, filter, map, itertools.chain)
-
-
-def _given(args: list[Any], kwargs: dict[str, Any], position: int, name: str) -> Any:
-    return args[position] if len(args) > position else kwargs.get(name)
 
 
 def _listed(parameters: Any) -> Sequence[Any] | None:
@@ -49,21 +45,21 @@ def install(patches: Patches, calls: Calls, clipping: Clipping) -> None:
         calls.clipped(Clip(limit if isinstance(limit, _NUMBERS) else None, user_place(), tensors))
 
     def by_norm(args: list[Any], kwargs: dict[str, Any]) -> None:
-        limit = _given(args, kwargs, 1, "max_norm")
-        tensors = _listed(_given(args, kwargs, 0, "parameters"))
+        limit = argument(args, kwargs, 1, "max_norm")
+        tensors = _listed(argument(args, kwargs, 0, "parameters"))
         clipping.called(limit)
         if tensors is not None and not is_recording():
-            explain(tensors, limit, _given(args, kwargs, 2, "total_norm"))
+            explain(tensors, limit, argument(args, kwargs, 2, "total_norm"))
         tell(limit, tensors)
 
     def by_unseen_norm(args: list[Any], kwargs: dict[str, Any]) -> None:
-        clipping.called(limit := _given(args, kwargs, 1, "max_norm"))
-        tell(limit, _listed(_given(args, kwargs, 0, "parameters")))
+        clipping.called(limit := argument(args, kwargs, 1, "max_norm"))
+        tell(limit, _listed(argument(args, kwargs, 0, "parameters")))
 
     def by_value(args: list[Any], kwargs: dict[str, Any]) -> tuple[Any, Sequence[Any] | None]:
-        clipping.called(limit := _given(args, kwargs, 1, "clip_value"))
+        clipping.called(limit := argument(args, kwargs, 1, "clip_value"))
         if not args or type(args[0]) not in _ITERATORS:
-            return limit, _listed(_given(args, kwargs, 0, "parameters"))
+            return limit, _listed(argument(args, kwargs, 0, "parameters"))
         # Each item is noted as torch takes it. All pass, since `append` returns None.
         seen: list[Any] = []
         args[0] = itertools.filterfalse(seen.append, args[0])
@@ -85,9 +81,9 @@ def install(patches: Patches, calls: Calls, clipping: Clipping) -> None:
 
     def accelerate_began(args: list[Any], kwargs: dict[str, Any]) -> None:
         """With no gradients, it calls none of torch's functions."""
-        tensors = _listed(_given(args, kwargs, 1, "parameters"))
+        tensors = _listed(argument(args, kwargs, 1, "parameters"))
         if tensors is not None and not _may_have_gradients(tensors):
-            tell(_given(args, kwargs, 2, "max_norm"), tensors)
+            tell(argument(args, kwargs, 2, "max_norm"), tensors)
 
     observe_accelerate_clip(patches, Observer(accelerate_began))
 
@@ -97,7 +93,7 @@ def install(patches: Patches, calls: Calls, clipping: Clipping) -> None:
             explain(None, limit, norm)
 
     def observe_fsdp1() -> None:
-        limit = Observer(lambda args, kwargs: _given(args, kwargs, 1, "max_norm"), fsdp1_clipped)
+        limit = Observer(lambda args, kwargs: argument(args, kwargs, 1, "max_norm"), fsdp1_clipped)
         patches.observe(sys.modules[_FSDP1].FullyShardedDataParallel, "clip_grad_norm_", limit)
 
     after_import(_FSDP1, functools.partial(patches.guard.enter, observe_fsdp1))

@@ -16,7 +16,7 @@ from torch.utils import data
 
 from ..compat.loaders import note_indices, observe_loaders
 from ..compat.modes import unobserved
-from ..compat.patches import Observer, Patches
+from ..compat.patches import Observer, Patches, argument
 from ..script.frames import user_place
 from ..script.variables import attribute, is_a
 from ..training.batches import Loader, Pass
@@ -64,7 +64,7 @@ def install(patches: Patches, state: LoopState, calls: Calls) -> None:
         return loaders.of(source)
 
     def beginning(args: list[Any], kwargs: dict[str, Any]) -> tuple[Any, Any] | None:
-        source = args[1] if len(args) > 1 else kwargs.get("loader")
+        source = argument(args, kwargs, 1, "loader")
         is_watched = is_a(source, data.DataLoader) and not data.get_worker_info()
         return (args[0], source) if is_watched else None
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ..compat.imports import after_import
-from ..compat.patches import Observer, Patches
+from ..compat.patches import Observer, Patches, argument
 from ..script.frames import user_place
 from ..script.variables import is_a
 from ..training.calls import Calls
@@ -20,7 +20,7 @@ _TRANSFORMERS, _REPORT = "transformers.modeling_utils", "log_state_dict_report"
 
 
 def _owner_and_state(args: list[Any], kwargs: dict[str, Any]) -> tuple[Any, Any] | None:
-    return (args[0], args[1] if len(args) > 1 else kwargs.get("state_dict")) if args else None
+    return (args[0], argument(args, kwargs, 1, "state_dict")) if args else None
 
 
 def install(patches: Patches, state: LoopState, calls: Calls) -> None:

@@ -8,7 +8,7 @@ from types import FrameType
 from typing import Any
 
 from ..compat.loggers import LIGHTNING_CONNECTOR, LIGHTNING_PACKAGES, lightning_metrics
-from ..compat.patches import Observer, Patches
+from ..compat.patches import Observer, Patches, argument
 from ..script.frames import is_user_file
 from ..script.variables import is_a
 from ..training.calls import Calls
@@ -44,28 +44,30 @@ def _one(name: Any, value: Any) -> Values:
 
 
 def _trainer_logs(args: list[Any], kwargs: dict[str, Any]) -> Values:
-    return _items(_given(args, kwargs, 4, "logs"))
+    return _items(argument(args, kwargs, 4, "logs"))
 
 
 def _scalar(args: list[Any], kwargs: dict[str, Any]) -> Values:
-    return _one(_given(args, kwargs, 1, "tag"), _given(args, kwargs, 2, "scalar_value"))
+    return _one(argument(args, kwargs, 1, "tag"), argument(args, kwargs, 2, "scalar_value"))
 
 
 def _scalars(args: list[Any], kwargs: dict[str, Any]) -> Values:
-    tag = _given(args, kwargs, 1, "main_tag")
-    return _items(_given(args, kwargs, 2, "tag_scalar_dict") if is_a(tag, str) else None, f"{tag}/")
+    tag = argument(args, kwargs, 1, "main_tag")
+    return _items(
+        argument(args, kwargs, 2, "tag_scalar_dict") if is_a(tag, str) else None, f"{tag}/"
+    )
 
 
 def _wandb_data(args: list[Any], kwargs: dict[str, Any]) -> Values:
-    return _items(_given(args, kwargs, 1, "data"))
+    return _items(argument(args, kwargs, 1, "data"))
 
 
 def _mlflow_metric(args: list[Any], kwargs: dict[str, Any]) -> Values:
-    return _one(_given(args, kwargs, 2, "key"), _given(args, kwargs, 3, "value"))
+    return _one(argument(args, kwargs, 2, "key"), argument(args, kwargs, 3, "value"))
 
 
 def _mlflow_batch(args: list[Any], kwargs: dict[str, Any]) -> Values:
-    metrics = _given(args, kwargs, 2, "metrics")
+    metrics = argument(args, kwargs, 2, "metrics")
     for metric in metrics if type(metrics) in (list, tuple) else ():
         yield from _one(getattr(metric, "key", None), getattr(metric, "value", None))
 
@@ -73,7 +75,7 @@ def _mlflow_batch(args: list[Any], kwargs: dict[str, Any]) -> Values:
 def _postfix(args: list[Any], kwargs: dict[str, Any]) -> Values:
     """Scripts often format the numbers themselves, as in `f"{accuracy:.1f}%"`."""
     named = {name: kwargs[name] for name in kwargs if name not in ("ordered_dict", "refresh")}
-    for name, value in (*_items(_given(args, kwargs, 1, "ordered_dict")), *_items(named)):
+    for name, value in (*_items(argument(args, kwargs, 1, "ordered_dict")), *_items(named)):
         if type(value) is str:
             with contextlib.suppress(ValueError):
                 value = float(value.removesuffix("%"))
@@ -147,7 +149,3 @@ def _is_relayed() -> bool:
             return True
         frame = frame.f_back
     return False
-
-
-def _given(args: list[Any], kwargs: dict[str, Any], position: int, name: str) -> Any:
-    return args[position] if len(args) > position else kwargs.get(name)

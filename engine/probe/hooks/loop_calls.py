@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ..compat.patches import Observer, Patches
+from ..compat.patches import Observer, Patches, argument
 from ..compat.training_calls import observe_functions
 from ..script.frames import user_frame, user_place
 from ..training.calls import Calls
@@ -23,7 +23,7 @@ def install(
         calls.loop_call(SwitchToEval(args[0], user_place(), frame and frame.f_code))
 
     def save(args: list[Any], kwargs: dict[str, Any]) -> None:
-        note_written(args[1] if len(args) > 1 else kwargs.get("f"))
+        note_written(argument(args, kwargs, 1, "f"))
         calls.loop_call(Save(args[0] if args else kwargs.get("obj")))
 
     def applied(function: Any, arguments: Any, keywords: dict[str, Any]) -> None:

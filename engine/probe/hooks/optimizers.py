@@ -7,7 +7,7 @@ from typing import Any
 
 from ..compat.imports import after_import
 from ..compat.modes import is_recording
-from ..compat.patches import Observer, Patches, reduced_to
+from ..compat.patches import Observer, Patches, argument, reduced_to
 from ..compat.training_calls import observe_optimizers
 from ..script.frames import user_place
 from ..training.gradient_calls import GradientCalls
@@ -51,7 +51,7 @@ class OptimizerHook:
         if not args or is_recording():
             return None
         optimizer = getattr(args[0], inner) if inner else args[0]
-        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        closure = argument(args, kwargs, 1, "closure")
         # A step may take a model or a loss in that place.
         has_closure = callable(closure) and not hasattr(type(closure), "parameters")
         call = self._steps.open(optimizer, has_closure, args[0] if inner else None)

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .readable import local
+from .readable import is_plain
 from .readback import Values
 from .weak import WeakTensor
 
@@ -99,14 +99,6 @@ def fingerprints(content: Any) -> list[Fingerprint]:
     if type(content) is not list or set(map(type, content)) != _ONLY_TENSORS:
         content = [tensor for _, tensor in tensors_of(content)]
     return list(filter(None, map(fingerprint, content[:MAX_TENSORS])))
-
-
-def is_plain(value: Any) -> bool:
-    """A dense tensor of real numbers that can be read."""
-    tensor = local(value)
-    if tensor is None or tensor is not value or tensor.layout is not torch.strided:
-        return False
-    return bool(tensor.numel()) and not (tensor.is_complex() or tensor.is_quantized)
 
 
 def is_telling(values: Values) -> bool:

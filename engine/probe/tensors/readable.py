@@ -56,6 +56,18 @@ def scalar(value: Any) -> Tensor | None:
     return None if tensor is None or tensor.numel() != 1 or tensor.is_complex() else tensor
 
 
+def is_plain(value: Any) -> bool:
+    """A dense tensor of real numbers that can be read."""
+    tensor = local(value)
+    if tensor is None or tensor is not value or tensor.layout is not torch.strided:
+        return False
+    return bool(tensor.numel()) and not (tensor.is_complex() or tensor.is_quantized)
+
+
+def plain(value: Any) -> Tensor | None:
+    return value if is_plain(value) else None
+
+
 def _entries(sparse: Tensor) -> Tensor:
     return sparse_values(sparse) if sparse.is_sparse else sparse.values()
 

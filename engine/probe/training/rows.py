@@ -20,8 +20,8 @@ from ..compat.nodes import Node
 from ..compat.tensors import version
 from ..graph.loss_terms import Term, loss_terms
 from ..graph.walk import walk
-from ..tensors.fingerprints import MAX_TENSORS, is_plain, tensors_of
-from ..tensors.readable import scalar
+from ..tensors.fingerprints import MAX_TENSORS, tensors_of
+from ..tensors.readable import is_plain, scalar
 from ..tensors.readback import Readback, Values
 from ..tensors.weak import WeakTensor, weak_data
 from .batches import Batches, Rows

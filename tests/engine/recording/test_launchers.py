@@ -5,9 +5,11 @@ from msgspec.structs import replace
 
 from engine.history import SeriesKey
 from engine.recording import Recorder, Recording, launchers
+from engine.records.batches import LoaderInfo, RepeatedOrder
 from engine.records.loop import Step
 from engine.records.run import Output
 from engine.records.shards import ShardCombiner
+from engine.records.trends import Suspicion
 from engine.rules.base import Rule
 from tests.support.processes import wait_until
 from tests.support.runs import END, START, definitions, finding, run, step_records, write
@@ -15,6 +17,7 @@ from tests.support.runs import END, START, definitions, finding, run, step_recor
 
 class DeltasDiffer(Rule):
     name, reads, across_ranks = "deltas-differ", (Step,), True
+    compares = reads
 
     def __init__(self, context):
         super().__init__(context)
@@ -104,3 +107,18 @@ def test_following_picks_up_a_launcher_that_starts_late(tmp_path, monkeypatch):
         recorder.close()
     wait_until(lambda: history.state().state == "finished")
     assert history.notices() == []
+
+
+def test_what_a_launcher_has_judged_is_not_judged_again(tmp_path):
+    kinds = {"is_iterable": False, "is_distributed": True, "workers": 0}
+    loader = LoaderInfo(place=None, dataset="Digits", sampler="DistributedSampler", **kinds)
+    for rank in (0, 1):
+        evidence = RepeatedOrder(rank=rank, step=2, passes=3, samples=32, loader=loader)
+        trend = Suspicion(rank=rank, finding=finding(id=0, rule="not-learning", rank=rank))
+        own = [evidence, finding(id=0, rule="repeated-data", rank=rank), trend]
+        launcher(tmp_path, rank, run(4, rank=rank, extra={2: own}))
+    history = Recording(tmp_path).load()
+    assert [(found.rule, found.ranks) for found in history.findings()] == [
+        ("repeated-data", [0, 1])
+    ]
+    assert [trend.rank for trend in history.suspicions()] == [0, 1]

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from engine.probe.checks.layers import LayersCheck
+from engine.probe.checks.layers.check import LayersCheck
 from engine.records.trends import Suspicion
 from tests.support.watching import watching
 

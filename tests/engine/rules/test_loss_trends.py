@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from engine.probe.checks.constant_loss import ConstantLossCheck
+from engine.probe.checks.constant_loss.check import ConstantLossCheck
 from engine.records.base import Place
 from engine.records.loop import Backward, GroupInfo, ParamInfo, Params, Step, Track
 from engine.records.run import RunEnded, Unchecked

@@ -8,6 +8,7 @@ from tests.support.loops import Script
 
 EVALUATE = "model.eval()\nwith torch.no_grad(): model(batch()[0])\n"
 LOAD = "model.load_state_dict(model.state_dict())\n"
+LOAD_OPTIMIZER = "optimizer.load_state_dict(optimizer.state_dict())\n"
 
 
 def run(tmp_path, body):
@@ -19,7 +20,7 @@ def run(tmp_path, body):
     [
         "train(0)",
         EVALUATE,
-        LOAD + "optimizer.load_state_dict(optimizer.state_dict())\n" + EVALUATE,
+        LOAD + LOAD_OPTIMIZER,
         LOAD + "for epoch in range(3): model.eval()\n" + EVALUATE,
     ],
     ids=["no call", "random weights", "a resume at the end", "empty epochs"],
@@ -39,8 +40,9 @@ def test_an_empty_run(tmp_path, body):
         "optimizer.step()",
         "torch.func.grad(lambda x: model(x).sum())(batch()[0])",
         LOAD + EVALUATE,
+        LOAD + LOAD_OPTIMIZER + EVALUATE,
     ],
-    ids=["a backward", "a step", "torch.func", "only an evaluation"],
+    ids=["a backward", "a step", "torch.func", "only an evaluation", "--resume --evaluate"],
 )
 def test_runs_that_are_not_empty(tmp_path, body):
     result = run(tmp_path, body)

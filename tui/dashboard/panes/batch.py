@@ -8,6 +8,7 @@ from textual.binding import Binding
 from engine.records.batches import BatchContents, BatchRow
 
 from ...text import MISSING, counted
+from ...wording import indices
 from ..numbers import figure
 from ..session import Session
 from ..spans import Line, Span, beside, fit, styled
@@ -19,7 +20,6 @@ from .pane import Pane
 GUTTER = 2
 WIDE_CELLS = 110  # from here on, the table has room for each row's contents
 TABLE_SHARE = 0.55
-MAX_LISTED = 8
 _SHOWS = "each row of the step's batch, worst first, with its loss, dataset index and contents"
 
 
@@ -97,11 +97,11 @@ class BatchPane(Pane):
         spike, finding = self.view.spike, self.view.finding
         if spike and spike.rows:
             named = (
-                _listed("sample", spike.samples) if spike.samples else _listed("row", spike.rows)
+                indices("sample", spike.samples) if spike.samples else indices("row", spike.rows)
             )
             return [f"The spike at step {spike.step} came from {named}."]
         if finding and finding.samples:
-            named = _listed("sample", finding.samples)
+            named = indices("sample", finding.samples)
             return [f"The {finding.rule} finding at step {finding.step} came from {named}."]
         return []
 
@@ -161,8 +161,3 @@ class BatchPane(Pane):
 
 def _share(share: float | None) -> Span:
     return (f"{share:.0%}", "muted") if share is not None and 0 <= share <= 1 else figure(None)
-
-
-def _listed(noun: str, numbers: list[int]) -> str:
-    more = f" and {len(numbers) - MAX_LISTED} more" * (len(numbers) > MAX_LISTED)
-    return f"{noun}{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers[:MAX_LISTED]))}{more}"

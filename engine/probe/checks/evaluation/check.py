@@ -13,6 +13,7 @@ from ....records.evaluations import TRAINING_SPLIT, EvaluationPass
 from ...compat.features import Feature
 from ...script.frames import user_place
 from ...tensors.fingerprints import tensors_of
+from ...tensors.readable import plain
 from ...training.batches import LoadedBatch
 from ...training.check import Check
 from ...training.context import Context
@@ -28,7 +29,6 @@ from ...training.events import (
 from .evidence import evidence_of
 from .looks import Look, PassLook, TrainingLook, note_repeats
 from .losses import TrainingScale
-from .measures import dense
 from .models import Habit, Models
 from .passes import BEFORE_TRAINING, Kind, Pass, Passes
 from .sight import Sight
@@ -232,5 +232,5 @@ def _is_due(count: int, first: int) -> bool:
 
 def _first_tensor(held: Any) -> Tensor | None:
     """Of those that have rows."""
-    tensors = (dense(tensor) for _, tensor in tensors_of(held))
+    tensors = (plain(tensor) for _, tensor in tensors_of(held))
     return next((tensor for tensor in tensors if tensor is not None and tensor.dim()), None)

@@ -13,10 +13,11 @@ from ....records.evaluations import InputScale
 from ...compat import modules
 from ...script.frames import user_place
 from ...script.modal_layers import layer_label, modal_kind
+from ...tensors.readable import plain
 from ...tensors.readback import Values
 from ...training.context import Context
 from ...training.events import LayerCall
-from .measures import Moments, dense, sample_rows, scale_of, take_moments
+from .measures import Moments, sample_rows, scale_of, take_moments
 from .models import RECENT_LOOKS, Habit, Models, is_measured
 from .sight import SeenInputs, SeenModes, SeenNorm, Sight
 
@@ -39,7 +40,7 @@ class Look:
         if model is None or not (self._wants_inputs or self._norms_left) or not is_measured(layer):
             return
         wants_inputs, self._wants_inputs = self._wants_inputs, False
-        given = dense(call.args[0]) if call.args else None
+        given = plain(call.args[0]) if call.args else None
         if given is None or not given.is_floating_point():
             return
         if wants_inputs:

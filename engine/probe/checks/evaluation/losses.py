@@ -8,9 +8,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from ...tensors.readable import plain
 from ...training.context import Context
 from ...training.events import BackwardFacts, LossCall
-from .measures import dense
 
 # What a summed loss is divided by. `terms` are what torch's own mean counts.
 Divisor = Literal["terms", "rows", "calls"]
@@ -42,7 +42,7 @@ class MeanLoss:
         self.sums: dict[str | None, _Sum] = {}  # by function; under None, all that take a mean
 
     def add(self, context: Context, call: LossCall) -> None:
-        loss = dense(call.loss)
+        loss = plain(call.loss)
         if loss is None or not loss.is_floating_point():
             return
         if not _is_summed(call):
@@ -109,13 +109,13 @@ def _is_summed(call: LossCall) -> bool:
 def _counts(call: LossCall) -> tuple[int, int | Tensor]:
     """Its rows and its terms."""
     given = call.arguments
-    scores = dense(next((given[name] for name in _BATCHED if name in given), None))
-    target = dense(given.get("target"))
+    scores = plain(next((given[name] for name in _BATCHED if name in given), None))
+    target = plain(given.get("target"))
     rows = len(scores) if scores is not None and scores.dim() else 1
     if call.function in _OVER_CLASSES and target is not None and not target.is_floating_point():
         ignored = given.get("ignore_index")
         is_kept = target != (_IGNORE_INDEX if ignored is None else ignored)
-        weight = dense(given.get("weight"))
+        weight = plain(given.get("weight"))
         counts = is_kept if weight is None else weight[target.long() * is_kept] * is_kept
         return rows, counts.sum()
     if call.loss.dim() and call.function != "kl_div":  # its true mean is over the rows

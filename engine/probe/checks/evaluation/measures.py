@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,16 +10,12 @@ from torch import Tensor, nn
 
 from ....records.evaluations import InputScale
 from ...compat import modules
-from ...tensors.fingerprints import is_plain
+from ...tensors.readable import plain
 from ...tensors.readback import Values
 
 SAMPLE_ROWS = 32
 SAMPLE_COLUMNS = 512
 MIN_COLUMNS = 4  # the spread within a narrower row says nothing
-
-
-def dense(value: Any) -> Tensor | None:
-    return value if is_plain(value) else None
 
 
 def sample_rows(given: Tensor) -> Tensor | None:
@@ -87,7 +83,7 @@ class Moments(NamedTuple):
 def take_moments(norm: nn.Module, given: Tensor) -> Tensor | None:
     """The arrays of `Moments`, stacked."""
     held = {**modules.parameters(norm), **modules.buffers(norm)}
-    found = (dense(held.get(name)) for name in ("running_mean", "running_var", "weight"))
+    found = (plain(held.get(name)) for name in ("running_mean", "running_var", "weight"))
     own = [
         each
         for each in found

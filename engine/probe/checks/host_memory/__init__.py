@@ -1,5 +1,1 @@
 """Reads the process's memory now and then, and more rarely looks for what grows in it."""
-
-from .check import HostMemoryCheck
-
-__all__ = ["HostMemoryCheck"]

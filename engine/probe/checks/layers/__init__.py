@@ -1,5 +1,1 @@
 """Measures what each layer gives out, and looks for layers that let no gradient through."""
-
-from .check import LayersCheck
-
-__all__ = ["LayersCheck"]

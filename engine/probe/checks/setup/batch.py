@@ -14,7 +14,7 @@ from ....records.setup import BatchTensor
 from ...script.variables import is_a, tensors_in
 from ...tensors.fingerprints import MAX_TENSORS, tensors_of
 from ...tensors.pieces import pieces
-from ...tensors.readable import HALF_TYPES, address, dtype_name, local
+from ...tensors.readable import HALF_TYPES, address, dtype_name, local, plain
 from ...training.context import Context
 from ...training.events import ModuleCall
 
@@ -31,7 +31,7 @@ class Described:
     def __init__(self, context: Context, name: str, tensor: Tensor) -> None:
         shape = [] if tensor.is_nested else list(tensor.shape)
         self.part = BatchTensor(name=name, shape=shape, dtype=dtype_name(tensor.dtype))
-        values = _dense(tensor)
+        values = plain(local(tensor))
         # Equal for a tensor and its reshaped views, so that labels are listed once.
         self.memory: Hashable = None
         if values is not None:
@@ -55,19 +55,13 @@ class Ignored:
 
     @classmethod
     def among(cls, context: Context, target: Any, index: Any) -> "Ignored | None":
-        values = _dense(target)
+        values = plain(local(target))
         if values is None or values.dtype != torch.int64 or type(index) is not int:
             return None
         found = cls(values.numel())
         counts = [torch.count_nonzero(part == index) for part in pieces(values, PIECE_ELEMENTS)]
         context.read_numbers(counts, lambda numbers: setattr(found, "ignored", sum(numbers)))
         return found
-
-
-def _dense(value: Any) -> Tensor | None:
-    tensor = local(value)
-    is_dense = tensor is not None and tensor.layout is torch.strided and tensor.numel() > 0
-    return tensor if is_dense else None
 
 
 def data_in(call: ModuleCall, module: Module) -> list[tuple[str, Tensor]]:

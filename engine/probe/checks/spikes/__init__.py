@@ -1,5 +1,1 @@
 """Marks the steps whose loss or gradient norm jumps, and says which rows and layer gave that."""
-
-from .check import SpikesCheck
-
-__all__ = ["SpikesCheck"]

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from engine.probe.checks.constant_loss import ConstantLossCheck
+from engine.probe.checks.constant_loss.check import ConstantLossCheck
 from engine.probe.checks.constant_loss.constants import constant_for
 from engine.probe.checks.constant_loss.targets import MAX_VALUES, copy_of
 from engine.probe.training.events import LossCall

@@ -11,8 +11,7 @@ import numpy as np
 import pytest
 import torch
 
-from engine.probe.checks.host_memory import HostMemoryCheck
-from engine.probe.checks.host_memory.check import process_bytes
+from engine.probe.checks.host_memory.check import HostMemoryCheck, process_bytes
 from engine.probe.checks.host_memory.containers import Census
 from engine.records.trends import HostMemory, MemoryCensus
 from tests.support.models import mlp, sgd, train_step

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from engine.probe.checks.spikes import SpikesCheck
+from engine.probe.checks.spikes.check import SpikesCheck
 from engine.probe.checks.spikes.gauge import Gauge
 from engine.records.spikes import Spike
 from tests.support.watching import watching

@@ -19,6 +19,7 @@ MAX_TRACKS_A_STEP = 4  # an optimizer for each parameter must not fill the log
 MAX_MODELS = 3  # nor a model for each test
 MAX_SETUP_CHANGES = 5
 MAX_SPIKES = 5
+MAX_PASSES_A_STEP = 4
 FIRST_EVALUATIONS = 10  # these are all shown, and after them one for each line of progress
 _OF_ONE_RANK = (
     Backward | Step | ManualUpdate | Params | Track | Setup | EvaluationPass | PlannedSteps
@@ -44,8 +45,9 @@ class ProgressLog:
         self._setup_changes = 0
         self._spikes = 0
         self._evaluations = 0
-        self._evaluation_is_due = False
-        self._unshown: EvaluationPass | None = None
+        self._evaluation_is_due = self._shows_passes = False
+        self._evaluated_at, self._passes = -1, 0
+        self._unshown: list[EvaluationPass] = []
 
     def __call__(self, record: Record) -> None:
         if self._every == 0:
@@ -54,7 +56,7 @@ class ProgressLog:
             self._run = record
         elif isinstance(record, RunEnded):
             self._close_step(last=True)
-            self._show_evaluation()
+            self._show_evaluations()
         elif isinstance(record, Spike):
             self._spike(record)
         elif isinstance(record, _OF_ONE_RANK):
@@ -80,10 +82,7 @@ class ProgressLog:
         elif isinstance(record, Setup):
             self._setup(record)
         elif isinstance(record, EvaluationPass) and record.loss is not None:
-            self._unshown = record
-            self._evaluations += 1
-            if self._evaluation_is_due or self._evaluations <= FIRST_EVALUATIONS:
-                self._show_evaluation()
+            self._evaluation(record)
 
     def _due(self) -> bool:
         if self._every:
@@ -136,12 +135,26 @@ class ProgressLog:
         self._say("  ".join(parts))
         self._evaluation_is_due = True
 
-    def _show_evaluation(self) -> None:
-        evaluation, self._unshown, self._evaluation_is_due = self._unshown, None, False
-        if evaluation:
-            batches = f"{evaluation.batches:,} batch{'es' * (evaluation.batches != 1)}"
-            loss = number(evaluation.loss, 4)
-            self._say(f"evaluation at step {evaluation.step}  loss {loss}  {batches}")
+    def _evaluation(self, evaluation: EvaluationPass) -> None:
+        """The passes of one step, as over "train" and "val", are shown or left out together."""
+        if evaluation.step != self._evaluated_at:
+            self._evaluated_at, self._unshown = evaluation.step, []
+            self._evaluations += 1
+            self._shows_passes = self._evaluation_is_due or self._evaluations <= FIRST_EVALUATIONS
+            self._evaluation_is_due, self._passes = False, 0
+        self._passes += 1
+        if self._passes <= MAX_PASSES_A_STEP:
+            self._unshown.append(evaluation)
+        if self._shows_passes:
+            self._show_evaluations()
+
+    def _show_evaluations(self) -> None:
+        while self._unshown:
+            each = self._unshown.pop(0)
+            name = f" ({each.name})" * bool(each.name)
+            batches = f"{each.batches:,} batch{'es' * (each.batches != 1)}"
+            loss = number(each.loss, 4)
+            self._say(f"evaluation{name} at step {each.step}  loss {loss}  {batches}")
 
     def _setup(self, setup: Setup) -> None:
         is_change = setup.model in self._models

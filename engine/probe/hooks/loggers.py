@@ -53,9 +53,8 @@ def _scalar(args: list[Any], kwargs: dict[str, Any]) -> Values:
 
 def _scalars(args: list[Any], kwargs: dict[str, Any]) -> Values:
     tag = argument(args, kwargs, 1, "main_tag")
-    return _items(
-        argument(args, kwargs, 2, "tag_scalar_dict") if is_a(tag, str) else None, f"{tag}/"
-    )
+    values = argument(args, kwargs, 2, "tag_scalar_dict")
+    return _items(values if is_a(tag, str) else None, f"{tag}/")
 
 
 def _wandb_data(args: list[Any], kwargs: dict[str, Any]) -> Values:

@@ -24,6 +24,10 @@ def write_document(chooser: random.Random) -> bytes:
     return ". ".join(sentences).encode()
 
 
+def decode(ids: list[int]) -> str:
+    return bytes(ids).decode(errors="replace")
+
+
 class Documents(Dataset[tuple[torch.Tensor, torch.Tensor]]):
     """Gives the start of each document, and the same bytes shifted by one as the targets."""
 
@@ -81,7 +85,8 @@ def main() -> None:
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         if step % 50 == 0:
-            print(f"step {step}: loss {loss.item():.3f}")
+            guess = decode(scores[0].argmax(-1).tolist())
+            print(f"step {step}: loss {loss.item():.3f}, predicts {guess!a}")
 
 
 if __name__ == "__main__":

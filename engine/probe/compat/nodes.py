@@ -1,8 +1,9 @@
 """Reads autograd's nodes, and runs backward passes of our own."""
 
 import functools
+import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ Edge = tuple[Node, int]  # one output of the op that a node stands for
 
 ANY_NODE = "_C._functions.SinBackward0"  # the class on which attributes of nodes are looked for
 COMPILED, REENTRANT_CHECKPOINT = "CompiledFunctionBackward", "CheckpointFunctionBackward"
+_LEAF = "AccumulateGrad"
 _OPAQUE_CLASSES = ("CppFunction", "CppNode")
 _WORD_START = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z0-9])(?=[A-Z][a-z])")
 
@@ -49,7 +51,13 @@ def op(node: Node) -> str:
 
 
 def is_leaf(node: Node) -> bool:
-    return type(node).__name__ == "AccumulateGrad"
+    return type(node).__name__ == _LEAF
+
+
+def leaves_among(graph: Sequence[Node]) -> Iterator[Node]:
+    kinds = list(map(type, graph))
+    of_leaves = {kind for kind in set(kinds) if kind.__name__ == _LEAF}
+    return itertools.compress(graph, map(of_leaves.__contains__, kinds))
 
 
 def is_custom(node: Node) -> bool:

@@ -31,7 +31,7 @@ class SafePoints:
         questions: Questions,
         settings: commands.Settings,
         on_runner_gone: Callable[[], None],
-        on_resume: Callable[[], None],
+        on_resume: Callable[[int | None], None],
     ) -> None:
         self._state, self._connection, self._questions = state, connection, questions
         self._settings, self._on_runner_gone = settings, on_runner_gone
@@ -191,7 +191,7 @@ class SafePoints:
             clock.paused_s += wall_s() - began
             connection.emit(Resumed())
             connection.link.flush()
-        self._on_resume()
+        self._on_resume(self._go.step)
         if self._stop_reason:
             self._stop()
 

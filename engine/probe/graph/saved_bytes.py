@@ -44,8 +44,8 @@ class Held:
         return zip(self.nodes, self.slots, self.values, strict=True)
 
 
-def count_saved(graph: Sequence[Node]) -> tuple[SavedBytes, Held]:
-    """With the saved tensors themselves, which stay alive for as long as `Held` does."""
+def count_saved(graph: Sequence[Node], holds: bool) -> tuple[SavedBytes, Held]:
+    """If it `holds`, with the saved tensors, which stay alive for as long as `Held` does."""
     storages: set[Any] = set()
     blind_spots: set[str] = set()
     held, unusual = Held(), []
@@ -64,9 +64,10 @@ def count_saved(graph: Sequence[Node]) -> tuple[SavedBytes, Held]:
                     unusual.append(node)
                     break
                 storages.add(tensor.untyped_storage())
-                held.nodes.append(node)
-                held.slots.append(slot)
-                held.values.append(tensor)
+                if holds:
+                    held.nodes.append(node)
+                    held.slots.append(slot)
+                    held.values.append(tensor)
         except (AttributeError, RuntimeError):  # a new class, a list of tensors, or a sparse one
             unusual.append(node)
     for node in unusual:

@@ -1,6 +1,7 @@
 """Lists the nodes of an autograd graph. It runs no hook of the script's."""
 
 import itertools
+import operator
 import random
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from ..compat.nodes import Node
 DEEP_NODES = 2_000
 NODES_A_BREAK = 32
 _BREAK_KEY = "torch_tui_inputs"
+_edges_of, _first = operator.attrgetter("next_functions"), operator.itemgetter(0)
 
 
 class Graph(NamedTuple):
@@ -35,14 +37,12 @@ def walk(roots: Iterable[Any], limit: int | None = None) -> Graph:
             starts.append(root)
     found = list(dict.fromkeys(starts))
     seen = {None, *found}
-    for node in itertools.islice(found, limit):
-        edges = node.next_functions
-        for child, _ in edges:
-            if child not in seen:
-                seen.add(child)
-                found.append(child)
-        if not edges and nodes.is_leaf(node):
-            leaves.append(node.variable)
+    # These are lazy, so they follow `found` as it grows, and Python runs only for a new node.
+    edges = itertools.chain.from_iterable(map(_edges_of, itertools.islice(found, limit)))
+    for node in itertools.filterfalse(seen.__contains__, map(_first, edges)):
+        seen.add(node)
+        found.append(node)
+    leaves += [node.variable for node in nodes.leaves_among(found[:limit])]
     if len(found) > DEEP_NODES:
         _break_recursion(found)
     return Graph(found, leaves)

@@ -126,7 +126,8 @@ class Backwards:
         if not reach.tracks:
             state.income.add_step(len(reach.tensors), sum(map(Tensor.numel, reach.tensors)))
         layout = state.sites.learn((place,), reach.params, graph.nodes)
-        saved_bytes, held = count_saved(graph.nodes)
+        is_late = readback.is_waiting  # the loss is
+        saved_bytes, held = count_saved(graph.nodes, holds=is_late)
         thread = threading.get_ident()
         backward = self.running[thread] = LiveBackward(
             facts, thread, reach.roots, graph, layout, saved_bytes, reach.tensors, adds
@@ -135,7 +136,7 @@ class Backwards:
             state.batches.backward_began()
         self._notify("backward_began", backward)
         readback.send()
-        is_late = readback.is_waiting and self._can_hold(backward, held)
+        is_late = is_late and readback.is_waiting and self._can_hold(backward, held)
         self._awaiting_loss.append((backward, held if is_late else None))
         if not is_late:
             self.await_losses()

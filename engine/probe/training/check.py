@@ -109,8 +109,8 @@ class Check:
 
     def loop_call(self, call: LoopCall) -> None: ...
 
-    def resumed(self) -> None:
-        """The script goes on after a pause: somebody may be stepping through it."""
+    def resumed(self, until: int | None) -> None:
+        """The script goes on after a pause, perhaps until a step that somebody wants to see."""
 
     def script_ended(self, ending: Exit) -> None:
         """Called once, while the frames that the script ends in still hold their variables."""

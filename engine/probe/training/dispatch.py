@@ -14,6 +14,7 @@ from .state import LoopState
 
 Listener = tuple[type[Check], Callable[..., None]]
 _FIRST_HOOKS = ("batch_loaded", "forward_began", "loss_computed")  # of an iteration of the loop
+_WAKING_HOOKS = {*_FIRST_HOOKS, "backward_began", "gradient_call_measured"}
 
 
 class Dispatcher:
@@ -42,7 +43,7 @@ class Dispatcher:
                 self._index(kind)
 
     def notify(self, hook: str, *args: Any) -> None:
-        if self._state.clock.step >= self._earliest_waking:
+        if hook in _WAKING_HOOKS and self._state.clock.step >= self._earliest_waking:
             self._wake_those_due(hook)
         for kind, listener in self._listeners[hook]:
             try:

@@ -10,6 +10,5 @@ async def test_each_phase_has_its_usual_time_and_its_share():
     run.train(20, data_s=0.060, step_s=0.100, **times)
     run.halt()
     async with watching(run) as user:
-        panes = user.app.panes
-        panes.show_tab(next(pane for pane in panes.tabs if pane.TITLE == "Time"))
+        await user.press("T")
         await user.sees("60 ms   60%", "20 ms   20%", "5 ms    5%", "It waits for data")

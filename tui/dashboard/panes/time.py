@@ -26,7 +26,8 @@ def _seconds(value: float, digits: int = 3) -> str:
     return f"{number(value, digits)} s" if value >= 1 else f"{number(value * 1000, digits)} ms"
 
 
-SUBJECT = Subject("time", tuple(phase.key for phase in PHASES), text=_seconds)
+# On a linear scale, the slow first step would flatten the rest.
+SUBJECT = Subject("time", tuple(phase.key for phase in PHASES), text=_seconds, log=True)
 
 
 class TimePane(Pane):

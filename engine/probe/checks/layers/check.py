@@ -54,6 +54,7 @@ class LayersCheck(Check):
         self._pace = context.pace(share=INCOME_SHARE, free_turns=len(FIRST_TURNS))
         self._stall_pace = context.pace(share=INCOME_SHARE / 2, free_turns=FREE_EXAMINATIONS)
         self._turn: _Turn | None = None
+        self._next_pause: int | None = None
         self._cost, self._next_look_step = LEAST_COST, 0
         self._stalled: set[Param] = set()  # in the last turn
         self._stalled_turns = 0  # in a row
@@ -120,7 +121,8 @@ class LayersCheck(Check):
         if self._turn:
             self._turn.stalled |= stalled_weights(facts)
 
-    def resumed(self) -> None:
+    def resumed(self, until: int | None) -> None:
+        self._next_pause = until
         self._is_look_wanted = True
         self.context.wake()
 
@@ -153,6 +155,8 @@ class LayersCheck(Check):
         if not self._is_look_wanted:
             early = (first - step for first in FIRST_TURNS if first > step)
             gap = next(early, TURN_STEPS - step % TURN_STEPS)
+            if self._next_pause is not None and step < self._next_pause <= step + gap:
+                gap, self._is_look_wanted = self._next_pause - step, True
             self._pace.spend(-INCOME_A_NODE * turn.nodes * gap)
             self.context.rest(gap - 1)
 

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from engine.probe.checks.layers import LayersCheck, look, readings
+from engine.probe.checks.layers import look, readings
+from engine.probe.checks.layers.check import LayersCheck
 from engine.records.commands import Go
 from engine.records.layers import Layers
 from tests.support.watching import watching
@@ -224,13 +225,13 @@ def test_looks_are_rare_and_take_one_microbatch():
 
 
 def test_each_step_that_is_stepped_to_has_its_own_layers():
-    model, moves = nn.Sequential(nn.Linear(2, 2)), [Go(), Go(step=9), Go(step=8)]
+    model, moves = nn.Sequential(nn.Linear(2, 2)), [Go(), Go(step=13), Go(step=8)]
     with watching(checks=[LayersCheck], go=Go(step=7), on_pause=lambda _: [moves.pop()]) as run:
         optimizer = torch.optim.SGD(model.parameters(), 0.0)
-        for _ in range(14):
+        for _ in range(16):
             model(torch.ones(1, 2)).sum().backward()
             optimizer.step()
-    assert [record.step for record in run.of(Layers)] == [0, 4, 8, 9, 10]
+    assert [record.step for record in run.of(Layers)] == [0, 4, 8, 9, 13, 14]
 
 
 def test_calls_past_the_limit_are_left_out(monkeypatch):

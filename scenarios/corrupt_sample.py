@@ -25,7 +25,7 @@ def write_document(chooser: random.Random) -> bytes:
 
 
 def decode(ids: list[int]) -> str:
-    return bytes(ids).decode(errors="replace")
+    return bytes(ids).decode("ascii", errors="replace")
 
 
 class Documents(Dataset[tuple[torch.Tensor, torch.Tensor]]):

@@ -9,6 +9,7 @@ class NoTraining(Rule):
     summary = "an optimizer was built, and the run ended with no backward and no step"
     reads = (UnusedOptimizer, Backward, Step, SkippedStep, Unchecked)
     across_ranks = True
+    superseded_by = ("non-finite",)
     explanation = """\
 The script built an optimizer and exited with 0, but none of its processes took a gradient or an
 optimizer step. The training loop was empty. The usual causes are `drop_last=True` with fewer

@@ -43,7 +43,8 @@ class ScaledClipCheck(Check):
     def clipped(self, clip: Clip) -> None:
         if clip.limit is not None:
             unscaled = self.loop.unscaled_tracks()
-            self.context.later(self._clipped, clip, unscaled, self._scale_was_read)
+            kept = clip._replace(tensors=None)  # they would keep a deleted model alive
+            self.context.later(self._clipped, kept, unscaled, self._scale_was_read)
 
     def _clipped(self, clip: Clip, unscaled: set[Track], scale_was_read: bool) -> None:
         """A clip's parameters are not known, so the tracks are told apart later, by its effect."""

@@ -15,6 +15,7 @@ from ..compat.patches import OUR_FOLDER
 
 Frames = list[tuple[FrameType, int]]  # innermost first, each with the line that it is at
 
+STACK_ROOM_FRAMES = 100
 _SCENARIOS = os.path.normpath(os.path.join(OUR_FOLDER, os.pardir, "tui", "_scenarios")) + os.sep
 _STANDARD = os.path.join(sysconfig.get_path("stdlib"), "")
 _CONSOLE_SCRIPTS = sysconfig.get_path("scripts")
@@ -66,6 +67,15 @@ def user_place() -> Place | None:
     """The innermost line of the user's own code on this thread's stack."""
     frame = user_frame()
     return frame and place_at(frame.f_code.co_filename, frame.f_lineno or 0)
+
+
+def has_stack_room() -> bool:
+    """False near the recursion limit, where a few more frames of ours could end the script."""
+    try:
+        sys._getframe(max(sys.getrecursionlimit() - STACK_ROOM_FRAMES, 0))
+    except ValueError:  # the stack is not that deep
+        return True
+    return False
 
 
 def live_frames(thread: int | None = None) -> Frames:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from ...records.commands import Settings
+from ..script.frames import has_stack_room
 from ..tensors.norms import Norms, measure_norms
 from ..tensors.readback import Values
 from .accumulation import PendingBackward, dropped_from
@@ -142,7 +143,8 @@ class Context:
     def look_inside(self) -> None:
         """In `forward_began`: asks for `layer_began` and `layer_ended` until that call returns. It
         costs a few microseconds a layer, so take turns at it. Compiled code stays closed."""
-        self._state.inside.append(self._attention.tell)
+        if has_stack_room():
+            self._state.inside.append(self._attention.tell)
 
     def read_rows(self, backward: LiveBackward, then: Callable[[Rows | None], None]) -> None:
         """In `loss_measured`: `then` gets each row's own loss, or None if that cannot be told."""

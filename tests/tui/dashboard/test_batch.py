@@ -44,4 +44,4 @@ async def test_a_recording_says_what_is_left_of_the_batch():
     run.end()
     async with watching(run, live=False) as user:
         await user.press("9")
-        await user.sees("at step 2 came from samples 10, 13", "never recorded")
+        await user.sees("at step 2 came from samples 10 and 13", "never recorded")

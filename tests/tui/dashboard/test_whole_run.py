@@ -2,6 +2,7 @@
 
 import csv
 import io
+from types import SimpleNamespace
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -87,15 +88,15 @@ def test_exports(tmp_path):
     run.feed(EvaluationPass(step=1, batches=2, loss=0.25, name="train"))
     run.feed(Logged(step=1, values={"val/acc": 0.75}, source="wandb"))
 
-    table = io.BytesIO()
-    csv_export.export(lambda: iter(run.records), table)
+    table, source = io.BytesIO(), SimpleNamespace(records=lambda: iter(run.records))
+    csv_export.export(source, table)
     first, second = csv.DictReader(io.StringIO(table.getvalue().decode()))
     expected = fields | {"eval_loss": 0.5, "eval_loss:train": 0.25, "log:val/acc": 0.75}
     assert {name: float(second[name]) for name in expected} == expected
     assert first["eval_loss"] == ""
 
     with open(tmp_path / "events.out.tfevents.0", "wb") as file:
-        tensorboard_export.export(lambda: iter(run.records), file)
+        tensorboard_export.export(source, file)
     events = EventAccumulator(str(tmp_path)).Reload()
     expected = {f"{name}/adam": value for name, value in fields.items()}
     expected |= {"evaluation_loss": 0.5, "evaluation_loss/train": 0.25, "log/val/acc": 0.75}

@@ -8,7 +8,8 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from engine.probe.checks.setup import SetupCheck, batch
+from engine.probe.checks.setup import batch
+from engine.probe.checks.setup.check import SetupCheck
 from engine.probe.checks.setup.folding import MAX_ROWS, Kind, Weight, folded
 from engine.records.setup import Setup
 from tests.support.watching import watching

@@ -108,6 +108,7 @@ def test_an_exit_from_a_helper_that_tests_the_loss(tmp_path, status):
         x, y = batch(True)
         loss = {BY_HAND}
         check(loss)
+        loss.backward()
 
     main()
     """

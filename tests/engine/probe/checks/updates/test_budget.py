@@ -93,8 +93,8 @@ def test_a_late_fault_is_caught_soon_and_the_coverage_is_reported():
     assert 400 <= run.findings[0].step < 440
     checks = run.of(UpdateChecked)
     assert [check.step for check in checks[:100]] == list(range(100))
-    (text,) = run.unchecked
-    assert f"{4 * len(checks):,} of 1,760 parameter updates" in text
+    assert checks[-1].checked_updates == 4 * len(checks) < checks[-1].updates
+    assert run.unchecked == []
 
 
 def test_a_group_added_later_is_checked():

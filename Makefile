@@ -2,8 +2,9 @@ PYTHON ?= python3
 # The version that the project is developed on. See docs/limits.md for the others that it runs on.
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
+MARKS = not thorough
 
-.PHONY: demo test check compare bench docs screenshots
+.PHONY: demo test test-all check compare bench docs screenshots
 
 demo: .venv/.product
 	$(BIN)/tui run scenarios/accum.py
@@ -11,7 +12,10 @@ demo: .venv/.product
 # Under PYTHONDONTWRITEBYTECODE, each process of the tests would otherwise compile our code again.
 test: .venv/.dev
 	$(BIN)/python -m compileall -q engine tui
-	$(BIN)/pytest -n 2 --dist worksteal
+	$(BIN)/pytest -n 2 --dist worksteal -m '$(MARKS)'
+
+test-all:
+	$(MAKE) test MARKS=
 
 check: .venv/.dev
 	$(BIN)/ruff check .

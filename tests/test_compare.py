@@ -5,6 +5,8 @@ import shutil
 import subprocess
 import sys
 
+import pytest
+
 from tests.compare.differences import between
 from tests.support.processes import ROOT
 
@@ -62,6 +64,7 @@ def test_findings_are_compared_as_they_stand_at_the_end():
     ]
 
 
+@pytest.mark.thorough
 def test_each_version_is_judged_by_its_own_rules(tmp_path):
     shutil.copytree(ROOT / "engine", tmp_path / "engine")
     with open(tmp_path / "engine/rules/__init__.py", "a") as file:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.processes import ROOT, Workspace
+from tests.support.processes import ROOT, Workspace, thorough
 
 SOURCES = ("engine", "tui", "scenarios", "pyproject.toml", "README.md", ".gitignore")
 
@@ -43,7 +43,7 @@ def git_address(project):
     return f"git+{project.as_uri()}"
 
 
-@pytest.mark.parametrize("source", [wheel, git_address])
+@pytest.mark.parametrize("source", [wheel, thorough(git_address)])
 def test_a_scenario_runs_from(source, tmp_path):
     home = tmp_path / "environment"
     venv.create(home, symlinks=True)

@@ -8,11 +8,12 @@ from pathlib import Path
 import pytest
 
 from tests.support.optimizers import fused_sgd_is_broken
-from tests.support.processes import ROOT
+from tests.support.processes import ROOT, thorough
 from tests.support.small_runner import FLAGS
 from tests.support.watching import run_script
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SLOW_PAGES = ("ranks.md", "json.md", "ci.md")
 SETUP = ("make ", "pip ")  # test_install.py and CI itself run these
 FAULTY = re.compile(r"--fault|nonfinite|bad\.tui" + "|fused_sgd" * fused_sgd_is_broken())
 TRAINING = """
@@ -37,7 +38,8 @@ def blocks(page, language):
 
 def pages_with(language):
     pages = [page for page in PAGES if blocks(page, language)]
-    return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
+    cases = [thorough(page) if page.name in SLOW_PAGES else page for page in pages]
+    return pytest.mark.parametrize("page", cases, ids=lambda page: page.name)
 
 
 def as_scenario_run(words):

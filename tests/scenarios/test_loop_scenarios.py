@@ -1,7 +1,7 @@
 import pytest
 
 from engine.records.updates import Twin
-from tests.support.processes import ROOT
+from tests.support.processes import ROOT, thorough
 from tests.support.watching import run_plain, run_script
 
 ACCUM, DDP = ROOT / "scenarios/accum.py", ROOT / "scenarios/ddp.py"
@@ -33,7 +33,7 @@ def test_the_language_model_learns():
     assert run.steps[0].lrs[0] < run.steps[4].lrs[0]
 
 
-@pytest.mark.parametrize("fault", [None, "no-sync", "one-rank-clip"])
+@pytest.mark.parametrize("fault", [None, thorough("no-sync"), thorough("one-rank-clip")])
 def test_ddp(work, fault):
     flags = ["--nproc", "2", "--device", "cpu", "--report", "report.json"]
     done = work.tui("run", "ddp", *flags, "--", "--steps", "8", *(["--fault", fault] * bool(fault)))

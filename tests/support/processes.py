@@ -12,6 +12,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).resolve().parents[2]
 TUI = [str(Path(sys.executable).with_name("tui"))]
 PATIENCE_S = 120
@@ -32,6 +34,11 @@ for _number, _handler in {
 }.items():
     if signal.getsignal(_number) == signal.SIG_IGN:
         signal.signal(_number, _handler)
+
+
+def thorough(*values):
+    """A case that only `make test-all` runs, since others of its kind are slow enough."""
+    return pytest.param(*values, marks=pytest.mark.thorough)
 
 
 def wait_until(condition):

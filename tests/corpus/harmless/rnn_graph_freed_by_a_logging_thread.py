@@ -5,6 +5,7 @@ import threading
 import torch
 from torch import nn
 
+threading.stack_size(1 << 20)  # so that a short graph is deep enough
 torch.set_num_threads(1)
 torch.manual_seed(0)
 cell = nn.RNNCell(2, 2)
@@ -19,7 +20,7 @@ def unroll(sequence):
 
 
 inbox = queue.Queue()
-inbox.put(unroll(torch.randn(20_000, 1, 2)))
+inbox.put(unroll(torch.randn(4_000, 1, 2)))
 inbox.queue[0].backward()
 optimizer.step()
 logger = threading.Thread(target=lambda: print("loss", round(inbox.get().item(), 6)))

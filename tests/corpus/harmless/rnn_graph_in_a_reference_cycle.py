@@ -1,9 +1,12 @@
 """Leaves the loss of a long RNN in a reference cycle, which the garbage collector frees."""
 import gc
+import resource
 
 import torch
 from torch import nn
 
+# With an eighth of the usual stack, a short graph is deep enough.
+resource.setrlimit(resource.RLIMIT_STACK, (1 << 20, 1 << 20))
 torch.set_num_threads(1)
 torch.manual_seed(0)
 cell = nn.RNNCell(2, 2)
@@ -17,7 +20,7 @@ def unroll(sequence):
     return hidden.square().sum()
 
 
-result = {"loss": unroll(torch.randn(20_000, 1, 2))}
+result = {"loss": unroll(torch.randn(4_000, 1, 2))}
 result["parent"] = result
 result["loss"].backward()
 optimizer.step()

@@ -1,7 +1,11 @@
 """Goes back twice through a long unrolled RNN with retain_graph, and then drops the graph."""
+import resource
+
 import torch
 from torch import nn
 
+# With an eighth of the usual stack, a short graph is deep enough.
+resource.setrlimit(resource.RLIMIT_STACK, (1 << 20, 1 << 20))
 torch.set_num_threads(1)
 torch.manual_seed(0)
 cell = nn.RNNCell(2, 2)
@@ -15,7 +19,7 @@ def unroll(sequence):
     return hidden.square().sum()
 
 
-loss = unroll(torch.randn(20_000, 1, 2))
+loss = unroll(torch.randn(4_000, 1, 2))
 loss.backward(retain_graph=True)
 (0.5 * loss).backward(retain_graph=True)
 optimizer.step()

@@ -1,7 +1,11 @@
-"""An RNN over 20,000 time steps, whose graph is freed when the next step rebinds the loss."""
+"""An RNN over 4,000 time steps, whose graph is freed when the next step rebinds the loss."""
+import resource
+
 import torch
 from torch import nn
 
+# With an eighth of the usual stack, a short graph is deep enough.
+resource.setrlimit(resource.RLIMIT_STACK, (1 << 20, 1 << 20))
 torch.set_num_threads(1)
 torch.manual_seed(0)
 cell = nn.RNNCell(2, 2)
@@ -16,7 +20,7 @@ def unroll(sequence):
 
 
 for _ in range(2):
-    loss = unroll(torch.randn(20_000, 1, 2))
+    loss = unroll(torch.randn(4_000, 1, 2))
     optimizer.zero_grad()
     loss.backward()
     optimizer.step()

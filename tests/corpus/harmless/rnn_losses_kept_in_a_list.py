@@ -1,7 +1,11 @@
 """Keeps the losses of a long RNN for an epoch's mean, so their graphs are freed steps later."""
+import resource
+
 import torch
 from torch import nn
 
+# With an eighth of the usual stack, a short graph is deep enough.
+resource.setrlimit(resource.RLIMIT_STACK, (1 << 20, 1 << 20))
 torch.set_num_threads(1)
 torch.manual_seed(0)
 cell = nn.RNNCell(2, 2)
@@ -16,7 +20,7 @@ def unroll(sequence):
 
 
 losses = []
-for length in (20_000, 10, 10, 10, 10):
+for length in (4_000, 10, 10, 10, 10):
     optimizer.zero_grad()
     losses.append(unroll(torch.randn(length, 1, 2)))
     losses[-1].backward()

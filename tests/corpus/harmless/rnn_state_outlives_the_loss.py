@@ -1,13 +1,17 @@
 """Drops the loss of a long RNN at once, and its last hidden state only after further steps."""
+import resource
+
 import torch
 from torch import nn
 
+# With an eighth of the usual stack, a short graph is deep enough.
+resource.setrlimit(resource.RLIMIT_STACK, (1 << 20, 1 << 20))
 torch.set_num_threads(1)
 torch.manual_seed(0)
 cell = nn.RNNCell(2, 2)
 optimizer = torch.optim.SGD(cell.parameters(), lr=0.05)
 states = []
-for length in (20_000, 5, 5):
+for length in (4_000, 5, 5):
     hidden = None
     for x in torch.randn(length, 1, 2):
         hidden = cell(x, hidden)

@@ -7,6 +7,7 @@ import pytest
 from engine.records.evidence import RewrittenWeights
 from engine.records.run import Finding
 from tests.engine.rules.test_ranks_and_repeats import REPLICA, judged, start, step
+from tests.support.processes import thorough
 
 SCRIPT = """
 import contextlib, sys
@@ -56,14 +57,14 @@ dist.destroy_process_group()
     ("way", "severity", "words"),
     [
         ("ddp, local, averaged every fourth", None, ""),
-        ("ddp, local, averaged every step", None, ""),
-        ("ddp, local, broadcast", None, ""),
-        ("ddp, local", "error", "no_sync()"),
-        ("ddp, two scales", "error", "loss scales differ: 256 and 512"),
+        thorough("ddp, local, averaged every step", None, ""),
+        thorough("ddp, local, broadcast", None, ""),
+        thorough("ddp, local", "error", "no_sync()"),
+        thorough("ddp, two scales", "error", "loss scales differ: 256 and 512"),
         ("early, one scale", "warning", "averaged before microbatch 3"),
-        ("early, and by hand, one scale", None, ""),
+        thorough("early, and by hand, one scale", None, ""),
         ("by hand, two scales", "warning", "loss scales differ: 256 and 512"),
-        ("an ensemble, clipped", None, ""),
+        thorough("an ensemble, clipped", None, ""),
     ],
 )
 def test_two_ranks(work, way, severity, words):

@@ -31,7 +31,7 @@ async def test_the_setup_shows_at_its_step_and_in_full_at_any():
         run.train(5)
         run.halt()
         await user.stops_seeing("bfloat16 in embed")
-        assert "38% of the labels ignored" in prose(user)
+        await user.until(lambda: "38% of the labels ignored" in prose(user))
         await user.press("S")
         await user.sees("base.embed", "8×24")
         assert user.line("base.embed").split() == ["frozen", "1.5M", "bfloat16", "base.embed"]

@@ -3,6 +3,7 @@
 import ast
 import functools
 import graphlib
+import sys
 
 import pytest
 
@@ -93,6 +94,13 @@ def file_of(name):
 @pytest.mark.parametrize("folder", FORBIDDEN)
 def test_forbidden_imports(folder):
     assert [(f, name) for f, name, _ in imports(folder) if is_within(name, FORBIDDEN[folder])] == []
+
+
+def test_the_scripts_process_needs_only_torch_and_the_standard_library():
+    loaded = [pair[:2] for folder in ("probe", "records") for pair in imports(f"engine/{folder}")]
+    own = {"engine", "torch", "numpy", "typing_extensions", *sys.stdlib_module_names}
+    assert {file.name for file, name in loaded if not is_within(name, own)} == {"codec.py"}
+    assert [file for file, name in loaded if is_within(name, ["engine.records.codec"])] == []
 
 
 def test_engine_imports_itself_only_relatively():

@@ -1,10 +1,8 @@
 """Where a run stands."""
 
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
-
-from msgspec.structs import replace
 
 from ..records.base import Record
 from ..records.logs import AwaitedNames, PlannedSteps

@@ -1,6 +1,6 @@
 """Files each record where the views will look for it."""
 
-from msgspec.structs import replace
+from dataclasses import replace
 
 from ..records.autograd import SavedTensors
 from ..records.base import Key, Record, Snapshot

@@ -7,8 +7,6 @@ import sys
 from collections.abc import Sequence
 from types import TracebackType
 
-import msgspec
-
 from ..records.commands import Settings
 from ..records.run import Leaving
 from .checks.registry import CHECKS
@@ -199,9 +197,8 @@ class Probe:
         self.safe_points.reset()
 
 
-def attach(settings_json: str) -> None:
+def attach(settings: Settings) -> None:
     """Watches this process from now until it exits."""
-    settings = msgspec.json.decode(settings_json, type=Settings)
     probe = Probe(settings, RunnerLink(settings.socket))
     try:
         probe.install()

@@ -95,7 +95,7 @@ class _Run:
 
 def _identity(record: Measured) -> Hashable:
     within = record.microbatch if isinstance(record, Backward) else getattr(record, "track", None)
-    return type(record), record.rank, record.step, within
+    return record.TAG, record.rank, record.step, within
 
 
 class Comparison:
@@ -171,7 +171,7 @@ class Comparison:
     def _unmatched(self, side: int, sample: _Sample) -> None:
         if not self._losses_only:
             record = sample.record
-            kind = str(record.__struct_config__.tag)
+            kind = record.TAG
             self._note(Parting(record.step, record.rank, sample.track, only_in=side, kind=kind))
 
     def _compare(self, a: _Sample, b: _Sample) -> None:

@@ -15,9 +15,8 @@ from typing import NamedTuple, TypeVar
 
 import msgspec
 
-from ..records import RECORD_TYPES
+from ..records import codec
 from ..records.base import Record
-from ..records.wire import RECORD_DECODER
 from .format import (
     ENTRY,
     FRAME_BYTES,
@@ -39,7 +38,6 @@ T = TypeVar("T")
 HEARTBEAT_S = 10.0  # where there are no locks, a writer touches its file this often
 SILENCE_S = 12 * HEARTBEAT_S  # which leaves room for a file server's clock and cache
 UNDECODABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
-_KNOWN_TAGS = {kind.__struct_config__.tag for kind in RECORD_TYPES}
 _ENTRY_KINDS = frozenset(EntryKind)
 
 
@@ -53,10 +51,6 @@ class Frame(NamedTuple):
 class Entry(NamedTuple):
     kind: int
     body: bytes
-
-
-class _Tagged(msgspec.Struct):
-    type: str
 
 
 def this_host() -> int:
@@ -198,14 +192,14 @@ class RecordingFile:
         if entry.kind not in _ENTRY_KINDS:
             return None
         try:
-            return RECORD_DECODER.decode(entry.body)
+            return codec.decode(entry.body)
         except UNDECODABLE:
             pass
         try:
-            tag = msgspec.msgpack.decode(entry.body, type=_Tagged).type
+            tag = codec.tag_of(entry.body)
         except UNDECODABLE:
             raise RecordingError(f"{self.path} is damaged: it holds a malformed record") from None
-        self.unreadable_records += tag in _KNOWN_TAGS
+        self.unreadable_records += tag in codec.TYPES_BY_TAG
         return None
 
 

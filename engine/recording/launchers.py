@@ -2,8 +2,7 @@
 
 from collections import Counter
 from collections.abc import Hashable
-
-from msgspec.structs import replace
+from dataclasses import replace
 
 from ..records.base import Record
 from ..records.loop import Backward, ParamInfo, Params, Step

@@ -27,7 +27,7 @@ _SAMPLE = "sample"
 
 def _landmark(record: Record) -> tuple[str, Hashable] | None:
     """Only the last record with each identity is needed to show a run as it stands."""
-    tag, identity = str(record.__struct_config__.tag), record.identity()
+    tag, identity = record.TAG, record.identity()
     if identity is None:
         return None
     if isinstance(record, StepRecord):

@@ -2,9 +2,8 @@
 
 from collections import deque
 from collections.abc import Hashable, Iterable, Iterator
-from dataclasses import dataclass, field
-
-from msgspec.structs import replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from ..records.base import Columnar, Record
 from .format import EntryKind
@@ -21,12 +20,13 @@ HELD_BYTES = 2 * 2**20  # of records that a reader holds back, in case their col
 
 
 def without_columns(record: Columnar) -> Columnar:
-    return replace(record, **{name: [] for name in record.COLUMNS})
+    emptied: dict[str, Any] = {name: [] for name in record.COLUMNS}
+    return replace(record, **emptied)
 
 
 def _stream_of(record: Columnar) -> Hashable:
     """The same for the records that follow one another from step to step."""
-    return type(record), record.identity()
+    return record.TAG, record.identity()
 
 
 def _size_bytes(record: Columnar) -> int:

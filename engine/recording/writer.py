@@ -2,15 +2,15 @@
 
 import zlib
 from collections.abc import Callable
+from dataclasses import replace
 
 from msgspec import msgpack
-from msgspec.structs import replace
 
 from ..records.base import Columnar, Record
+from ..records.codec import encode
 from ..records.inspection import Answer
 from ..records.loop import Params
 from ..records.run import Finding, Output, RunEnded, Unchecked
-from ..records.wire import encode
 from .format import ENTRY, MAX_RECORD_BYTES, PREAMBLE, EntryKind, FrameKind, Origin, frame
 from .summaries import Digest, Summariser
 from .thinning import Thinner, without_columns
@@ -92,6 +92,6 @@ def _smaller(record: Record) -> list[Record]:
         return [replace(record, text=text) for text in (record.text[:half], record.text[half:])]
     if isinstance(record, Columnar) and record.params:
         return [without_columns(record)]
-    tag = record.__struct_config__.tag
+    tag = record.TAG
     text = f"recording: a {tag} record over {MAX_RECORD_BYTES >> 20} MiB was left out"
     return [Unchecked(key=f"oversized {tag}", text=text)]

@@ -7,12 +7,12 @@ from .base import Part, Place, Record, StepRecord
 from .run import Certainty, Phase
 
 
-class BadValue(Part, frozen=True, kw_only=True):
+class BadValue(Part):
     index: list[int]
     value: float
 
 
-class TensorSummary(Part, frozen=True, kw_only=True):
+class TensorSummary(Part):
     """A tensor near the origin of a NaN. The range covers its finite values."""
 
     name: str = ""
@@ -30,7 +30,7 @@ class TensorSummary(Part, frozen=True, kw_only=True):
     bad_row_count: int = 0
 
 
-class BadRows(Part, frozen=True, kw_only=True):
+class BadRows(Part):
     """The rows of a batch that a NaN or Inf came from."""
 
     rows: list[int]  # the first few
@@ -49,7 +49,7 @@ Culprit = Literal["op", "mask", "block", "outside", "data", "weight", "update", 
 Outcome = Literal["harm", "harmless", "undone"]
 
 
-class NonFinite(Record, frozen=True, kw_only=True, tag="non_finite"):
+class NonFinite(Record, tag="non_finite"):
     """A NaN or Inf has reached a loss, gradient, weight, buffer or optimizer state.
 
     With `certainty` unknown, `op` and `place` say where it was first seen, not where it arose.
@@ -80,7 +80,7 @@ class NonFinite(Record, frozen=True, kw_only=True, tag="non_finite"):
     rows: BadRows | None = None
 
 
-class SavedTensor(Part, frozen=True, kw_only=True):
+class SavedTensor(Part):
     module: str  # "" outside any module
     op: str
     shape: list[int]
@@ -89,7 +89,7 @@ class SavedTensor(Part, frozen=True, kw_only=True):
     is_weight: bool
 
 
-class SavedTensors(StepRecord, frozen=True, kw_only=True, tag="saved_tensors"):
+class SavedTensors(StepRecord, tag="saved_tensors"):
     """What one backward's graph kept, largest first. Sent when that changes, not every step."""
 
     step: int
@@ -102,7 +102,7 @@ class SavedTensors(StepRecord, frozen=True, kw_only=True, tag="saved_tensors"):
         return self.rank, tuple(self.tracks)
 
 
-class GradientMismatch(Part, frozen=True, kw_only=True):
+class GradientMismatch(Part):
     """Two values for the slope of the output along one direction of one input."""
 
     input: str
@@ -112,7 +112,7 @@ class GradientMismatch(Part, frozen=True, kw_only=True):
     hint: str = ""
 
 
-class GradientChecked(Record, frozen=True, kw_only=True, tag="gradcheck"):
+class GradientChecked(Record, tag="gradcheck"):
     step: int
     function: str
     passed: bool

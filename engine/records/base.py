@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterator
 from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple
 
-from msgspec import Struct
+from .plain import Plain
 
 MAX_LIST_SERIES = 16  # layer-wise decay makes hundreds of groups, and a chart shows few lines
 
@@ -24,11 +24,11 @@ class Metric(NamedTuple):
     log_scale: bool = False
 
 
-class Part(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class Part(Plain):
     """A value nested in a record."""
 
 
-class Record(Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="type"):
+class Record(Plain):
     """One fact about a run. Recordings outlive releases: add fields with defaults, rename none."""
 
     PUBLIC: ClassVar[bool] = False  # JSON output has it, so its fields are a promise to users
@@ -44,7 +44,7 @@ class Record(Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="t
         return None
 
 
-class StepRecord(Record, frozen=True, kw_only=True):
+class StepRecord(Record):
     """A record that the views show at its `step`, a field that each subclass declares."""
 
     METRICS: ClassVar[tuple[Metric, ...]] = ()
@@ -68,7 +68,7 @@ class StepRecord(Record, frozen=True, kw_only=True):
                 yield (metric.key, rank, track, name), step, value
 
 
-class Columnar(StepRecord, frozen=True, kw_only=True):
+class Columnar(StepRecord):
     """A record with values for each parameter in `params`, a field that each subclass declares."""
 
     COLUMNS: ClassVar[tuple[str, ...]]  # the lists that a long recording leaves out on most steps
@@ -80,7 +80,7 @@ class Columnar(StepRecord, frozen=True, kw_only=True):
         return self.rank, getattr(self, "track", None)
 
 
-class Snapshot(StepRecord, frozen=True, kw_only=True):
+class Snapshot(StepRecord):
     """A record that holds until the next one of its identity. Views look it up by step."""
 
     def identity(self) -> Hashable:
@@ -91,7 +91,7 @@ class Snapshot(StepRecord, frozen=True, kw_only=True):
         return 0
 
 
-class Place(Part, frozen=True, kw_only=True):
+class Place(Part):
     """A line of the user's own code. The path is absolute."""
 
     file: str

@@ -4,21 +4,21 @@ from .base import Part, Place, Record
 from .inspection import Answer
 
 
-class Piece(Part, frozen=True, kw_only=True):
+class Piece(Part):
     """A run of tokens."""
 
     text: str
     is_supervised: bool = False
 
 
-class Picture(Part, frozen=True, kw_only=True):
+class Picture(Part):
     """Its values are stretched from 1 to 255, and 0 stands for a NaN or Inf."""
 
     width: int
     pixels: bytes  # red, green and blue, row by row
 
 
-class Field(Part, frozen=True, kw_only=True):
+class Field(Part):
     """One row's part of one tensor. It has `pieces`, a `picture` or `numbers`."""
 
     name: str
@@ -33,7 +33,7 @@ class Field(Part, frozen=True, kw_only=True):
     bad: int = 0  # how many are NaN or Inf
 
 
-class BatchRow(Part, frozen=True, kw_only=True):
+class BatchRow(Part):
     microbatch: int
     row: int
     sample: int | None = None  # its dataset index
@@ -42,7 +42,7 @@ class BatchRow(Part, frozen=True, kw_only=True):
     fields: list[Field] = []
 
 
-class BatchContents(Answer, frozen=True, kw_only=True, tag="batch_contents"):
+class BatchContents(Answer, tag="batch_contents"):
     step: int = 0
     size: int = 0  # of all the rows that are held
     rows: list[BatchRow] = []  # the worst of them, worst first
@@ -50,7 +50,7 @@ class BatchContents(Answer, frozen=True, kw_only=True, tag="batch_contents"):
     error: str = ""
 
 
-class LoaderInfo(Part, frozen=True, kw_only=True):
+class LoaderInfo(Part):
     place: Place | None = None  # where it is gone through
     dataset: str  # the names of the classes
     sampler: str
@@ -59,7 +59,7 @@ class LoaderInfo(Part, frozen=True, kw_only=True):
     workers: int = 0
 
 
-class RepeatedOrder(Record, frozen=True, kw_only=True, tag="repeated_order"):
+class RepeatedOrder(Record, tag="repeated_order"):
     """A pass over a loader that shuffles began as earlier ones did, and trains the same weights."""
 
     step: int  # at which the pass began, as in the next two
@@ -68,7 +68,7 @@ class RepeatedOrder(Record, frozen=True, kw_only=True, tag="repeated_order"):
     passes: int  # with this order
 
 
-class RepeatedByWorkers(Record, frozen=True, kw_only=True, tag="repeated_by_workers"):
+class RepeatedByWorkers(Record, tag="repeated_by_workers"):
     """Among the first batches of a pass that trains, some came from several workers."""
 
     step: int
@@ -77,7 +77,7 @@ class RepeatedByWorkers(Record, frozen=True, kw_only=True, tag="repeated_by_work
     repeats: int  # those equal to an earlier one from another worker
 
 
-class BatchDigests(Record, frozen=True, kw_only=True, tag="batch_digests"):
+class BatchDigests(Record, tag="batch_digests"):
     """Checksums of the first batches of a pass that trains, to be compared between ranks."""
 
     step: int

@@ -2,12 +2,12 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from .plain import Plain
 
 SETTINGS_VARIABLE = "TORCH_TUI_SETTINGS"
 
 
-class Settings(Struct, frozen=True, kw_only=True):
+class Settings(Plain):
     """Reaches every process of the script as JSON in `SETTINGS_VARIABLE`."""
 
     socket: str
@@ -21,11 +21,11 @@ class Settings(Struct, frozen=True, kw_only=True):
     writes_log: str | None = None  # with a dashboard: where to note the paths that are written
 
 
-class Command(Struct, frozen=True, kw_only=True, tag=True):
+class Command(Plain):
     pass
 
 
-class Go(Command, frozen=True, kw_only=True):
+class Go(Command):
     """Run, and pause at the first of these targets. It replaces all earlier targets.
 
     Counts are absolute, so that ranks agree; a target already passed pauses at the next chance.
@@ -38,48 +38,47 @@ class Go(Command, frozen=True, kw_only=True):
     script_pauses: bool = False  # at `engine.pause`
 
 
-class Hold(Command, frozen=True):
+class Hold(Command):
     """Pause after the next backward or optimizer step."""
 
 
-class Stop(Command, frozen=True):
+class Stop(Command):
     """End the script at the next chance, so that its `finally` blocks and atexit handlers run."""
 
     reason: str = "stopped by the user"
 
 
-class Welcome(Command, frozen=True, kw_only=True):
+class Welcome(Command):
     """The answer to `Hello`."""
 
     rank: int
     go: Go
 
 
-class Verdict(Command, frozen=True):
+class Verdict(Command):
     """The answer to `AwaitingVerdict`."""
 
     action: Literal["continue", "pause", "stop"]
 
 
-class Evaluate(Command, frozen=True, kw_only=True):
+class Evaluate(Command):
     """Answered with `Evaluation`."""
 
     request: int
     source: str
 
 
-class Inspect(Command, frozen=True, kw_only=True):
+class Inspect(Command):
     """Answered with `Inspection`."""
 
     request: int
     param: int
 
 
-class ShowBatch(Command, frozen=True, kw_only=True):
+class ShowBatch(Command):
     """Answered with `BatchContents`."""
 
     request: int
 
 
 Question = Evaluate | Inspect | ShowBatch
-AnyCommand = Go | Hold | Stop | Welcome | Verdict | Question

@@ -7,7 +7,7 @@ EVALUATION_LOSS = Metric("evaluation_loss", "", field="loss", named_by="name")
 TRAINING_SPLIT = "train"
 
 
-class EvaluationPass(StepRecord, frozen=True, kw_only=True, tag="evaluation_pass"):
+class EvaluationPass(StepRecord, tag="evaluation_pass"):
     PUBLIC = True
     JSON_TYPE = "evaluation"
     METRICS = (EVALUATION_LOSS,)
@@ -20,7 +20,7 @@ class EvaluationPass(StepRecord, frozen=True, kw_only=True, tag="evaluation_pass
     name: str = ""
 
 
-class EvaluatedInTrainMode(Record, frozen=True, kw_only=True, tag="evaluated_in_train_mode"):
+class EvaluatedInTrainMode(Record, tag="evaluated_in_train_mode"):
     """A pass over new inputs called layers in train mode that behave differently there."""
 
     step: int
@@ -35,7 +35,7 @@ class EvaluatedInTrainMode(Record, frozen=True, kw_only=True, tag="evaluated_in_
     place: Place | None = None
 
 
-class InputScale(Part, frozen=True, kw_only=True):
+class InputScale(Part):
     """Of a sample of what a model's first layer with weights was given."""
 
     rows: int
@@ -44,7 +44,7 @@ class InputScale(Part, frozen=True, kw_only=True):
     deviation: float
 
 
-class PassInputs(Part, frozen=True, kw_only=True):
+class PassInputs(Part):
     model: str
     layer: str
     layer_id: int  # a copy of a model has the ids of its original
@@ -56,14 +56,14 @@ class PassInputs(Part, frozen=True, kw_only=True):
     place: Place | None = None
 
 
-class EvaluatedInputs(Record, frozen=True, kw_only=True, tag="evaluated_inputs"):
+class EvaluatedInputs(Record, tag="evaluated_inputs"):
     """The passes between two steps, but for those over training data."""
 
     step: int
     passes: list[PassInputs]
 
 
-class NormFit(Part, frozen=True, kw_only=True):
+class NormFit(Part):
     """How a batch norm's running statistics fit its inputs. Each is a median over the channels. A
     shift is the distance from the running mean, in the inputs' own standard deviations."""
 
@@ -76,7 +76,7 @@ class NormFit(Part, frozen=True, kw_only=True):
     is_untouched: bool  # the statistics are exactly 0 and 1, although the weight has moved
 
 
-class EvaluatedNorms(Record, frozen=True, kw_only=True, tag="evaluated_norms"):
+class EvaluatedNorms(Record, tag="evaluated_norms"):
     """The first batch norms of one model, in one evaluation pass."""
 
     step: int

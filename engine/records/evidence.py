@@ -5,7 +5,7 @@ from typing import Literal
 from .base import Place, Record
 
 
-class ReusedGradient(Record, frozen=True, kw_only=True, tag="reused_gradient"):
+class ReusedGradient(Record, tag="reused_gradient"):
     """A step was given gradients that an earlier step had already used."""
 
     step: int
@@ -16,7 +16,7 @@ class ReusedGradient(Record, frozen=True, kw_only=True, tag="reused_gradient"):
     place: Place | None = None  # of the backward that added to them, or else of the step
 
 
-class DiscardedGradient(Record, frozen=True, kw_only=True, tag="discarded_gradient"):
+class DiscardedGradient(Record, tag="discarded_gradient"):
     """Backwards whose gradients were cleared with no step, and with no weight moved."""
 
     step: int  # of the first of them
@@ -35,7 +35,7 @@ class DiscardedGradient(Record, frozen=True, kw_only=True, tag="discarded_gradie
     kept: Literal["first", "last"] | None = None
 
 
-class IdleParams(Record, frozen=True, kw_only=True, tag="idle_params"):
+class IdleParams(Record, tag="idle_params"):
     """A track's trainable parameters that no backward reached. It holds until the next one."""
 
     step: int
@@ -44,7 +44,7 @@ class IdleParams(Record, frozen=True, kw_only=True, tag="idle_params"):
     called: list[int]  # those whose modules did run
 
 
-class ScaledClip(Record, frozen=True, kw_only=True, tag="scaled_clip"):
+class ScaledClip(Record, tag="scaled_clip"):
     """Gradients were clipped while GradScaler's scale was still on them."""
 
     step: int
@@ -57,7 +57,7 @@ class ScaledClip(Record, frozen=True, kw_only=True, tag="scaled_clip"):
     place: Place | None = None
 
 
-class TrainedInEvalMode(Record, frozen=True, kw_only=True, tag="trained_in_eval_mode"):
+class TrainedInEvalMode(Record, tag="trained_in_eval_mode"):
     """A step came from forwards of a model that an evaluation had left in eval mode."""
 
     step: int
@@ -66,7 +66,7 @@ class TrainedInEvalMode(Record, frozen=True, kw_only=True, tag="trained_in_eval_
     place: Place | None = None  # of the `eval()` call, or else of the backward
 
 
-class UsedInTrainMode(Record, frozen=True, kw_only=True, tag="used_in_train_mode"):
+class UsedInTrainMode(Record, tag="used_in_train_mode"):
     """A model was evaluated or saved with its schedule-free optimizer in train mode."""
 
     step: int
@@ -76,7 +76,7 @@ class UsedInTrainMode(Record, frozen=True, kw_only=True, tag="used_in_train_mode
     place: Place | None = None
 
 
-class LiveGraphs(Record, frozen=True, kw_only=True, tag="live_graphs"):
+class LiveGraphs(Record, tag="live_graphs"):
     """The autograd graphs of many past steps are still alive, after a garbage collection."""
 
     step: int
@@ -86,7 +86,7 @@ class LiveGraphs(Record, frozen=True, kw_only=True, tag="live_graphs"):
     place: Place | None = None
 
 
-class UnusedGraphs(Record, frozen=True, kw_only=True, tag="unused_graphs"):
+class UnusedGraphs(Record, tag="unused_graphs"):
     """Many graphs that one line had built were alive at once, and no backward ran through any."""
 
     step: int  # of the first of them
@@ -98,7 +98,7 @@ class UnusedGraphs(Record, frozen=True, kw_only=True, tag="unused_graphs"):
     place: Place | None = None
 
 
-class RewrittenWeights(Record, frozen=True, kw_only=True, tag="rewritten_weights"):
+class RewrittenWeights(Record, tag="rewritten_weights"):
     """One of several ranks began a step with other weights than its last step had left."""
 
     step: int
@@ -108,7 +108,7 @@ class RewrittenWeights(Record, frozen=True, kw_only=True, tag="rewritten_weights
     found: list[float | None]
 
 
-class RewrittenGradients(Record, frozen=True, kw_only=True, tag="rewritten_gradients"):
+class RewrittenGradients(Record, tag="rewritten_gradients"):
     """One of several ranks began a microbatch with other gradients than the last one had left."""
 
     step: int

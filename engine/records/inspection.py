@@ -3,13 +3,13 @@
 from .base import Part, Place, Record
 
 
-class Answer(Record, frozen=True, kw_only=True):
+class Answer(Record):
     """It may hold weights or a sample's contents, so it is for the screen and is never written."""
 
     request: int
 
 
-class TensorView(Part, frozen=True, kw_only=True):
+class TensorView(Part):
     """Statistics are over the finite elements, and None if there are none."""
 
     role: str  # "weight", "gradient", "last update", or an optimizer state's key
@@ -29,13 +29,13 @@ class TensorView(Part, frozen=True, kw_only=True):
     estimated: bool = False  # from a sample
 
 
-class Inspection(Answer, frozen=True, kw_only=True, tag="inspection"):
+class Inspection(Answer, tag="inspection"):
     param: int
     views: list[TensorView] = []
     error: str = ""
 
 
-class Evaluation(Answer, frozen=True, kw_only=True, tag="evaluation"):
+class Evaluation(Answer, tag="evaluation"):
     text: str  # what it printed, then its value or its error
     failed: bool = False
     place: Place | None = None  # of the frame that `up` or `down` has moved to

@@ -8,7 +8,7 @@ NIL_GRADIENT = 1e-10
 _ROW_BYTES = 250
 
 
-class Layers(Snapshot, frozen=True, kw_only=True, tag="layers"):
+class Layers(Snapshot, tag="layers"):
     """Of one microbatch. The lists line up with `names`, which are in forward order."""
 
     PUBLIC = True
@@ -26,7 +26,7 @@ class Layers(Snapshot, frozen=True, kw_only=True, tag="layers"):
         return _ROW_BYTES * len(self.names)
 
 
-class FlatActivation(Part, frozen=True, kw_only=True):
+class FlatActivation(Part):
     """All of its outputs are zero, or all are saturated."""
 
     name: str  # as in `Layers`
@@ -40,7 +40,7 @@ class FlatActivation(Part, frozen=True, kw_only=True):
     place: Place | None = None
 
 
-class StalledWeights(Record, frozen=True, kw_only=True, tag="stalled_weights"):
+class StalledWeights(Record, tag="stalled_weights"):
     """These weights have been getting no gradient, so the activations after them were looked at."""
 
     step: int

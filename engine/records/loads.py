@@ -3,7 +3,7 @@
 from .base import Place, Record
 
 
-class SkippedKeys(Record, frozen=True, kw_only=True, tag="skipped_keys"):
+class SkippedKeys(Record, tag="skipped_keys"):
     """A lenient load left keys unused and weights unfilled, and no other load made up for it."""
 
     step: int
@@ -20,7 +20,7 @@ class SkippedKeys(Record, frozen=True, kw_only=True, tag="skipped_keys"):
     place: Place | None = None
 
 
-class FreshOptimizer(Record, frozen=True, kw_only=True, tag="fresh_optimizer"):
+class FreshOptimizer(Record, tag="fresh_optimizer"):
     """An optimizer began with no state, on weights from a checkpoint that holds such a state."""
 
     step: int
@@ -33,7 +33,7 @@ class FreshOptimizer(Record, frozen=True, kw_only=True, tag="fresh_optimizer"):
     place: Place | None = None  # of the load of the weights
 
 
-class FirstLoss(Record, frozen=True, kw_only=True, tag="first_loss"):
+class FirstLoss(Record, tag="first_loss"):
     """How a model did on its first class labels after its optimizer's state was loaded."""
 
     step: int

@@ -7,7 +7,7 @@ from .base import Record
 MAX_LOGGED_NAMES = 256  # for a rank: each is a chart
 
 
-class PlannedSteps(Record, frozen=True, kw_only=True, tag="progress"):
+class PlannedSteps(Record, tag="progress"):
     """How long a trainer, scheduler or progress bar expects the run to be."""
 
     PUBLIC = True
@@ -21,7 +21,7 @@ class PlannedSteps(Record, frozen=True, kw_only=True, tag="progress"):
         return self.rank, self.source
 
 
-class AwaitedNames(Record, frozen=True, kw_only=True, tag="awaited_names"):
+class AwaitedNames(Record, tag="awaited_names"):
     """The names in the break condition that the script has not logged so far."""
 
     names: list[str]

@@ -21,7 +21,7 @@ PHASES = tuple(
 )
 
 
-class ParamInfo(Part, frozen=True, kw_only=True):
+class ParamInfo(Part):
     id: int
     name: str  # within its model, as in `named_parameters`
     model: str  # the variable, class or watched name of its model; "" for a bare tensor
@@ -34,7 +34,7 @@ class ParamInfo(Part, frozen=True, kw_only=True):
     replica_ranks: list[int] = []  # the ranks that must hold equal values
 
 
-class Params(Record, frozen=True, kw_only=True, tag="params"):
+class Params(Record, tag="params"):
     """Defines parameters, or redefines those whose name, device or role has changed."""
 
     PUBLIC = True
@@ -45,12 +45,12 @@ class Params(Record, frozen=True, kw_only=True, tag="params"):
         return self.rank, hash(tuple(info.id for info in self.params))
 
 
-class GroupInfo(Part, frozen=True, kw_only=True):
+class GroupInfo(Part):
     name: str  # the group's "name" key, or its index
     params: list[int]
 
 
-class Track(Record, frozen=True, kw_only=True, tag="track"):
+class Track(Record, tag="track"):
     """Defines a track, or redefines one whose groups or name have changed."""
 
     PUBLIC = True
@@ -65,7 +65,7 @@ class Track(Record, frozen=True, kw_only=True, tag="track"):
         return self.rank, self.track
 
 
-class Backward(Columnar, frozen=True, kw_only=True, tag="backward"):
+class Backward(Columnar, tag="backward"):
     PUBLIC = True
     METRICS = (LOSS, GRAD_NORM, SAVED_BYTES)
     COLUMNS = ("params", "grad_norms")
@@ -101,7 +101,7 @@ class Backward(Columnar, frozen=True, kw_only=True, tag="backward"):
             yield (GRAD_NORM.key, rank, track, ""), step, norm
 
 
-class Step(Columnar, frozen=True, kw_only=True, tag="step"):
+class Step(Columnar, tag="step"):
     """One optimizer step. The columns cover the parameters that had a gradient."""
 
     PUBLIC = True
@@ -144,7 +144,7 @@ class Step(Columnar, frozen=True, kw_only=True, tag="step"):
     estimated: list[int] = []  # ids whose delta, and maybe weight norm, come from a sample
 
 
-class ManualUpdate(Columnar, frozen=True, kw_only=True, tag="manual_update"):
+class ManualUpdate(Columnar, tag="manual_update"):
     """How far parameters that no optimizer holds have moved since the backward of `step`."""
 
     PUBLIC = True
@@ -162,7 +162,7 @@ class ManualUpdate(Columnar, frozen=True, kw_only=True, tag="manual_update"):
     place: Place | None = None  # of that backward
 
 
-class SkippedStep(StepRecord, frozen=True, kw_only=True, tag="skipped_step"):
+class SkippedStep(StepRecord, tag="skipped_step"):
     """A loss scale overflowed, and the weights were left alone. It is no optimizer step."""
 
     PUBLIC = True
@@ -174,7 +174,7 @@ class SkippedStep(StepRecord, frozen=True, kw_only=True, tag="skipped_step"):
     place: Place | None = None
 
 
-class Logged(StepRecord, frozen=True, kw_only=True, tag="log"):
+class Logged(StepRecord, tag="log"):
     """Numbers that the script has given to a logger, or to `engine.log`."""
 
     PUBLIC = True
@@ -185,7 +185,7 @@ class Logged(StepRecord, frozen=True, kw_only=True, tag="log"):
     source: str = "engine.log"
 
 
-class DeviceMemory(StepRecord, frozen=True, kw_only=True, tag="device_memory"):
+class DeviceMemory(StepRecord, tag="device_memory"):
     PUBLIC = True
     METRICS = (
         Metric(
@@ -204,7 +204,7 @@ class DeviceMemory(StepRecord, frozen=True, kw_only=True, tag="device_memory"):
     peak_bytes: int
 
 
-class TestStarted(Record, frozen=True, kw_only=True, tag="test"):
+class TestStarted(Record, tag="test"):
     """The records that follow come from this pytest test."""
 
     __test__ = False

@@ -7,7 +7,7 @@ from .base import Part, Place, Record
 Wanted = Literal["logits", "binary logits", "log-probabilities"]
 
 
-class InputValues(Part, frozen=True, kw_only=True):
+class InputValues(Part):
     """Of the first rows of a loss's input."""
 
     count: int
@@ -17,7 +17,7 @@ class InputValues(Part, frozen=True, kw_only=True):
     exp_sums: tuple[float, float]  # the same after `exp`
 
 
-class LossInput(Record, frozen=True, kw_only=True, tag="loss_input"):
+class LossInput(Record, tag="loss_input"):
     """A loss got something that may not be what it wants."""
 
     step: int
@@ -33,7 +33,7 @@ class LossInput(Record, frozen=True, kw_only=True, tag="loss_input"):
     values: InputValues | None = None
 
 
-class LossShapes(Record, frozen=True, kw_only=True, tag="loss_shapes"):
+class LossShapes(Record, tag="loss_shapes"):
     """A prediction was broadcast against its target, and the errors were then simply added up."""
 
     step: int
@@ -45,7 +45,7 @@ class LossShapes(Record, frozen=True, kw_only=True, tag="loss_shapes"):
     place: Place | None = None
 
 
-class ClassRun(Record, frozen=True, kw_only=True, tag="class_run"):
+class ClassRun(Record, tag="class_run"):
     """Steps in a row on which all of a head's labels were one class. It is sent as it grows."""
 
     step: int  # the first of them
@@ -60,7 +60,7 @@ class ClassRun(Record, frozen=True, kw_only=True, tag="class_run"):
     place: Place | None = None
 
 
-class TokenLabels(Record, frozen=True, kw_only=True, tag="token_labels"):
+class TokenLabels(Record, tag="token_labels"):
     """How one batch's labels relate to its token ids. Only labels that have a weight count."""
 
     step: int
@@ -85,14 +85,14 @@ class TokenLabels(Record, frozen=True, kw_only=True, tag="token_labels"):
     attention_module: str | None = None
 
 
-class Microbatch(Part, frozen=True, kw_only=True):
+class Microbatch(Part):
     rows: int
     labels: int
     total_weight: float  # of its labels in the gradient
     largest_weight: float
 
 
-class Microbatches(Record, frozen=True, kw_only=True, tag="microbatches"):
+class Microbatches(Record, tag="microbatches"):
     """The backwards of one step that came from one loss."""
 
     step: int

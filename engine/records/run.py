@@ -12,7 +12,7 @@ Certainty = Literal["exact", "inferred", "unknown"]
 UNWATCHED = "unwatched"  # the key of an `Unchecked` which says that training may have gone unseen
 
 
-class RunStarted(Record, frozen=True, kw_only=True, tag="run"):
+class RunStarted(Record, tag="run"):
     """The first record, made by the runner."""
 
     PUBLIC = True
@@ -31,7 +31,7 @@ class RunStarted(Record, frozen=True, kw_only=True, tag="run"):
         return self.rank
 
 
-class RunEnded(Record, frozen=True, kw_only=True, tag="end"):
+class RunEnded(Record, tag="end"):
     """The last record, made by the runner."""
 
     PUBLIC = True
@@ -48,7 +48,7 @@ class RunEnded(Record, frozen=True, kw_only=True, tag="end"):
         return self.rank
 
 
-class Hello(Record, frozen=True, kw_only=True, tag="process"):
+class Hello(Record, tag="process"):
     """A process has begun to train. The runner answers with `Welcome`.
 
     Launchers and DataLoader workers never send one. `rank` counts only if `distributed`;
@@ -66,7 +66,7 @@ class Hello(Record, frozen=True, kw_only=True, tag="process"):
         return self.rank
 
 
-class Output(StepRecord, frozen=True, kw_only=True, tag="output"):
+class Output(StepRecord, tag="output"):
     """Text from the script, not yet cleaned, in chunks that need not end at a line's end."""
 
     PUBLIC = True
@@ -76,7 +76,7 @@ class Output(StepRecord, frozen=True, kw_only=True, tag="output"):
     step: int = 0
 
 
-class Source(Record, frozen=True, kw_only=True, tag="source"):
+class Source(Record, tag="source"):
     """A file that a finding or pause points at, so that a recording can show it anywhere.
 
     The runner blanks the lines that are far from those places. A later record replaces this one.
@@ -89,7 +89,7 @@ class Source(Record, frozen=True, kw_only=True, tag="source"):
         return self.file
 
 
-class Paused(Record, frozen=True, kw_only=True, tag="paused"):
+class Paused(Record, tag="paused"):
     """The script waits for a command."""
 
     step: int
@@ -100,27 +100,27 @@ class Paused(Record, frozen=True, kw_only=True, tag="paused"):
     place: Place | None = None
 
 
-class Resumed(Record, frozen=True, kw_only=True, tag="resumed"):
+class Resumed(Record, tag="resumed"):
     """The script has left its pause."""
 
 
-class AwaitingVerdict(Record, frozen=True, kw_only=True, tag="awaiting_verdict"):
+class AwaitingVerdict(Record, tag="awaiting_verdict"):
     """The probe has sent something alarming, and waits for a `Verdict`."""
 
 
-class Stopping(Record, frozen=True, kw_only=True, tag="stopping"):
+class Stopping(Record, tag="stopping"):
     """The probe is about to end the script with SystemExit(0)."""
 
     reason: str
 
 
-class Leaving(Record, frozen=True, kw_only=True, tag="leaving"):
+class Leaving(Record, tag="leaving"):
     """A process's last record. One that is killed or crashes never sends it."""
 
     error: str = ""  # the exception that ended it, if one did
 
 
-class Unchecked(Record, frozen=True, kw_only=True, tag="unchecked"):
+class Unchecked(Record, tag="unchecked"):
     """Something that could not be checked. A later record with the same key replaces it."""
 
     PUBLIC = True
@@ -132,7 +132,7 @@ class Unchecked(Record, frozen=True, kw_only=True, tag="unchecked"):
         return self.rank, self.key
 
 
-class Finding(Record, frozen=True, kw_only=True, tag="finding"):
+class Finding(Record, tag="finding"):
     """What a rule reports. A later record with the same `id` replaces it."""
 
     PUBLIC = True

@@ -7,7 +7,7 @@ from .base import Place, Record
 Waste = Literal["no tensors", "untrained", "no gradients", "cleared"]
 
 
-class SchedulerPace(Record, frozen=True, kw_only=True, tag="scheduler_pace"):
+class SchedulerPace(Record, tag="scheduler_pace"):
     """How often a scheduler has been stepped. Sent ever more rarely, and once at its end."""
 
     step: int  # the first one of its optimizer's that it saw
@@ -22,7 +22,7 @@ class SchedulerPace(Record, frozen=True, kw_only=True, tag="scheduler_pace"):
     place: Place | None = None  # where it was built
 
 
-class OrphanedScheduler(Record, frozen=True, kw_only=True, tag="orphaned_scheduler"):
+class OrphanedScheduler(Record, tag="orphaned_scheduler"):
     """A scheduler goes on while its optimizer stands still. Another optimizer steps the same
     parameters, at a rate that does not change."""
 
@@ -35,7 +35,7 @@ class OrphanedScheduler(Record, frozen=True, kw_only=True, tag="orphaned_schedul
     place: Place | None = None
 
 
-class RestartedSchedule(Record, frozen=True, kw_only=True, tag="restarted_schedule"):
+class RestartedSchedule(Record, tag="restarted_schedule"):
     """An optimizer's state was loaded, and its scheduler then counted from 0."""
 
     step: int
@@ -49,7 +49,7 @@ class RestartedSchedule(Record, frozen=True, kw_only=True, tag="restarted_schedu
     loaded_at: Place | None = None
 
 
-class WastedClip(Record, frozen=True, kw_only=True, tag="wasted_clip"):
+class WastedClip(Record, tag="wasted_clip"):
     """A line clips again and again, no step gets what it clipped, and steps go unclipped."""
 
     step: int  # the first such step
@@ -61,7 +61,7 @@ class WastedClip(Record, frozen=True, kw_only=True, tag="wasted_clip"):
     place: Place | None = None
 
 
-class UnusedOptimizer(Record, frozen=True, kw_only=True, tag="unused_optimizer"):
+class UnusedOptimizer(Record, tag="unused_optimizer"):
     """A process that built an optimizer ends, and has never taken a gradient or a step."""
 
     optimizer: str  # its class

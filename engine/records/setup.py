@@ -7,7 +7,7 @@ from .base import Part, Snapshot
 PART_BYTES = 300  # one of those below, as objects in memory
 
 
-class ModuleWeights(Part, frozen=True, kw_only=True):
+class ModuleWeights(Part):
     """Modules whose weights are all of one dtype, and all trainable or all frozen."""
 
     name: str  # it may stand for many, as "layers.0-11.{q_proj,v_proj}.lora_A" does
@@ -16,7 +16,7 @@ class ModuleWeights(Part, frozen=True, kw_only=True):
     dtype: str
 
 
-class BatchTensor(Part, frozen=True, kw_only=True):
+class BatchTensor(Part):
     """It has no range if it is so small that a range would give its contents away."""
 
     name: str
@@ -26,7 +26,7 @@ class BatchTensor(Part, frozen=True, kw_only=True):
     high: float | None = None
 
 
-class Setup(Snapshot, frozen=True, kw_only=True, tag="setup"):
+class Setup(Snapshot, tag="setup"):
     """Of one model, at its first step and whenever its weights are frozen, thawed or cast."""
 
     PUBLIC = True

@@ -3,9 +3,8 @@
 import math
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
-
-from msgspec.structs import replace
 
 from .base import Record
 from .loop import Backward, Params, Step, Track

@@ -6,7 +6,7 @@ from typing import Literal
 from .base import StepRecord
 
 
-class Spike(StepRecord, frozen=True, kw_only=True, tag="spike"):
+class Spike(StepRecord, tag="spike"):
     """It is no finding, since healthy runs have them."""
 
     PUBLIC = True

@@ -6,7 +6,7 @@ from .base import Metric, Part, Place, Record, StepRecord
 from .run import Finding
 
 
-class Suspicion(Record, frozen=True, kw_only=True, tag="suspicion"):
+class Suspicion(Record, tag="suspicion"):
     """A trend that may yet end. It pauses, notifies and fails nothing. A later one with the same
     `finding.id` replaces it, and is `finding.withdrawn` once the trend has ended or been found."""
 
@@ -16,7 +16,7 @@ class Suspicion(Record, frozen=True, kw_only=True, tag="suspicion"):
         return self.finding.id
 
 
-class LossTerm(Part, frozen=True, kw_only=True):
+class LossTerm(Part):
     """What the calls of one loss function on one line added up to."""
 
     function: str
@@ -27,7 +27,7 @@ class LossTerm(Part, frozen=True, kw_only=True):
     is_rough: bool = False  # too few targets have been seen, so a better constant may exist
 
 
-class LossSample(Record, frozen=True, kw_only=True, tag="loss_sample"):
+class LossSample(Record, tag="loss_sample"):
     """One backward's loss beside a constant prediction's. Only some steps are sampled."""
 
     step: int
@@ -38,7 +38,7 @@ class LossSample(Record, frozen=True, kw_only=True, tag="loss_sample"):
     place: Place | None = None  # of the backward
 
 
-class HostMemory(StepRecord, frozen=True, kw_only=True, tag="host_memory"):
+class HostMemory(StepRecord, tag="host_memory"):
     """The process's own memory, without mapped files and what it shares."""
 
     PUBLIC = True
@@ -49,7 +49,7 @@ class HostMemory(StepRecord, frozen=True, kw_only=True, tag="host_memory"):
     reserved_bytes: int  # asked of the system, whether written to yet or not
 
 
-class GrowingContainer(Part, frozen=True, kw_only=True):
+class GrowingContainer(Part):
     name: str
     kind: str  # such as "list" or "cache"
     items: int
@@ -61,7 +61,7 @@ class GrowingContainer(Part, frozen=True, kw_only=True):
     place: Place | None = None  # a line that adds to it
 
 
-class MemoryCensus(Record, frozen=True, kw_only=True, tag="memory_census"):
+class MemoryCensus(Record, tag="memory_census"):
     """The script's containers that have grown since the last census, and what memory there is."""
 
     step: int

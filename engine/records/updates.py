@@ -6,7 +6,7 @@ from typing import Literal
 from .base import Metric, Part, Place, Record, Sample, StepRecord
 
 
-class GroupCheck(Part, frozen=True, kw_only=True):
+class GroupCheck(Part):
     group: int
     state: Literal["checked", "mismatch", "unchecked"]
     expected_norm: float | None = None  # L2 of the update over the sampled elements
@@ -15,7 +15,7 @@ class GroupCheck(Part, frozen=True, kw_only=True):
     reason: str = ""  # why it is unchecked
 
 
-class UpdateChecked(StepRecord, frozen=True, kw_only=True, tag="update_check"):
+class UpdateChecked(StepRecord, tag="update_check"):
     METRICS = (Metric("update_error", "update error / tolerance", field="worst_error_ratio"),)
 
     step: int
@@ -33,7 +33,7 @@ class UpdateChecked(StepRecord, frozen=True, kw_only=True, tag="update_check"):
         return self.rank, self.track
 
 
-class UpdateMismatch(Record, frozen=True, kw_only=True, tag="update_mismatch"):
+class UpdateMismatch(Record, tag="update_mismatch"):
     """Parameters whose step departed from the rule, with the worst element of the first."""
 
     step: int
@@ -57,7 +57,7 @@ class UpdateMismatch(Record, frozen=True, kw_only=True, tag="update_mismatch"):
     place: Place | None = None
 
 
-class UpdatesLost(Record, frozen=True, kw_only=True, tag="updates_lost"):
+class UpdatesLost(Record, tag="updates_lost"):
     """Low-precision weights that rounding has kept in place since `step`. Worst first."""
 
     step: int
@@ -70,7 +70,7 @@ class UpdatesLost(Record, frozen=True, kw_only=True, tag="updates_lost"):
     place: Place | None = None
 
 
-class StaleModel(Record, frozen=True, kw_only=True, tag="stale_model"):
+class StaleModel(Record, tag="stale_model"):
     """Model tensors that have stood still since `step` while their master weights moved away."""
 
     step: int
@@ -81,7 +81,7 @@ class StaleModel(Record, frozen=True, kw_only=True, tag="stale_model"):
     place: Place | None = None
 
 
-class TensorDistance(Part, frozen=True, kw_only=True):
+class TensorDistance(Part):
     name: str
     max_abs_diff: float
     max_rel_diff: float
@@ -89,7 +89,7 @@ class TensorDistance(Part, frozen=True, kw_only=True):
     note: str = ""  # why it could not be measured: one side lacks it, or the shapes differ
 
 
-class Twin(StepRecord, frozen=True, kw_only=True, tag="twin"):
+class Twin(StepRecord, tag="twin"):
     PUBLIC = True
     METRICS = (
         Metric("twin", "{name}", legend="distance", log_scale=True),

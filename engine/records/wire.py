@@ -1,55 +1,83 @@
-"""Frames on the socket between a probe and the runner: a 4-byte length, then msgpack."""
+"""Frames on the socket between a probe and the runner: a 4-byte length, then a pickle.
 
-import functools
-import operator
-from collections.abc import Iterator
-from typing import Any
+The pickle holds a tag and a dict of builtins, and loading it can call nothing else. The two ends
+may be different versions of Python, and the probe's has only the standard library.
+"""
 
-from msgspec import Struct, msgpack, to_builtins
+import io
+import pickle
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, TypeVar
 
-from . import RECORD_TYPES
-from .commands import AnyCommand
+from .commands import Command
+from .plain import Plain
 
 LENGTH_BYTES = 4
-RECORD_DECODER: msgpack.Decoder[Any] = msgpack.Decoder(functools.reduce(operator.or_, RECORD_TYPES))
-COMMAND_DECODER: msgpack.Decoder[Any] = msgpack.Decoder(AnyCommand)
-_ENCODER = msgpack.Encoder()
+PROTOCOL = 5
+_BUILTINS: dict[str, Any] = {kind.__name__: kind for kind in (dict, list, str, float, int)}
+
+T = TypeVar("T")
 
 
-def encode(message: Struct) -> bytes:
-    try:
-        return _ENCODER.encode(message)
-    except UnicodeEncodeError:  # a path or name that is not valid UTF-8
-        return _ENCODER.encode(_escaped(to_builtins(message)))
+class UnreadableFrame(Exception):
+    pass
 
 
-def _escaped(value: Any) -> Any:
-    if isinstance(value, str):
-        return value.encode(errors="backslashreplace").decode()
-    if isinstance(value, dict):
-        return {_escaped(key): _escaped(item) for key, item in value.items()}
-    return [_escaped(item) for item in value] if isinstance(value, list | tuple) else value
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """Pickle asks only about what is no plain builtin, such as a part or a `torch.Size`."""
+        if isinstance(value, Plain):
+            return dict, (value.__dict__,)
+        if isinstance(value, type):
+            return NotImplemented
+        if isinstance(value, tuple):
+            return list, (tuple(value),)
+        for kind in _BUILTINS.values():
+            if isinstance(value, kind):
+                return kind, (str.__str__(value) if kind is str else kind(value),)
+        raise TypeError(f"a record cannot hold a {type(value).__name__}")
 
 
-def frame(message: Struct) -> bytes:
-    body = encode(message)
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> type:
+        return _BUILTINS[name]
+
+
+def frame(message: Plain) -> bytes:
+    file = io.BytesIO()
+    _Pickler(file, PROTOCOL).dump((message.TAG, message.__dict__))
+    body = file.getvalue()
     return len(body).to_bytes(LENGTH_BYTES, "little") + body
 
 
-class FrameReader:
-    """Turns a stream's chunks into messages."""
+def build_command(tag: str, fields: dict[str, Any]) -> Command:
+    return _build(next(kind for kind in Command.__subclasses__() if tag == kind.TAG), fields)
 
-    def __init__(self, decoder: msgpack.Decoder[Any]) -> None:
-        self._decoder = decoder
+
+def _build(kind: Any, fields: dict[str, Any]) -> Any:
+    inner = {n: _build(kind.__annotations__[n], v) for n, v in fields.items() if type(v) is dict}
+    return kind(**fields | inner)
+
+
+class FrameReader(Generic[T]):
+    """Turns a stream's chunks into messages, which `build` makes from a tag and the fields."""
+
+    def __init__(self, build: Callable[[str, dict[str, Any]], T]) -> None:
+        self._build = build
         self._buffer = bytearray()
 
-    def feed(self, chunk: bytes) -> Iterator[Any]:
+    def feed(self, chunk: bytes) -> Iterator[T]:
+        """After an `UnreadableFrame`, the next call goes on with the frame behind it."""
         buffer = self._buffer
         buffer += chunk
         while len(buffer) >= LENGTH_BYTES:
             end = LENGTH_BYTES + int.from_bytes(buffer[:LENGTH_BYTES], "little")
             if len(buffer) < end:
                 return
-            body = bytes(buffer[LENGTH_BYTES:end])
+            body = io.BytesIO(buffer[LENGTH_BYTES:end])
             del buffer[:end]
-            yield self._decoder.decode(body)
+            try:
+                message = self._build(*_Unpickler(body).load())
+            except Exception as error:  # pickle raises errors of many types at bad data
+                raise UnreadableFrame(f"{type(error).__name__}: {error}") from None
+            yield message

@@ -1,12 +1,10 @@
 """Keeps the findings of a run: one for each cause."""
 
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import PurePath
 from typing import NamedTuple
-
-from msgspec.structs import replace
 
 from ..records.base import Record
 from ..records.run import Finding, Unchecked

@@ -1,4 +1,4 @@
-from msgspec.structs import replace
+from dataclasses import replace
 
 from ..bounded import BoundedDict
 from ..records.base import Place

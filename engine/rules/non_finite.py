@@ -3,9 +3,7 @@
 import math
 import shlex
 from collections.abc import Hashable
-from dataclasses import dataclass
-
-from msgspec.structs import replace
+from dataclasses import dataclass, replace
 
 from ..records.autograd import NonFinite
 from ..records.loop import Backward, ManualUpdate, SkippedStep, Step

@@ -1,9 +1,8 @@
 """Keeps the trends that hold now, and tells the views which of them no cause explains."""
 
 from collections.abc import Callable, Hashable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
-
-from msgspec.structs import replace
 
 from ..records.run import Finding
 from ..records.trends import Suspicion

@@ -170,7 +170,7 @@ class LiveRun:
         if not self.exited:
             self._ending.stop_reason = self.stop_reason or reason
         self._pauses.stopping = True
-        self._post(partial(self._probes.stop, Stop(self.stop_reason)))
+        self._post(partial(self._probes.stop, Stop(reason=self.stop_reason)))
         can_answer = bool(self._probes.ranks.connected)
         self._shutdown_thread.post(partial(self._shutdown.stop, reason == BY_THE_USER, can_answer))
 

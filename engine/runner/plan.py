@@ -1,11 +1,10 @@
 """What to run, and the command line and environment that run it."""
 
+import json
 import os
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
-
-import msgspec
 
 from ..records.commands import SETTINGS_VARIABLE, Go, Settings
 from ..records.run import Severity
@@ -68,5 +67,5 @@ class RunPlan:
             **os.environ,
             **({} if "PYTHONHASHSEED" in os.environ else hash_seed),
             "PYTHONPATH": os.pathsep.join(filter(None, paths)),
-            SETTINGS_VARIABLE: msgspec.json.encode(settings).decode(),
+            SETTINGS_VARIABLE: json.dumps(settings.as_dict()),
         }

@@ -2,10 +2,8 @@
 
 import selectors
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
-
-from msgspec import MsgspecError
-from msgspec.structs import replace
 
 from ..records.base import Record
 from ..records.batches import BatchContents
@@ -13,6 +11,7 @@ from ..records.commands import Command, Evaluate, Go, Inspect, Question, Stop
 from ..records.inspection import Evaluation, Inspection
 from ..records.run import Hello, Unchecked
 from ..records.tail import tail_path
+from ..records.wire import UnreadableFrame
 from .pipeline import Pipeline
 from .ranks import Ranks
 from .stepping import PauseCoordinator
@@ -118,7 +117,7 @@ class Probes:
             try:
                 yield from records
                 return
-            except (MsgspecError, UnicodeDecodeError) as error:
+            except UnreadableFrame as error:
                 records = connection.buffered()
                 if not self._unreadable:
                     self._unreadable = True

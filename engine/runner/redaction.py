@@ -3,15 +3,13 @@
 import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, lru_cache
-from typing import Any, Literal, get_args, get_origin
-
-from msgspec import Struct
-from msgspec.structs import fields, replace
+from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from ..records.autograd import SavedTensors
 from ..records.base import Record
+from ..records.plain import Plain
 from ..records.run import Output
 from .credentials import Span, is_secret_setting, secrets_in
 
@@ -75,7 +73,8 @@ class Redactor:
             return self._cached_text(value)
         if isinstance(value, list):
             return [self._value(item) for item in value]
-        if isinstance(value, Struct) and (names := _text_fields(type(value))):
+        kind: Any = type(value)
+        if isinstance(value, Plain) and (names := _text_fields(kind)):
             return replace(value, **{name: self._value(getattr(value, name)) for name in names})
         return value
 
@@ -100,14 +99,15 @@ class Redactor:
 
 
 @cache
-def _text_fields(kind: type[Struct]) -> tuple[str, ...]:
-    return tuple(field.name for field in fields(kind) if _can_hold_text(field.type))
+def _text_fields(kind: type[Plain]) -> tuple[str, ...]:
+    types = get_type_hints(kind)
+    return tuple(name for name in kind.DEFAULTS if _can_hold_text(types[name]))
 
 
 def _can_hold_text(kind: Any) -> bool:
     if origin := get_origin(kind):
         return origin is not Literal and any(map(_can_hold_text, get_args(kind)))
-    return isinstance(kind, type) and issubclass(kind, str | Struct)
+    return isinstance(kind, type) and issubclass(kind, str | Plain)
 
 
 @dataclass

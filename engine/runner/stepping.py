@@ -3,8 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Callable
-
-from msgspec.structs import replace
+from dataclasses import replace
 
 from ..records.base import Record
 from ..records.commands import Command, Go, Hold, Verdict, Welcome
@@ -135,12 +134,12 @@ class PauseCoordinator:
 
     def _give_verdict(self, rank: int) -> None:
         if self.stopping:
-            self._send(rank, Verdict("stop"))
+            self._send(rank, Verdict(action="stop"))
         elif self._alarmed:
             self._pinned.add(rank)
-            self._send(rank, Verdict("pause"))
+            self._send(rank, Verdict(action="pause"))
         else:
-            self._send(rank, Verdict("continue"))
+            self._send(rank, Verdict(action="continue"))
 
     def _has_paused(self, paused: Paused) -> None:
         self.paused[paused.rank] = paused

@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from ..records.base import Record
+from ..records.codec import build_record
 from ..records.commands import Command
 from ..records.tail import read_ahead
-from ..records.wire import RECORD_DECODER, FrameReader, frame
+from ..records.wire import FrameReader, frame
 
 RECEIVE_BYTES = 2**18
 MAX_FOLDER_BYTES = 70  # a socket's whole path must fit in about 104
@@ -24,13 +25,13 @@ class ProbeConnection:
         self.socket = accepted
         self.rank: int | None = None  # until its `Hello`
         self.closed = False
-        self._reader = FrameReader(RECORD_DECODER)
+        self._reader = FrameReader(build_record)
         self._unsent = bytearray()
         self.tail_path: str | None = None  # known from its `Hello`
         self._socket_bytes = self._taken_bytes = 0  # of the stream; the tail can put us ahead
 
     def receive(self) -> Iterator[Record]:
-        """Raises `msgspec.MsgspecError` at a frame that is no record. `buffered` goes on."""
+        """Raises `UnreadableFrame` at a frame that is no record. `buffered` goes on."""
         try:
             chunk = self.socket.recv(RECEIVE_BYTES)
         except BlockingIOError:

@@ -17,9 +17,8 @@ import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-import msgspec
-
 from tests.compare.cases import ROOT
+from tui.reports.jsonl import plain
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "torch-tui", "compare")
 
@@ -74,7 +73,7 @@ def _result(case, cache):
 def _run(case):
     """The result as JSON, without the paths that differ from one run or checkout to another."""
     run = _server().watched(case.folder / case.script, *case.args, flags=case.flags)
-    records = msgspec.to_builtins(run.records)
+    records = [{"type": type(each).__name__.lower(), **plain(each)} for each in run.records]
     text = json.dumps({"exit status": run.returncode, "records": records})
     engine = Path(sys.modules["engine"].__file__).parent
     for folder in (run.folder, case.folder, engine.parent, sys.prefix):

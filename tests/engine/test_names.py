@@ -1,6 +1,6 @@
 """The definitions of a sweep's finished models are forgotten, and those in use are not."""
 
-from msgspec.structs import replace
+from dataclasses import replace
 
 from engine.records.loop import GroupInfo
 from engine.records.names import IDLE_TRACKS, Names

@@ -7,7 +7,7 @@ from tests.support.processes import ROOT
 
 NEW_TYPE = """
 
-class Buffers(Columnar, frozen=True, kw_only=True, tag="buffers"):
+class Buffers(Columnar, tag="buffers"):
     PUBLIC = True
     METRICS = (Metric("buffer_bytes", "size of buffers", "bytes"),)
     COLUMNS = ("params", "sizes")

@@ -1,24 +1,23 @@
 """Speaks the probe's protocol without torch, so that tests of the runner start in a moment."""
 
+import json
 import os
 import select
 import socket
 import sys
 import time
 
-import msgspec
-
 from engine.records import base, commands, loop, run, updates
-from engine.records.wire import COMMAND_DECODER, FrameReader, frame
+from engine.records.wire import FrameReader, build_command, frame
 
 
 class FakeProbe:
     def __init__(self, rank=None, world_size=1):
         settings = os.environ[commands.SETTINGS_VARIABLE]
-        self.settings = msgspec.json.decode(settings, type=commands.Settings)
+        self.settings = commands.Settings(**json.loads(settings))
         self.socket = socket.socket(socket.AF_UNIX)
         self.socket.connect(self.settings.socket)
-        self.reader, self.inbox = FrameReader(COMMAND_DECODER), []
+        self.reader, self.inbox = FrameReader(build_command), []
         self.on, self.held, self.step, self.backwards = True, False, 0, 0
         self.rank, distributed = rank or 0, rank is not None
         self.send(run.Hello, pid=os.getpid(), distributed=distributed, world_size=world_size)
@@ -65,7 +64,7 @@ class FakeProbe:
             counts = {"microbatch": microbatch, "backward_calls": self.backwards}
             self.send(run.Paused, step=self.step, point=point, **counts)
             while not isinstance(command, commands.Go):
-                command = self.receive(block=True) or commands.Stop("the runner has gone")
+                command = self.receive(block=True) or commands.Stop(reason="the runner has gone")
                 self.obey(command)
             self.send(run.Resumed)
 

@@ -6,7 +6,7 @@ from msgspec import msgpack
 
 from engine.recording import Recording
 from engine.recording.format import ENTRY, PREAMBLE, FrameKind, frame
-from engine.records.wire import encode
+from engine.records.codec import encode
 
 ODD_VALUES = [
     0,

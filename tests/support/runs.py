@@ -2,8 +2,7 @@
 
 import math
 import random
-
-from msgspec.structs import replace
+from dataclasses import replace
 
 from engine.history import History
 from engine.recording.format import Origin

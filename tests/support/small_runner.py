@@ -6,11 +6,11 @@ seldom change: the socket, the records and the judge.
 
 import argparse
 import functools
+import json
 import os
 import selectors
+from dataclasses import replace
 from pathlib import Path
-
-import msgspec
 
 from engine.records.commands import SETTINGS_VARIABLE, Go, Settings, Welcome
 from engine.records.run import Hello, RunEnded, RunStarted
@@ -55,7 +55,7 @@ class SmallRunner:
         settings = Settings(socket=socket, runner_pid=parent_pid, seed=SEED, **self._settings)
         return env | {
             "PYTHONPATH": os.pathsep.join(filter(None, [str(BOOT_FOLDER), env.get("PYTHONPATH")])),
-            SETTINGS_VARIABLE: msgspec.json.encode(settings).decode(),
+            SETTINGS_VARIABLE: json.dumps(settings.as_dict()),
         }
 
     def finish(self, returncode):
@@ -74,7 +74,7 @@ class SmallRunner:
         for record in connection.receive():
             if isinstance(record, Hello):
                 rank = record.rank if record.distributed else self._connections.index(connection)
-                record = msgspec.structs.replace(record, rank=rank)
+                record = replace(record, rank=rank)
                 connection.tail_path = tail_path(self._listener.path, record.pid)
                 connection.send(Welcome(rank=rank, go=Go()))
             self._take(self._combiner.feed(record))

@@ -12,7 +12,7 @@ import torch
 
 from engine.probe.checks.registry import CHECKS
 from engine.probe.session import Probe
-from engine.records import wire
+from engine.records import codec, wire
 from engine.records.commands import Go, Settings, Stop, Verdict, Welcome
 from engine.records.loop import Backward, Step, TestStarted
 from engine.records.names import Names
@@ -59,12 +59,12 @@ class Watched:
     def send(self, record):
         if isinstance(record, TestStarted):
             return
-        self.take(wire.RECORD_DECODER.decode(wire.encode(record)))
+        self.take(*wire.FrameReader(codec.build_record).feed(wire.frame(record)))
         if isinstance(record, Hello):
             self._inbox.append(Welcome(rank=0, go=self._go))
         elif isinstance(record, AwaitingVerdict):
             errors = sum(finding.severity == "error" for finding in self.findings)
-            self._inbox.append(Verdict("pause" if errors > self._errors else "continue"))
+            self._inbox.append(Verdict(action="pause" if errors > self._errors else "continue"))
             self._errors = errors
         elif isinstance(record, Paused):
             self._inbox.extend(self._on_pause(record) if self._on_pause else [Go()])

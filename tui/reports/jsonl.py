@@ -4,14 +4,13 @@ import json
 import math
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
-
-from msgspec import Struct
-from msgspec.structs import asdict, replace
 
 from engine.records.base import Record
 from engine.records.loop import Params
 from engine.records.names import Names
+from engine.records.plain import Plain
 from engine.records.run import Finding, Output, RunEnded
 
 MAX_LINE_CHARACTERS = 65536  # a longer line of output comes in several records
@@ -26,8 +25,8 @@ def plain(value: Any) -> Any:
         return value.encode(errors="backslashreplace").decode()
     if isinstance(value, list):
         return [plain(item) for item in value]
-    if isinstance(value, Struct):
-        value = asdict(value)
+    if isinstance(value, Plain):
+        value = value.as_dict()
     if isinstance(value, dict):
         return {key: plain(item) for key, item in value.items()}
     return value
@@ -57,7 +56,7 @@ class JsonLines:
         elif record.PUBLIC:
             if isinstance(record, RunEnded):
                 self.finish()
-            kind = record.JSON_TYPE or record.__struct_config__.tag
+            kind = record.JSON_TYPE or record.TAG
             self._line({"type": kind, **self._fields(record)})
 
     def finish(self) -> None:

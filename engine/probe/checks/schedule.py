@@ -2,10 +2,8 @@
 
 import sys
 import weakref
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
-
-from msgspec.structs import replace
 
 from ...records.base import Place
 from ...records.logs import PlannedSteps

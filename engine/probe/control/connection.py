@@ -3,8 +3,8 @@
 import multiprocessing.util
 import os
 from collections.abc import Callable
+from dataclasses import replace
 
-import msgspec
 import torch
 
 from ...records.base import Record
@@ -55,11 +55,11 @@ class Connection:
     def emit(self, record: Record) -> None:
         if not self.is_connected:
             if isinstance(record, _WITHOUT_HELLO):
-                self._send_apart(msgspec.structs.replace(record, rank=_hello().rank))
+                self._send_apart(replace(record, rank=_hello().rank))
                 return
             self.connect()
         if record.rank != self.rank:
-            msgspec.structs.force_setattr(record, "rank", self.rank)
+            vars(record)["rank"] = self.rank
         self._readback.then(self._send, record)
 
     def _send(self, record: Record) -> None:

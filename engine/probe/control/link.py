@@ -9,7 +9,7 @@ from select import POLLIN, poll
 from ...records.base import Record
 from ...records.commands import Command
 from ...records.tail import CAPACITY_BYTES, TailWriter, tail_path
-from ...records.wire import COMMAND_DECODER, FrameReader, frame
+from ...records.wire import FrameReader, build_command, frame
 from ..script.frames import is_from_signal_handler
 
 _NO_SIGPIPE = getattr(_socket, "MSG_NOSIGNAL", 0)  # a script may have restored SIGPIPE's default
@@ -29,7 +29,7 @@ class RunnerLink:
         self._outbox = bytearray()
         self._sent_bytes = self._mirrored_bytes = 0
         self._tail: TailWriter | None = None
-        self._frames = FrameReader(COMMAND_DECODER)
+        self._frames = FrameReader(build_command)
         self._inbox: deque[Command] = deque()
 
     def another(self) -> "RunnerLink":

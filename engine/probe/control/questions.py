@@ -1,6 +1,7 @@
 """Answers the dashboard's questions about a paused script."""
 
-from msgspec.structs import replace
+from dataclasses import replace
+
 from torch import Tensor
 
 from ...records.batches import BatchContents

@@ -183,7 +183,7 @@ class SafePoints:
         )
         try:
             while not self._stop_reason:
-                command = connection.link.receive(wait=True) or commands.Stop("tui has gone")
+                command = connection.link.receive(wait=True) or commands.Stop(reason="tui has gone")
                 self._obey(command)
                 if isinstance(command, commands.Go):
                     break

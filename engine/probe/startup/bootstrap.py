@@ -4,13 +4,14 @@ import json
 import os
 import sys
 from contextlib import suppress
+from typing import Any
 
 from ..compat.imports import after_import
 from .engine_name import EngineFinder
 from .seeds import seed_process
 from .writes import watch_writes
 
-_SETTINGS_VARIABLE = "TORCH_TUI_SETTINGS"  # records.commands would cost every process msgspec
+_SETTINGS_VARIABLE = "TORCH_TUI_SETTINGS"  # importing the records would slow every process
 
 
 def start() -> None:
@@ -27,29 +28,29 @@ def start() -> None:
         from .endings import watch_module_run
 
         watch_module_run()
-    after_import("torch", lambda: _attach(text, settings["socket"]))
+    after_import("torch", lambda: _attach(settings))
 
 
-def _attach(settings: str, socket_path: str) -> None:
+def _attach(settings: dict[str, Any]) -> None:
     try:
+        from ...records.commands import Settings
         from ..session import attach
 
-        attach(settings)
-    except Exception as error:  # another environment's Python, say, with no msgspec
+        attach(Settings(**settings))
+    except Exception as error:
         cause = f"{type(error).__name__}: {str(error)[:300]}"
-        _tell_unwatched(socket_path, f"the probe could not start in {sys.executable} ({cause})")
+        text = f"the probe could not start in {sys.executable} ({cause})"
+        _tell_unwatched(settings["socket"], text)
 
 
 def _tell_unwatched(socket_path: str, text: str) -> None:
-    """Sends an `Unchecked` in a frame that is packed by hand, since msgspec may be what failed."""
     import socket
 
-    body = b"\x83"  # msgpack's map of three pairs
-    for word in ("type", "unchecked", "key", "unwatched", "text", text):
-        data = word.encode(errors="backslashreplace")
-        body += b"\xdb" + len(data).to_bytes(4, "big") + data
+    from ...records.run import UNWATCHED, Unchecked
+    from ...records.wire import frame
+
     with suppress(OSError), socket.socket(socket.AF_UNIX) as runner:  # it may have gone
         runner.settimeout(None)  # whatever default the script has set
         runner.connect(socket_path)
-        frame = len(body).to_bytes(4, "little") + body
-        runner.sendall(frame, getattr(socket, "MSG_NOSIGNAL", 0))
+        message = frame(Unchecked(key=UNWATCHED, text=text))
+        runner.sendall(message, getattr(socket, "MSG_NOSIGNAL", 0))

@@ -7,11 +7,10 @@ A scaler that we know marks the losses that it scales. Any other scale is found 
 import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
-from msgspec.structs import replace
 from torch import Tensor
 
 from ...bounded import BoundedDict

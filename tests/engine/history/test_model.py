@@ -1,7 +1,7 @@
 import threading
+from dataclasses import replace
 
 import pytest
-from msgspec.structs import replace
 
 from engine.history import History, notes, output
 from engine.records.autograd import SavedTensors

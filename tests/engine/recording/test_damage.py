@@ -21,8 +21,8 @@ from engine.recording.format import (
     FrameKind,
     frame,
 )
+from engine.records.codec import encode
 from engine.records.run import Output
-from engine.records.wire import encode
 from tests.support.fuzzing import deflated, mutated, segment, with_odd_values
 from tests.support.runs import END, START, finding, run, write
 

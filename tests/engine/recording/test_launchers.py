@@ -1,7 +1,7 @@
 import math
+from dataclasses import replace
 
 import pytest
-from msgspec.structs import replace
 
 from engine.history import SeriesKey
 from engine.recording import Recorder, Recording, launchers

@@ -2,9 +2,9 @@ import errno
 import fcntl
 import os
 import shutil
+from dataclasses import replace
 
 import pytest
-from msgspec.structs import replace
 
 from engine.recording import (
     Recorder,

@@ -2,10 +2,10 @@
 
 import itertools
 import random
+from dataclasses import replace
 
 import pytest
 import torch
-from msgspec.structs import replace
 from torch import nn
 from torch.nn import functional as F
 from torch.utils import data

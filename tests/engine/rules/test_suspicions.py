@@ -17,7 +17,7 @@ from engine.rules.superseding import Explained
 END = RunEnded(status="completed", exit_code=0)
 
 
-class Order(Record, frozen=True, kw_only=True):
+class Order(Record):
     rule: str
     verb: str = "suspect"
     step: int = 0

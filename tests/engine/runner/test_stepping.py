@@ -129,9 +129,9 @@ def test_only_a_new_error_pauses():
 
     waits = AwaitingVerdict()
     assert answers(Go(), finding()) == [Hold()]
-    assert answers(Go(), finding(severity="warning"), waits) == [Verdict("continue")]
+    assert answers(Go(), finding(severity="warning"), waits) == [Verdict(action="continue")]
     repeat = (finding(), waits, resume, finding(count=2), waits)
-    assert answers(Go(), *repeat) == [Hold(), Verdict("pause"), Verdict("continue")]
+    assert answers(Go(), *repeat) == [Hold(), Verdict(action="pause"), Verdict(action="continue")]
 
 
 def test_running_to_a_finding_pauses_at_a_warning_too():
@@ -140,9 +140,9 @@ def test_running_to_a_finding_pauses_at_a_warning_too():
 
 
 def test_without_a_dashboard_nothing_pauses():
-    assert answers(None, finding(), AwaitingVerdict()) == [Verdict("continue")]
+    assert answers(None, finding(), AwaitingVerdict()) == [Verdict(action="continue")]
     assert answers(Go(), PauseCoordinator.detach, finding(), AwaitingVerdict()) == [
-        Verdict("continue")
+        Verdict(action="continue")
     ]
 
 

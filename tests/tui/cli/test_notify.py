@@ -1,7 +1,7 @@
 import json
+from dataclasses import replace
 
 import pytest
-from msgspec.structs import replace
 
 from engine.records.spikes import Spike
 from engine.records.trends import Suspicion

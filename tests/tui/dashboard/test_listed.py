@@ -1,6 +1,6 @@
 """The setup, what is listed beside the findings, where selecting leads, and the ten tabs."""
 
-from msgspec.structs import replace
+from dataclasses import replace
 
 from engine.records.base import Place
 from engine.records.inspection import Evaluation

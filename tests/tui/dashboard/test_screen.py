@@ -3,10 +3,10 @@
 import asyncio
 import math
 import random
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from msgspec.structs import replace
 from textual import events
 
 from engine.records.autograd import SavedTensor, SavedTensors

@@ -1,9 +1,9 @@
 import json
+from dataclasses import replace
 from math import inf, nan
 from xml.etree import ElementTree
 
 import pytest
-from msgspec.structs import replace
 
 from engine.records.evaluations import TRAINING_SPLIT, EvaluationPass
 from engine.records.loop import Backward, Logged, ManualUpdate

@@ -1,8 +1,8 @@
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 from markdown_it import MarkdownIt
-from msgspec.structs import replace
 
 from engine.records.run import Unchecked
 from tests.support.runs import END, START, finding

@@ -3,12 +3,12 @@
 import math
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 from xml.etree.ElementTree import fromstring
 
 import pytest
 from click.testing import CliRunner
-from msgspec.structs import replace
 
 from engine.records.evaluations import EvaluationPass
 from engine.records.layers import Layers

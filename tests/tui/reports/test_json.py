@@ -1,8 +1,8 @@
 import json
 import math
+from dataclasses import replace
 
 import pytest
-from msgspec.structs import replace
 
 from engine.records.loop import Backward, GroupInfo, ParamInfo, Params, Step, Track
 from engine.records.run import AwaitingVerdict, Finding, Output, RunEnded, Source, Unchecked

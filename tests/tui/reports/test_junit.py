@@ -1,7 +1,7 @@
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import pytest
-from msgspec.structs import replace
 
 from engine.records.autograd import GradientChecked
 from engine.records.run import Hello, Unchecked

@@ -1,8 +1,7 @@
 """Setups, spikes, evaluations and plans, in the log and the report."""
 
 import json
-
-from msgspec.structs import replace
+from dataclasses import replace
 
 from engine.records.evaluations import EvaluationPass
 from engine.records.logs import PlannedSteps

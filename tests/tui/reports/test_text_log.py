@@ -1,5 +1,6 @@
+from dataclasses import replace
+
 import pytest
-from msgspec.structs import replace
 
 from engine.records.loop import Backward, Step
 from engine.records.run import Finding, Output, RunEnded, RunStarted, Unchecked

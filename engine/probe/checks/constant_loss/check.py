@@ -4,10 +4,10 @@ import functools
 import math
 import random
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from msgspec.structs import replace
 from torch import Tensor
 
 from ....bounded import BoundedDict

@@ -6,10 +6,8 @@ or from integrated gradients. Only their use does, so each graph gets a token th
 
 import itertools
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
-
-from msgspec.structs import replace
 
 from ....bounded import BoundedDict
 from ....records.evidence import UnusedGraphs

@@ -1,11 +1,10 @@
 """Lines a batch's labels up with its token ids, on the host."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
-from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from ....records.losses import TokenLabels

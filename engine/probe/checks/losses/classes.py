@@ -3,10 +3,9 @@
 import functools
 import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
-from msgspec.structs import replace
 from torch import Tensor
 
 from ....bounded import BoundedDict

@@ -5,10 +5,10 @@ The graph shows which op computed the input. Where there is no graph, the values
 
 import functools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from msgspec.structs import replace
 from torch import Tensor
 
 from ....bounded import BoundedDict

@@ -2,9 +2,9 @@
 
 import functools
 import math
+from dataclasses import replace
 from typing import Any
 
-from msgspec.structs import replace
 from torch.nn import Module
 
 from ....records.autograd import NonFinite, Outcome

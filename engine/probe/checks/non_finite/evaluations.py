@@ -10,11 +10,10 @@ import math
 import sys
 import weakref
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from msgspec.structs import replace
 from torch import Tensor
 from torch.nn import Module
 

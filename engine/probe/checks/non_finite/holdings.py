@@ -9,9 +9,8 @@ import math
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from msgspec.structs import replace
 from torch import Tensor
 from torch.nn import Module
 

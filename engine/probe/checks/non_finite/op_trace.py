@@ -3,11 +3,10 @@
 import math
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from msgspec.structs import replace
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 

@@ -1,6 +1,6 @@
 """Tells the overflow of a loss scale from a NaN that any scale would have met."""
 
-from msgspec.structs import replace
+from dataclasses import replace
 
 from ....records.autograd import NonFinite
 from ...tensors.norms import total

@@ -4,9 +4,8 @@ import functools
 import weakref
 from collections import Counter
 from collections.abc import Hashable
+from dataclasses import replace
 from typing import Any
-
-from msgspec.structs import replace
 
 from ....records.autograd import NonFinite
 from ...compat.nodes import Node

@@ -3,10 +3,10 @@
 import weakref
 from collections import deque
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
-from msgspec.structs import replace
 from torch import Tensor
 
 from ....records.autograd import NonFinite, Outcome
@@ -123,7 +123,11 @@ class Reporter:
         params: list[int],
         outcome: Outcome = "harm",
     ) -> None:
-        when = {"step": step, "microbatch": microbatch, "traced": self.is_traced(step)}
+        when: dict[str, Any] = {
+            "step": step,
+            "microbatch": microbatch,
+            "traced": self.is_traced(step),
+        }
         self.context.emit(replace(cause, reached=reached, params=params, outcome=outcome, **when))
         if not cause.scaled:
             if outcome == "harm" and not (cause.repeat and self._outcome == "harm"):

@@ -2,9 +2,8 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
-
-from msgspec.structs import replace
 
 from ....records.autograd import BadRows, NonFinite
 from ...graph.walk import walk

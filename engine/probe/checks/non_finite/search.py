@@ -2,11 +2,10 @@
 
 import functools
 import inspect
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import FunctionType
 from typing import Any
 
-from msgspec.structs import replace
 from torch import Tensor, nn
 
 from ....records.autograd import NonFinite, TensorSummary

@@ -2,8 +2,7 @@
 
 import threading
 from collections.abc import Callable
-
-from msgspec.structs import replace
+from dataclasses import replace
 
 from ....records.autograd import NonFinite
 from ...compat import nodes

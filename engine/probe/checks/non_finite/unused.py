@@ -10,10 +10,10 @@ import functools
 import math
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from types import FrameType
 from typing import Any, NamedTuple
 
-from msgspec.structs import replace
 from torch import Tensor
 from torch.nn import Module
 

@@ -2,8 +2,8 @@
 
 import ast
 import inspect
+from dataclasses import replace
 
-from msgspec.structs import replace
 from torch.nn import Module
 
 from ....records.autograd import NonFinite

@@ -2,11 +2,10 @@
 
 import inspect
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from msgspec.structs import replace
 from torch import Tensor
 from torch.nn import Module
 

@@ -2,9 +2,9 @@
 
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
-from msgspec.structs import replace
 from torch import Tensor
 from torch.nn import Module
 

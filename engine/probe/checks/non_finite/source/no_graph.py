@@ -1,10 +1,9 @@
 """Explains a bad tensor that entered the graph from outside: data, or the result of other ops."""
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
-from msgspec.structs import replace
 from torch import Tensor
 
 from .....records.autograd import NonFinite

@@ -1,9 +1,10 @@
 """Labels of one class, for a whole run or for one stretch after another."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
-from msgspec.structs import replace
 from torch import nn
 
 from engine.records.losses import ClassRun

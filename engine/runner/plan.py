@@ -26,7 +26,10 @@ class RunPlan:
     nproc: int | None = None  # None: without torchrun
     ignores: tuple[Ignore, ...] = ()
     stop_on: tuple[Severity, ...] = ()  # findings that end the run at once
-    first_go: Go | None = None  # None: headless, and never paused
+    first_go: Go | None = None  # None: headless
+    pause_on: str | None = None  # "error", "warning", "spike" or "never"; None: the view's default
+    wait_s: float | None = None  # how long a headless pause waits for a viewer; None: for ever
+    capsules: str | None = None  # "off", "batch" or "full"; None: by the size of the state
     ignored_signals: frozenset[int] = frozenset()  # the script starts with these ignored
 
     @property

@@ -1,5 +1,6 @@
 """`tui run`: its options, and the plan that they make."""
 
+import math
 import secrets
 import sys
 from pathlib import Path
@@ -22,6 +23,9 @@ from .supervisor import Outputs, Supervisor
 MAX_COUNT = 2**62  # what a record can carry
 STEP = {"type": click.IntRange(0, MAX_COUNT), "metavar": "N"}
 COUNT = {"type": click.IntRange(1, MAX_COUNT), "metavar": "N"}
+SECONDS = {"type": click.FloatRange(0, MAX_COUNT), "metavar": "SECONDS"}
+PAUSE_ON = ("error", "warning", "spike", "never")
+CAPSULES = ("off", "batch", "full")
 GATE = {"metavar": "CONDITION", "multiple": True}
 # Those that change what the script computes or what is found, for the command that repeats a run.
 REPEATED_OPTIONS = ("device", "nproc", "max_steps", "seed")
@@ -44,6 +48,8 @@ def option(*names: str, **settings: Any) -> Any:
 @option("--play", is_flag=True, help="Start running, instead of pausing after the first step.")
 @option("--break-at", **STEP, help="Pause after step N.")
 @option("--break-when", metavar="CONDITION", help="Pause when, say, 'grad_norm > 10'.")
+@option("--pause-on", type=click.Choice(PAUSE_ON), help="Pause there; headless, for `tui attach`.")
+@option("--wait", **SECONDS, help="Go on if nobody attaches to a headless pause in this time.")
 @option("--max-steps", **COUNT, help="Stop the script after N steps.")
 @option("--seed", type=click.IntRange(0, SEED_LIMIT - 1), metavar="N", help="Seed the generators.")
 @option("--nproc", **COUNT, help="Launch N ranks through torchrun.")
@@ -55,6 +61,7 @@ def option(*names: str, **settings: Any) -> Any:
 @option("--junit", metavar="FILE", help="Write JUnit XML.")
 @option("--record", metavar="FILE|DIR/", help="Keep the recording there.")
 @option("--force", is_flag=True, help="Let --record replace a file.")
+@option("--capsules", type=click.Choice(CAPSULES), help="What to keep of a step, for `tui replay`.")
 @option("--fail-on", type=click.Choice(list(FAILING)), help="What makes the exit status 1 (error).")
 @option("--fail-when", **GATE, help="Exit with 1 if it ever holds: 'loss > 5'.")
 @option("--expect", **GATE, help="Exit with 1 unless it holds at the end: 'eval_loss < 4.5'.")
@@ -86,6 +93,8 @@ def command(ctx: click.Context, script: str | None, module: str | None, **option
     gates = parse_gates({"fail-when": options["fail_when"], "expect": options["expect"]})
     if options["notify"] is not None and not options["notify"].strip():
         raise Refusal("--notify needs a command, such as 'cat >> events.jsonl'")
+    if options["wait"] is not None and math.isnan(options["wait"]):
+        raise Refusal("--wait needs a number of seconds")
     first_go = _first_go(options)
     preflight.check_outputs({f"--{o}": options[o] for o in ("record", "report", "junit")}, path)
     if options["device"] is not None:
@@ -111,6 +120,9 @@ def command(ctx: click.Context, script: str | None, module: str | None, **option
         ignores=(*config.ignores, *ignores),
         stop_on=FAILING[fail_on] if options["fail_fast"] else (),
         first_go=None if headless else first_go,
+        pause_on=options["pause_on"],
+        wait_s=options["wait"],
+        capsules=options["capsules"],
     )
     notes = [config.warning] if config.warning else []
     if headless and (options["break_at"] is not None or options["break_when"]):

@@ -5,6 +5,7 @@ from . import (
     batches,
     evaluations,
     evidence,
+    gates,
     inspection,
     layers,
     loads,
@@ -20,7 +21,7 @@ from . import (
 )
 from .base import Record
 
-_MODULES = (run, loop, autograd, updates, evidence, inspection, logs, setup, layers, spikes)
+_MODULES = (run, gates, loop, autograd, updates, evidence, inspection, logs, setup, layers, spikes)
 _EVIDENCE = (batches, evaluations, loads, losses, schedules, trends)
 
 RECORD_TYPES: tuple[type[Record], ...] = tuple(

@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from difflib import get_close_matches
-from typing import Literal
+from typing import Any
 
 from engine.conditions import LoggedValues, Values, measured, names_in, parse_condition
 from engine.records.base import Record, StepRecord
+from engine.records.gates import GateResult, Kind, Status
 from engine.records.loop import Backward, ManualUpdate, Step
 from engine.records.run import UNWATCHED, Hello, RunEnded, Unchecked
 
@@ -16,10 +17,7 @@ from ..text import number
 MAX_LISTED_NAMES = 50  # in the message about a name that never appeared
 DIGITS = 7  # a value just past its limit should not read as the limit itself
 
-Kind = Literal["fail-when", "expect"]
 KINDS: tuple[Kind, ...] = ("fail-when", "expect")
-# "skipped": another verdict stands for it. "unknown": we have not seen enough of the run.
-Status = Literal["passed", "failed", "skipped", "unknown"]
 
 
 @dataclass(frozen=True)
@@ -27,30 +25,10 @@ class Gate:
     kind: Kind
     condition: str
 
-
-@dataclass(frozen=True)
-class GateResult:
-    """The JSON report has these fields."""
-
-    kind: Kind
-    condition: str
-    status: Status
-    message: str
-    step: int | None = None
-    rank: int | None = None
-    values: Values = field(default_factory=dict)
-
-    @property
-    def name(self) -> str:
-        return f"{self.kind} '{self.condition}'"
-
-    @property
-    def verdict(self) -> str:
-        return self.status if self.status in ("passed", "failed") else "not judged"
-
-    @property
-    def line(self) -> str:
-        return f"gate {self.verdict}: {self.name}: {self.message}"
+    def result(self, status: Status, message: str, **where: Any) -> GateResult:
+        return GateResult(
+            kind=self.kind, condition=self.condition, status=status, message=message, **where
+        )
 
 
 class _Rank:
@@ -108,6 +86,7 @@ class Gates:
 
     def __init__(self, gates: Sequence[Gate] = ()) -> None:
         self.on_failure: Callable[[GateResult], None] = lambda result: None  # once for a gate
+        self.keepers: list[Callable[[Record], None]] = []  # sinks that get the final results
         self.end: RunEnded | None = None
         # A NaN counts against the gate: `loss > 5` must not let a diverged run through.
         self._tests = {
@@ -135,6 +114,8 @@ class Gates:
             for gate, result in zip(self._tests, self.results, strict=True):
                 if result.status == "failed" and gate not in self._failures:
                     self.on_failure(result)
+                for keep in self.keepers:
+                    keep(result)
 
     @property
     def results(self) -> list[GateResult]:
@@ -152,9 +133,7 @@ class Gates:
                 yield from ((rank, values) for values in seen.last_values())
 
     def _final(self, gate: Gate) -> GateResult:
-        def result(status: Status, message: str) -> GateResult:
-            return GateResult(gate.kind, gate.condition, status, message)
-
+        result = gate.result
         if self.end is None:
             return result("unknown", "the run's end is not known")
         if self.end.status == "failed":
@@ -195,7 +174,7 @@ class Gates:
             message += f" on rank {rank}"
         if shown:
             message += f", with {', '.join(shown)}"
-        return GateResult(gate.kind, gate.condition, status, message, step, rank, named)
+        return gate.result(status, message, step=step, rank=rank, values=named)
 
 
 def _never_appeared(missing: list[str], seen: list[str]) -> str:

@@ -37,7 +37,8 @@ MAY_IMPORT = {
     "hooks": CORE,
     "control": CORE,
     "checks": CORE,
-    "startup": (*CORE, "hooks", "control", "checks", "session", "api"),
+    "capsules": (*CORE, "control"),
+    "startup": (*CORE, "hooks", "control", "capsules", "checks", "session", "api"),
 }
 FROM_OUTSIDE = {"checks": ["engine.oracles"], "control": ["engine.conditions"]}
 # Underscored names that are the standard library's, not torch's.

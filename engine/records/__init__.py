@@ -3,6 +3,7 @@
 from . import (
     autograd,
     batches,
+    capsules,
     evaluations,
     evidence,
     gates,
@@ -22,7 +23,7 @@ from . import (
 from .base import Record
 
 _MODULES = (run, gates, loop, autograd, updates, evidence, inspection, logs, setup, layers, spikes)
-_EVIDENCE = (batches, evaluations, loads, losses, schedules, trends)
+_EVIDENCE = (batches, capsules, evaluations, loads, losses, schedules, trends)
 
 RECORD_TYPES: tuple[type[Record], ...] = tuple(
     value

@@ -19,6 +19,9 @@ class Settings(Plain):
     gradcheck: bool = False
     await_verdicts: bool = False  # with a dashboard or --fail-fast
     writes_log: str | None = None  # with a dashboard: where to note the paths that are written
+    capsules: Literal["auto", "off", "batch", "full"] = "auto"
+    capsule_folder: str | None = None  # this run's own, made at the first need; None keeps nothing
+    replay: str | None = None  # the path of a full capsule to put in
 
 
 class Command(Plain):

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import sys
 import weakref
 from array import array
 from collections import deque
@@ -10,7 +11,6 @@ from collections.abc import Sequence
 from types import FunctionType, MethodType
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 from torch.utils import data
 
@@ -115,8 +115,11 @@ def _copy_of(indices: Any) -> Sequence[int] | None:
 
 @unobserved
 def _as_numbers(indices: Any) -> list[Any]:
+    numpy = sys.modules.get("numpy")
+    kinds = (int, numpy.integer, numpy.ndarray) if numpy else int
+
     def is_on_host(value: Any) -> bool:
-        return value.is_cpu if type(value) is Tensor else is_a(value, (int, np.integer, np.ndarray))
+        return value.is_cpu if type(value) is Tensor else is_a(value, kinds)
 
     if type(indices) in (list, tuple):
         return list(map(_plain, indices)) if all(map(is_on_host, indices)) else []

@@ -2,16 +2,14 @@
 
 import functools
 import math
+from array import array
 from collections import UserDict
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from .readable import is_plain
-from .readback import Values
 from .weak import WeakTensor
 
 VALUES = 128  # of each tensor, evenly spread
@@ -65,33 +63,35 @@ def spread(tensor: Tensor) -> Tensor:
 
 class Fingerprint(NamedTuple):
     shape: torch.Size
-    values: NDArray[Any] | None  # None where they would cost a launch and a copy from a device
+    sample: Tensor | None  # its `spread`, unless that would cost a launch on a device
     original: WeakTensor | None = None  # only then
+
+    @property
+    def values(self) -> "array[float] | None":
+        return None if self.sample is None else array("d", self.sample.tolist())
 
     def is_of(self, tensor: Tensor) -> bool:
         return self.original is not None and self.original.shares_start(tensor)
 
-    def equals(self, values: Values, dtype: torch.dtype) -> bool:
+    def equals(self, values: Tensor, dtype: torch.dtype) -> bool:
         """`values` are the `spread` of a tensor of this size and of that dtype."""
-        if self.values is None:
+        if self.sample is None:
             return False
-        own = torch.from_numpy(self.values).to(dtype).double().numpy()
-        return np.array_equal(own, values, equal_nan=True)
+        return torch.allclose(self.sample.to(dtype).double(), values, 0, 0, equal_nan=True)
 
 
 def fingerprint(tensor: Tensor) -> Fingerprint | None:
     try:  # the usual case, kept short since it runs for each tensor of each batch
         is_usual = type(tensor) is Tensor and tensor.is_cpu and tensor.dtype in _USUAL_TYPES
         if is_usual and tensor.is_contiguous() and (count := tensor.numel()):
-            values = torch.as_strided_copy(tensor, *_grid(count))
-            return Fingerprint(tensor.shape, values.numpy().copy())
+            return Fingerprint(tensor.shape, torch.as_strided_copy(tensor, *_grid(count)))
     except RuntimeError:  # it is sparse or nested, or its storage is gone
         return None
     if not is_plain(tensor):
         return None
     if not tensor.is_cpu:
         return Fingerprint(tensor.shape, None, WeakTensor(tensor))
-    return Fingerprint(tensor.shape, spread(tensor).double().numpy().copy())
+    return Fingerprint(tensor.shape, spread(tensor))
 
 
 def fingerprints(content: Any) -> list[Fingerprint]:
@@ -101,8 +101,8 @@ def fingerprints(content: Any) -> list[Fingerprint]:
     return list(filter(None, map(fingerprint, content[:MAX_TENSORS])))
 
 
-def is_telling(values: Values) -> bool:
+def is_telling(values: Tensor) -> bool:
     """Whether a match of these values is more than chance."""
-    distinct = np.unique(values[np.isfinite(values)])
-    fractions = int(np.count_nonzero(distinct % 1))
+    distinct = set(filter(math.isfinite, values.tolist()))
+    fractions = sum(not value.is_integer() for value in distinct)
     return len(values) * math.log2(max(len(distinct), 1)) + MIN_BITS / 2 * fractions >= MIN_BITS

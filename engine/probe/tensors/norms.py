@@ -11,7 +11,7 @@ from ..compat.tensors import norm_of_each
 from .memory_order import by_kind, flat_view
 from .packing import pack
 from .readable import FLOATING_TYPES, HALF_TYPES, readable
-from .readback import Readback, Values
+from .readback import Readback
 
 Norms = list[float | None]
 
@@ -59,7 +59,7 @@ def _measure_remote(
     indices, tensors = list(remote), list(remote.values())
     groups = by_kind(tensors)
 
-    def arrived(arrays: list[Values]) -> None:
+    def arrived(arrays: list[Tensor]) -> None:
         for group, array in zip(groups, arrays, strict=True):
             for at, norm in zip(group, array.reshape(-1).tolist(), strict=True):
                 norms[indices[at]] = norm

@@ -3,12 +3,11 @@
 import functools
 import itertools
 import operator
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from ..compat.tensors import concatenated, norm_of_each, subtract_from_each
@@ -24,9 +23,9 @@ _kind = operator.attrgetter("dtype", "is_cpu", "is_nested")
 
 class Plan(NamedTuple):
     sizes: tuple[int, ...]
-    packed: list[int]  # indices
+    packed: list[int]  # indices, with those of one size together
     others: list[int]
-    starts: NDArray[np.intp]  # of each packed tensor
+    runs: list[tuple[int, int, int]]  # of equal sizes in the copy: count, size and start
 
     def spread(self, norms: list[Any]) -> list[Any]:
         """In the order of all the tensors, with None for the `others`."""
@@ -54,9 +53,8 @@ class Listed:
     def piece(self, at: int) -> Tensor:
         return self.tensors[at]
 
-    def norms(self, scratch: Any = None) -> list[Any]:
-        norms = list(map(Tensor.item, norm_of_each(self.tensors, None)))
-        return self.plan.spread(norms) if self.plan.others else norms
+    def norms(self) -> list[Any]:
+        return self.plan.spread(list(map(Tensor.item, norm_of_each(self.tensors, None))))
 
 
 class Joined:
@@ -73,14 +71,15 @@ class Joined:
         self.flat.sub_(other.flat)
 
     def piece(self, at: int) -> Tensor:
-        return self.flat[self.plan.starts[at] :][: self.plan.sizes[self.plan.packed[at]]]
+        sizes = [self.plan.sizes[index] for index in self.plan.packed[: at + 1]]
+        return self.flat[sum(sizes[:-1]) : sum(sizes)]
 
-    def norms(self, scratch: Any = None) -> list[Any]:
-        """It overwrites `scratch`, another of its kind, or else itself."""
-        with np.errstate(all="ignore"):
-            squares = np.square(self.flat.numpy(), out=(scratch or self).flat.numpy())
-            norms = np.sqrt(np.add.reduceat(squares, self.plan.starts)).tolist()
-        return self.plan.spread(norms) if self.plan.others else norms
+    def norms(self) -> list[Any]:
+        norms: list[float] = []
+        for count, size, start in self.plan.runs:
+            rows = self.flat.as_strided((count, size), (size, 1), start)
+            norms += torch.linalg.vector_norm(rows, dim=1).tolist()
+        return self.plan.spread(norms)
 
 
 @functools.lru_cache(maxsize=64)
@@ -89,7 +88,12 @@ def _plan(sizes: tuple[int, ...]) -> Plan:
     ends = list(itertools.accumulate(sizes[index] for index in small))
     packed = [index for index, end in zip(small, ends, strict=True) if end <= MAX_PACKED_ELEMENTS]
     others = sorted(set(range(len(sizes))).difference(packed))
-    return Plan(sizes, packed, others, np.array([0, *ends][: len(packed)], dtype=np.intp))
+    packed.sort(key=sizes.__getitem__)
+    runs, start = [], 0
+    for size, count in Counter(sizes[index] for index in packed).items():
+        runs.append((count, size, start))
+        start += count * size
+    return Plan(sizes, packed, others, runs)
 
 
 def pack(tensors: Sequence[Any]) -> Listed | Joined | None:
@@ -98,7 +102,7 @@ def pack(tensors: Sequence[Any]) -> Listed | Joined | None:
         plan = _plan(tuple(map(Tensor.numel, tensors)))
     else:
         plan = _plan(tuple(t.numel() if type(t) in PLAIN_CLASSES else 0 for t in tensors))
-    small: Any = [tensors[index] for index in plan.packed] if plan.others else tensors
+    small: Any = list(map(tensors.__getitem__, plan.packed))
     if not (small and small[0].is_cpu and all_have_memory(small)):
         return None
     if len(small) <= FEW_TENSORS and _WIDE_ON_HOST.issuperset(map(_kind, small)):

@@ -6,15 +6,13 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from ..compat.modes import is_capturing
 
-Values = NDArray[np.float64]
-Callback = Callable[[list[Values]], None]
+Values = Any
+Callback = Callable[[list[Tensor]], None]
 
 MAX_WAITING = 20_000  # callbacks; a script with no backward and no step reaches no `collect`
 
@@ -53,11 +51,12 @@ class Readback:
         return self.never_lags or (tensor.is_cpu and not self.lags_on_host)
 
     def later(self, tensors: Sequence[Tensor], callback: Callback) -> None:
-        """`callback` gets these real, dense tensors in float64. Nothing else may write to them."""
+        """`callback` gets these real, dense tensors on the CPU, in float64. Nothing else may write
+        to them."""
         arrays: list[Any] = [None] * len(tensors)
         for index, tensor in enumerate(tensors):
             if self.is_at_hand(tensor):
-                arrays[index] = tensor.cpu().double().numpy()
+                arrays[index] = tensor.detach().cpu().double()
             else:
                 kind = (_stream_of(tensor), tensor.device, tensor.dtype)
                 part = _Part(arrays, index, tensor.shape)
@@ -134,7 +133,7 @@ class Readback:
             self._events.popitem()[1].synchronize()
         while self._in_transit:
             host, parts = self._in_transit.pop()
-            values, start = host.to(torch.float64, copy=True).numpy(), 0
+            values, start = host.to(torch.float64, copy=True).detach(), 0
             for arrays, index, shape in parts:
                 arrays[index] = values[start : start + shape.numel()].reshape(shape)
                 start += shape.numel()

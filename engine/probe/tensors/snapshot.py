@@ -127,7 +127,7 @@ class Snapshot:
             raise RuntimeError("the weights were resized or moved")
         before.subtract(now)
         norms = now.norms()
-        return before.norms(scratch=now), norms
+        return before.norms(), norms
 
     def _subtract(
         self, weights: dict[int, Tensor], deltas: Any, norms: Any, known: Mapping[int, float]

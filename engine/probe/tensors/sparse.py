@@ -2,14 +2,13 @@
 
 import math
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from ..compat.tensors import sparse_indices, sparse_values
 
 SAMPLED_ROWS = 256
+FEW_ROWS = 512
 
 
 def row_numbers(sparse: Tensor) -> Tensor:
@@ -26,25 +25,32 @@ def summed_entries(sparse: Tensor) -> Tensor:
     values = sparse_values(sparse)
     if sparse.is_coalesced() or len(values) < 2 or not sparse.sparse_dim():
         return values
-    if values.is_cpu:
-        return _summed_on_host(values, row_numbers(sparse).numpy())
-    numbers, order = row_numbers(sparse).sort()
-    targets = torch.empty_like(order)
-    targets[order] = (numbers.diff(prepend=numbers[:1]) != 0).cumsum(0)
-    return torch.zeros_like(values).index_add_(0, targets, values)
-
-
-def _summed_on_host(values: Tensor, numbers: NDArray[np.int64]) -> Tensor:
-    """Here the repeats can be counted with no wait, and only they need to be moved."""
-    bits = len(numbers).bit_length()
-    keys = np.sort(numbers << bits | np.arange(len(numbers)))  # far quicker than `argsort`
-    ordered, order = keys >> bits, keys & ((1 << bits) - 1)
-    repeats = np.flatnonzero(ordered[1:] == ordered[:-1]) + 1
+    leaders = _leaders(row_numbers(sparse))
+    if not values.is_cpu:
+        return torch.zeros_like(values).index_add_(0, leaders, values)
+    # Here the repeats can be counted with no wait, and only they need to be moved.
+    repeats = (leaders != torch.arange(len(leaders), device="cpu")).nonzero().view(-1)
     if not len(repeats):
         return values
-    later = torch.from_numpy(order[repeats])
-    first = torch.from_numpy(order[ordered.searchsorted(ordered[repeats])])
-    return values.index_add(0, first, values.index_select(0, later)).index_fill_(0, later, 0)
+    summed = values.index_add(0, leaders[repeats], values.index_select(0, repeats))
+    return summed.index_fill_(0, repeats, 0)
+
+
+def _leaders(numbers: Tensor) -> Tensor:
+    """For each number, the place of one that is equal to it. Equal numbers get the same place."""
+    if not numbers.is_cpu or len(numbers) < FEW_ROWS:
+        return _leaders_by_sorting(numbers)
+    # On the CPU a hash table is several times as fast. Only those that collide in it are sorted.
+    size = 8 << len(numbers).bit_length()
+    slots, places = numbers & (size - 1), torch.arange(len(numbers), device="cpu")
+    leaders = numbers.new_empty(size).scatter_(0, slots, places).index_select(0, slots)
+    collided = (numbers.index_select(0, leaders) != numbers).nonzero().view(-1)
+    return leaders.index_copy_(0, collided, collided[_leaders_by_sorting(numbers[collided])])
+
+
+def _leaders_by_sorting(numbers: Tensor) -> Tensor:
+    ordered, order = numbers.sort()
+    return order[torch.searchsorted(ordered, numbers)]
 
 
 class NamedRows:
@@ -52,13 +58,15 @@ class NamedRows:
 
     def __init__(self, grad: Tensor) -> None:
         named = row_numbers(grad)
-        # On the CPU, numpy sorts ten times as fast.
-        named = torch.from_numpy(np.sort(named.numpy())) if named.is_cpu else named.sort().values
         self._width = math.prod(grad.shape[grad.sparse_dim() :])
         stride = max(len(named) // SAMPLED_ROWS, 1)
+        while len(named) and math.gcd(stride, len(named)) > 1:  # or it could keep to one feature
+            stride += 1
         self._rows = rows = named[stride // 2 :: stride].contiguous()
         # A row that is named k times is k times as likely to be picked, and moves only once.
-        mentions = torch.searchsorted(named, rows, right=True) - torch.searchsorted(named, rows)
+        leaders = _leaders(named)
+        counts = torch.zeros_like(leaders).index_add_(0, leaders, torch.ones_like(leaders))
+        mentions = counts[leaders[stride // 2 :: stride]]
         self._factors = (mentions * (len(rows) / max(len(named), 1))).rsqrt()
 
     def view(self, table: Tensor) -> Tensor:

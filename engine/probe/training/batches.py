@@ -11,7 +11,7 @@ from torch import Tensor
 from ...bounded import BoundedDict
 from ...records.base import Place
 from ..tensors.fingerprints import Fingerprint, fingerprints, is_telling, spread
-from ..tensors.readback import Readback, Values
+from ..tensors.readback import Readback
 
 MAX_LOADERS = 8  # whose latest batches are remembered
 MAX_AHEAD = 128  # batches of each; Trainer fetches all those of a step before the first is used
@@ -169,7 +169,7 @@ class _Options:
         ]
         self.same_memory = {at for at, each in self._same_size if each.is_of(tensor)}
 
-    def with_values(self, values: Values) -> set[int]:
+    def with_values(self, values: Tensor) -> set[int]:
         return {at for at, each in self._same_size if each.equals(values, self._dtype)}
 
 
@@ -178,7 +178,7 @@ def _decide(
     options: list[_Options],
     rows: int,
     then: Callable[[list[int] | None], None],
-    arrays: list[Values],
+    arrays: list[Tensor],
 ) -> None:
     matches = [
         each.same_memory or (each.with_values(values) if is_telling(values) else set())

@@ -156,7 +156,10 @@ class Context:
         return self._state.feed.rows_behind(roots)
 
     def read(self, tensors: Sequence[Tensor], then: Callable[[list[Values]], None]) -> None:
-        """`then` gets the values of these small tensors, which must be the check's own copies."""
+        self.read_tensors(tensors, lambda read: then([tensor.numpy() for tensor in read]))
+
+    def read_tensors(self, tensors: Sequence[Tensor], then: Callable[[list[Tensor]], None]) -> None:
+        """`then` gets these small tensors on the CPU, in float64. They must be the check's own."""
         self._state.readback.later(tensors, functools.partial(self._run, then))
 
     def read_numbers(self, scalars: Sequence[Tensor], then: Callable[[list[Any]], None]) -> None:

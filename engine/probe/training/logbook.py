@@ -1,10 +1,10 @@
 """Turns the numbers that the script logs, by any means, into records."""
 
 import functools
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 
 from ...bounded import BoundedDict
@@ -21,7 +21,6 @@ API, BAR = "engine.log", "tqdm"
 MAX_NAME_CHARACTERS = 200
 MAX_REPEATS = 256  # of one name in one step; after that, the 512th, the 1,024th and so on are kept
 MAX_BARS = 64
-_NUMBERS = (int, float, np.integer, np.floating, np.bool_)
 
 
 class Logbook:
@@ -149,9 +148,12 @@ def _number(value: Any) -> float | Tensor | None:
     """Only known types are converted, since a `__float__` may be the script's own code."""
     if is_a(value, Tensor):
         return None if is_recording() else _scalar(value)
-    if type(value) is np.ndarray and value.size == 1:
-        value = value.item()
+    numbers: tuple[type, ...] = (int, float)
+    if numpy := sys.modules.get("numpy"):
+        numbers += numpy.integer, numpy.floating, numpy.bool_
+        if type(value) is numpy.ndarray and value.size == 1:
+            value = value.item()
     try:
-        return float(value) if is_a(value, _NUMBERS) else None
+        return float(value) if is_a(value, numbers) else None
     except OverflowError:
         return None

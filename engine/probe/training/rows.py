@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
+import torch
 from torch import Tensor
 from torch.nn import Module
 
@@ -22,7 +22,7 @@ from ..graph.loss_terms import Term, loss_terms
 from ..graph.walk import walk
 from ..tensors.fingerprints import MAX_TENSORS, tensors_of
 from ..tensors.readable import is_plain, scalar
-from ..tensors.readback import Readback, Values
+from ..tensors.readback import Readback
 from ..tensors.weak import WeakTensor, weak_data
 from .batches import Batches, Rows
 from .events import LiveBackward, ModuleCall
@@ -149,7 +149,7 @@ class Feed:
     ) -> None:
         """`then` gets the part that gives most of the loss, and its rows."""
         samples: list[list[int] | None] = []
-        values: list[list[Values]] = []
+        values: list[list[Tensor]] = []
         for part in parts:
             self._batches.identify(_data_of(part), part.size, readback, samples.append)
             readback.later(_numbers_of(part), values.append)
@@ -241,18 +241,19 @@ def _choose(
     parts: list[Part],
     are_means: list[bool],
     samples: list[list[int] | None],
-    values: list[list[Values]],
+    values: list[list[Tensor]],
     then: Callable[[tuple[Part, Rows] | None], None],
 ) -> None:
     found = []
     for part, is_mean, indices, arrays in zip(parts, are_means, samples, values, strict=True):
-        (totals, weights), root, *factors = arrays or [np.zeros((2, 0)), np.zeros(())]
-        with np.errstate(all="ignore"):
-            losses = np.where((weights != 0) | np.isnan(totals), totals / weights, 0.0)
-            shares = totals / (totals.sum() or 1)
-            whole = totals.sum() / ((is_mean and weights.sum()) or 1) * math.prod(factors)
-        if np.isfinite(root) and abs(whole) < MIN_SHARE * abs(root):
-            losses = shares = np.zeros(0)
-        rows = Rows(losses.tolist(), indices, shares.tolist(), part.size)
-        found.append((math.inf if np.isnan(whole) else abs(whole).item(), (part, rows)))
+        rows, whole = Rows([], indices, [], part.size), 0.0
+        if arrays:
+            (totals, weights), root, *factors = arrays
+            summed, loss = totals.sum().item(), root.item()
+            count = (is_mean and weights.sum().item()) or 1
+            whole = abs(summed / count * math.prod(map(Tensor.item, factors)))
+            if not (math.isfinite(loss) and whole < MIN_SHARE * abs(loss)):
+                losses = torch.where((weights != 0) | totals.isnan(), totals / weights, 0.0)
+                rows = Rows(losses.tolist(), indices, (totals / (summed or 1)).tolist(), part.size)
+        found.append((math.inf if math.isnan(whole) else whole, (part, rows)))
     then(max(found, key=lambda each: each[0])[1] if found else None)

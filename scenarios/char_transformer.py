@@ -63,8 +63,8 @@ def main() -> None:
     parser.add_argument("--lr", type=float, default=5e-3)
     options = parser.parse_args()
     # The usual way to choose. `tui run --device` redirects a request for CUDA.
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    device = accelerator or torch.device("cpu")
+    has_cuda, has_mps = torch.cuda.is_available(), torch.backends.mps.is_available()
+    device = torch.device("cuda" if has_cuda else "mps" if has_mps else "cpu")
     torch.manual_seed(0)
 
     text = "\n".join(topics.values())

@@ -63,8 +63,8 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=8)
     parser.add_argument("--context", type=int, default=32)
     options = parser.parse_args()
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    device = accelerator or torch.device("cpu")
+    has_cuda, has_mps = torch.cuda.is_available(), torch.backends.mps.is_available()
+    device = torch.device("cuda" if has_cuda else "mps" if has_mps else "cpu")
     torch.manual_seed(0)
 
     chooser = random.Random(0)

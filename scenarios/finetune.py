@@ -144,7 +144,8 @@ def main() -> None:
     options = parse_arguments()
     torch.set_num_threads(1)  # a model this small only loses time to more
     # The usual way to choose. `tui run --device` redirects a request for CUDA.
-    device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    has_cuda, has_mps = torch.cuda.is_available(), torch.backends.mps.is_available()
+    device = torch.device("cuda" if has_cuda else "mps" if has_mps else "cpu")
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)

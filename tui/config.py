@@ -1,6 +1,6 @@
 """Settings from the `[tool.tui]` table of the user's pyproject.toml."""
 
-import tomllib
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +13,11 @@ from engine.rules.ledger import Ignore
 from .cli.errors import Refusal, suggestion
 from .reports.gates import KINDS, Gate
 from .reports.outcome import FAILING
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
 
 KEYS = ("ignore", "fail-on", *KINDS)
 

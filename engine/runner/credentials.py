@@ -1,6 +1,6 @@
 """Recognises secrets: by the name that they are given, by their shape, and inside URLs.
 
-Every pattern begins with a literal and is bounded or never backtracks, so a search is linear.
+Every pattern begins with a literal and has no nested repeats, so a search is linear.
 """
 
 import enum
@@ -41,7 +41,7 @@ _NO_VALUE = _words("true false none null")
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _NAME_ENDINGS = {word for word in _CERTAIN | _DOUBTFUL if not word.endswith(("key", "token"))}
 _NAME_ENDINGS |= {"key", "token"}
-_NAME = re.compile(r"[\w.-]*+\Z")
+_NAME = re.compile(r"[\w.-]*\Z")
 _MAX_NAME = 64
 _ASSIGNED = re.compile(
     r"""(?:
@@ -50,8 +50,8 @@ _ASSIGNED = re.compile(
       | (?P<comma> ["'],\s{0,40})
       | [ ]{1,4}
     )
-    (?: [rb]?(?P<quote>["'])(?P<quoted>[^"'\n]{1,4096}+)(?P=quote)
-      | (?P<bare>[^\s"'`,;&(){}\[\]<>]++)(?![(\[]) )""",
+    (?: [rb]?(?P<quote>["'])(?P<quoted>[^"'\n]{1,4096})(?P=quote)
+      | (?P<bare>[^\s"'`,;&(){}\[\]<>]+)(?![^\s"'`,;&){}\]<>]) )  # whole, and no call""",
     re.VERBOSE,
 )
 _RUN = re.compile(r"[A-Za-z0-9]{12,}")
@@ -76,20 +76,20 @@ _SHAPES = [
         ("dapi", r"[0-9a-f]{32}"),  # Databricks
         ("pypi-", r"AgE[\w-]{50,}"),
         ("npm_", r"[A-Za-z0-9]{36}"),
-        ("eyJ", r"[\w-]{8,512}+\.eyJ[\w.-]{16,}"),  # a JSON web token
+        ("eyJ", r"[\w-]{8,512}\.eyJ[\w.-]{16,}"),  # a JSON web token
     )
 ]
 # In these the secret is the first group.
 _SETTINGS = [
     re.compile(pattern)
     for pattern in (
-        r"""://[^\s/:@"']{0,256}+:(?![{$%<])([^\s/"']{1,256})@""",
-        r"://([\w-]{20,256}+)@",
+        r"""://[^\s/:@"']{0,256}:(?![{$%<])([^\s/"']{1,256})@""",
+        r"://([\w-]{20,256})@",
         r"hooks\.slack\.com/\w{1,16}/([\w/]{20,})",
         r"/api/webhooks/([\w/-]{30,})",
         r"Bearer ((?=[A-Za-z._~+/-]{0,64}\d)[\w.~+/=-]{12,})",
         r"""uthorization["']?: ["']?(?:Basic|[Tt]oken) ([\w+/=-]{8,})""",
-        r"PRIVATE KEY-----((?:\s|\\n){0,64}+[A-Za-z0-9+/]{40}[A-Za-z0-9+/=\s\\]*+)",
+        r"PRIVATE KEY-----((?:\s|\\n){0,64}[A-Za-z0-9+/]{40}[A-Za-z0-9+/=\s\\]*)",
         r"::add-mask::([^\r\n]+)",
         r"##\[add-mask\]([^\r\n]+)",
     )

@@ -1,8 +1,10 @@
 """The script's stdin, stdout and stderr."""
 
 import codecs
+import fcntl
 import os
 import shutil
+import struct
 import termios
 from collections.abc import Callable
 from contextlib import suppress
@@ -66,14 +68,14 @@ class Streams:
         """For the dashboard, which shows the output and types the input."""
         channel = Channel("stdout", None, terminal=True)
         columns, lines = shutil.get_terminal_size()
-        termios.tcsetwinsize(channel.fd, (lines, max(columns - PANE_MARGIN_COLUMNS, 1)))
+        set_size(channel.fd, max(columns - PANE_MARGIN_COLUMNS, 1), lines)
         return cls(channel, channel, own_stdin=True)
 
     def resize(self) -> None:
         for channel in self.channels:
             if channel.terminal and channel.outlet:
-                with suppress(termios.error):
-                    termios.tcsetwinsize(channel.fd, termios.tcgetwinsize(channel.outlet.fd))
+                with suppress(OSError):
+                    set_size(channel.fd, *os.get_terminal_size(channel.outlet.fd))
 
     def type(self, data: bytes) -> None:
         if self.stdin_fd is not None:
@@ -91,6 +93,10 @@ class Streams:
     def close(self) -> None:
         for channel in self.channels:
             os.close(channel.fd)
+
+
+def set_size(terminal_fd: int, columns: int, lines: int) -> None:
+    fcntl.ioctl(terminal_fd, termios.TIOCSWINSZ, struct.pack("HHHH", lines, columns, 0, 0))
 
 
 def _mirror(stream: Stream, outlet: Outlet) -> Channel:

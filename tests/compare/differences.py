@@ -92,7 +92,7 @@ def _by_position(records):
     positions, turns = {}, defaultdict(int)
     for record in records:
         where = record.get("rank", 0), record.get("step", 0)
-        positions[*where, turns[where]] = record
+        positions[(*where, turns[where])] = record
         turns[where] += 1
     return positions
 

@@ -414,7 +414,7 @@ LOOPS = [v for v in list(globals().values()) if getattr(v, "__module__", None) =
 
 def recovering_from_lack_of_memory():
     def exhausted(*_):
-        raise torch.OutOfMemoryError
+        raise torch.cuda.OutOfMemoryError
 
     model = mlp()
     optimizer = sgd(model)
@@ -426,7 +426,7 @@ def recovering_from_lack_of_memory():
                     loss.register_hook(exhausted)
                 loss.backward()
             optimizer.step()
-        except torch.OutOfMemoryError:
+        except torch.cuda.OutOfMemoryError:
             if step == 7:
                 optimizer.zero_grad()
         optimizer.zero_grad()

@@ -42,8 +42,8 @@ def run(script, *args, **options):
     """Whatever the script raises is kept in `.error`."""
     if "torch.compile" in Path(script).read_text():
         torch.compiler.reset()
-    quiet = warnings.catch_warnings(action="ignore")
-    with _as_script(script, args), quiet, watching(**options) as watched:
+    with _as_script(script, args), warnings.catch_warnings(), watching(**options) as watched:
+        warnings.simplefilter("ignore")
         try:
             watched.namespace = runpy.run_path(str(script), run_name="__main__")
         except (Exception, SystemExit) as error:

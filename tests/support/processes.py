@@ -14,10 +14,19 @@ from pathlib import Path
 
 import pytest
 
+from engine.runner.streams import set_size
+
 ROOT = Path(__file__).resolve().parents[2]
 TUI = [str(Path(sys.executable).with_name("tui"))]
 PATIENCE_S = 120
-LOGIN = "import os, sys; os.login_tty(0); os.execv(sys.argv[1], sys.argv[1:])"
+LOGIN = """
+import fcntl, os, sys, termios
+os.setsid()
+fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+os.dup2(0, 1)
+os.dup2(0, 2)
+os.execv(sys.argv[1], sys.argv[1:])
+"""
 FAKE_PROBE = f"""\
 import os, signal, subprocess, sys, time
 from pathlib import Path
@@ -119,7 +128,7 @@ class Terminal:
 
     def __init__(self, workspace, *args, command=TUI):
         self.fd, theirs = os.openpty()
-        termios.tcsetwinsize(self.fd, (40, 120))
+        set_size(self.fd, 120, 40)
         os.set_blocking(self.fd, False)
         self.seen = bytearray()
         self._open = True

@@ -1,24 +1,35 @@
 """Keeps `torch.compile` away from our code, and recognises the code that it has made."""
 
+import contextlib
+import functools
 import sys
 from collections.abc import Callable
 from types import CodeType
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
+
+import torch
 
 from .features import Feature, find, private
+from .tracebacks import hide_own_frame
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 DYNAMO = "torch._dynamo"
 _UTILS, _COMPILED_AUTOGRAD = f"{DYNAMO}.utils", f"{DYNAMO}.compiled_autograd"
-_set_strategy = private("_C._dynamo.eval_frame.set_code_exec_strategy", Feature.COMPILED)
-_Strategy = private("_C._dynamo.eval_frame._FrameExecStrategy", Feature.COMPILED)
-_Action = private("_C._dynamo.eval_frame._FrameAction", Feature.COMPILED)
+_FRAMES = "_C._dynamo.eval_frame"
+_set_strategy = private(f"{_FRAMES}.set_code_exec_strategy", Feature.OPTIONAL)
+_Strategy = private(f"{_FRAMES}._FrameExecStrategy", Feature.OPTIONAL)
+_Action = private(f"{_FRAMES}._FrameAction", Feature.OPTIONAL)
+_HAS_STRATEGIES = bool(_set_strategy and _Strategy and _Action)  # from torch 2.7 on
+_skip_code = None if _HAS_STRATEGIES else private(f"{_FRAMES}.skip_code", Feature.COMPILED)
+_set_callback: Any = _skip_code and private(f"{_FRAMES}.set_eval_frame", Feature.COMPILED)
 
 
 def _skip_in_dynamo(function: Function, callees: str) -> Function:
-    if _set_strategy and _Strategy and _Action:
+    if _HAS_STRATEGIES:
         _set_strategy(function.__code__, _Strategy(_Action.SKIP, getattr(_Action, callees)))
+    elif _skip_code:
+        _skip_code(function.__code__)
     return function
 
 
@@ -28,8 +39,35 @@ def transparent(function: Function) -> Function:
 
 
 def never_compiled(function: Function) -> Function:
-    """For a callback: Dynamo leaves its frame alone, and all that it calls."""
-    return _skip_in_dynamo(function, "SKIP")
+    """For a callback: Dynamo leaves its frame alone, and all that it calls.
+
+    Older releases need a wrapper for the latter. A function that looks at its caller's frame gets
+    none, so it must do its work through one that does not, such as `Guard.enter`.
+    """
+    _skip_in_dynamo(function, "SKIP")
+    if not _set_callback or "_getframe" in function.__code__.co_names:
+        return function
+
+    @functools.wraps(function)
+    @transparent
+    def without_dynamo(*args: Any, **kwargs: Any) -> Any:
+        callback = _set_callback(None)
+        try:
+            return function(*args, **kwargs)
+        except BaseException as error:
+            hide_own_frame(error)
+            raise
+        finally:
+            _set_callback(callback)
+
+    return cast(Function, without_dynamo)
+
+
+def running_eagerly() -> contextlib.AbstractContextManager[Any]:
+    """In this block, compiled functions run as they were written. It needs torch 2.6."""
+    if not hasattr(torch.compiler, "set_stance"):
+        return contextlib.nullcontext()
+    return torch.compiler.set_stance("force_eager")
 
 
 def is_dynamo_loaded() -> bool:

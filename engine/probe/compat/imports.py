@@ -6,6 +6,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from .tracebacks import hide_own_frame
+
 
 class _AfterImport:
     def __init__(self) -> None:
@@ -30,7 +32,7 @@ class _AfterImport:
             try:
                 load(module)
             except BaseException as error:
-                error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+                hide_own_frame(error)
                 raise
             self._act(name)
 

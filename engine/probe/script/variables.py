@@ -38,24 +38,27 @@ def variables(frame: FrameType) -> dict[str, Any]:
     return copy
 
 
-class _Frame(ctypes.Structure):
-    """The start of CPython's `_PyInterpreterFrame`."""
+_FRAME_FIELDS = {
+    (3, 10): "references type size back code builtins globals locals",  # of the frame object
+    (3, 11): "function globals builtins locals code",  # of its `_PyInterpreterFrame`
+    (3, 12): "code previous function globals builtins locals",
+}.get(sys.version_info[:2], "")
 
-    _fields_ = [
-        (name, ctypes.c_void_p)
-        for name in (
-            ("function", "globals", "builtins", "locals", "code")
-            if sys.version_info < (3, 12)
-            else ("code", "previous", "function", "globals", "builtins", "locals")
-        )
-    ]
+
+class _Frame(ctypes.Structure):
+    """The start of the structure in which CPython keeps a frame's state."""
+
+    _fields_ = [(name, ctypes.c_void_p) for name in _FRAME_FIELDS.split()]
 
 
 def _last_locals(frame: FrameType) -> dict[str, Any] | None:
     """What that dict holds now, which no API gives without refilling it. None on an interpreter
     whose frames are laid out in some other way."""
-    f_frame = id(frame) + object.__basicsize__ + ctypes.sizeof(ctypes.c_void_p)  # after `f_back`
-    state = ctypes.POINTER(_Frame).from_address(f_frame).contents
+    if sys.version_info < (3, 11):
+        state = _Frame.from_address(id(frame))
+    else:
+        f_frame = id(frame) + object.__basicsize__ + ctypes.sizeof(ctypes.c_void_p)  # past `f_back`
+        state = ctypes.POINTER(_Frame).from_address(f_frame).contents
     if (state.code, state.globals) != (id(frame.f_code), id(frame.f_globals)):
         return None
     return dict(ctypes.cast(state.locals, ctypes.py_object).value) if state.locals else {}

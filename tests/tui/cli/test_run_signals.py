@@ -38,7 +38,7 @@ def _no_script_outlives_a_failed_test(work):
 
 
 def start_training(work, *options, source=TRAINS_UNTIL_TOLD):
-    process = work.start("run", work.write_fake(source), *REPORT, *options, process_group=0)
+    process = work.start("run", work.write_fake(source), *REPORT, *options, preexec_fn=os.setpgrp)
     return process, int(work.read("pid"))
 
 
@@ -46,7 +46,7 @@ def start_ignoring(work, source, *options):
     """As `nohup tui run ... &` in a shell script."""
     shell = ["/bin/sh", "-c", 'trap "" HUP INT QUIT; exec "$@"', "sh", *TUI]
     arguments = ["run", work.write_fake(source), *REPORT, *options]
-    process = work.start(*arguments, command=shell, process_group=0)
+    process = work.start(*arguments, command=shell, preexec_fn=os.setpgrp)
     work.read("pid")
     return process
 
@@ -224,7 +224,7 @@ def test_a_headless_script_outlives_its_terminal_only_as_under_nohup(work, shell
 
 @pytest.mark.skipif(not Path("/proc/self").exists(), reason="reads /proc")
 def test_ctrl_z_suspends_the_script_too(work):
-    process = work.start("run", work.write_fake(TRAINS_UNTIL_TOLD), process_group=0)
+    process = work.start("run", work.write_fake(TRAINS_UNTIL_TOLD), preexec_fn=os.setpgrp)
     pid = int(work.read("pid"))
     process.send_signal(signal.SIGTSTP)
     for stopped in (pid, process.pid):

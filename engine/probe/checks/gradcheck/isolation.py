@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from ...compat import accelerator
 from ...compat.modes import DispatchMode
 from .trial import Result
 
@@ -31,7 +32,7 @@ class _NoCollectives(DispatchMode):
 def isolated(work: Work, arguments: Sequence[Any]) -> Result:
     """In a forked copy of the process where that is possible, which undoes everything: counters,
     caches, private generators, output and crashes. Accelerators do not survive a fork."""
-    if hasattr(os, "fork") and not torch.accelerator.is_available():
+    if hasattr(os, "fork") and not accelerator.is_available():
         return _in_child(work, arguments)
     return in_process(work, arguments)
 
@@ -41,7 +42,8 @@ def in_process(work: Work, arguments: Sequence[Any]) -> Result:
         copies = [a if isinstance(a, torch.Tensor) else copy.deepcopy(a) for a in arguments]
     except Exception as error:
         return Result(unclear=f"its arguments cannot be copied ({error})")
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         return _attempt(work, copies)
 
 
@@ -57,7 +59,8 @@ def _attempt(work: Work, arguments: Sequence[Any]) -> Result:
 
 def _in_child(work: Work, arguments: Sequence[Any]) -> Result:
     reader, writer = os.pipe()
-    with warnings.catch_warnings(action="ignore"):  # Python 3.12 warns of a fork with threads
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Python 3.12 warns of a fork with threads
         child = os.fork()
     if child == 0:
         try:

@@ -58,7 +58,8 @@ class Scored(nn.Module):
 
 
 def test_a_loss_can_still_be_scripted_traced_and_pickled(seen):
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         made = [torch.jit.script(Scored()), torch.fx.symbolic_trace(Scored())]
     assert [module(torch.ones(2)).item() for module in made] == [1.0, 1.0]
     assert pickle.loads(pickle.dumps(F.mse_loss)) is F.mse_loss

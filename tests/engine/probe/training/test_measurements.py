@@ -319,7 +319,7 @@ def test_an_optimizer_for_each_parameter_does_not_read_the_model_once_for_each(m
 
 def test_a_backward_that_raised_and_was_cleared_is_in_no_steps_loss():
     def out_of_memory(_):
-        raise torch.OutOfMemoryError
+        raise torch.cuda.OutOfMemoryError
 
     model, losses = nn.Linear(2, 1), []
     with watching() as run:
@@ -332,7 +332,7 @@ def test_a_backward_that_raised_and_was_cleared_is_in_no_steps_loss():
             loss = output.square().mean()
             try:
                 loss.backward()
-            except torch.OutOfMemoryError:
+            except torch.cuda.OutOfMemoryError:
                 continue
             optimizer.step()
             losses.append(loss.item())

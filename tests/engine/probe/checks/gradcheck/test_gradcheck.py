@@ -141,7 +141,7 @@ def test_the_flag_changes_neither_results_nor_random_numbers():
     assert run.stdout.splitlines()[-1] == run_plain(script).splitlines()[-1]
 
 
-@pytest.mark.skipif(torch.accelerator.is_available(), reason="the process is then not forked")
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the process is then not forked")
 def test_a_forked_check_leaves_no_side_effect():
     def calls_made(context):
         calls, layer = [], nn.Linear(7, 7)

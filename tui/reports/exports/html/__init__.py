@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Callable, Sequence
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from typing import Any, BinaryIO
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -73,4 +73,4 @@ def _fitting(
 def _date(unix_time: float) -> str:
     if not 0 <= unix_time < MAX_UNIX_TIME:
         return text.MISSING
-    return f"{datetime.fromtimestamp(unix_time, UTC):%Y-%m-%d %H:%M} UTC"
+    return f"{datetime.fromtimestamp(unix_time, timezone.utc):%Y-%m-%d %H:%M} UTC"

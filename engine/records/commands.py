@@ -37,12 +37,21 @@ class Go(Command):
     step: int | None = None  # when this step has ended
     backward_calls: int | None = None  # when the run has done this many backwards
     track: int | None = None  # when this track next steps
+    update: bool = False  # before an optimizer next writes
     condition: str | None = None  # see `engine.conditions`
     script_pauses: bool = False  # at `engine.pause`
 
 
 class Hold(Command):
     """Pause after the next backward or optimizer step."""
+
+
+class Attend(Command):
+    """How closely the script is attended from now on. It replaces `Settings.await_verdicts`."""
+
+    # After which records to wait for a `Verdict`: none, alarming ones, or also before each update.
+    verdicts: Literal["never", "alarms", "updates"]
+    keeps_step: bool  # its batch and its update, which a viewer may ask about
 
 
 class Stop(Command):

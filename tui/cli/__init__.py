@@ -11,9 +11,12 @@ from .errors import Refusal, suggestion
 # A module is imported only when its command runs, so that `tui --help` is instant.
 COMMANDS = {
     "run": "Debug a training script, in the dashboard or headless.",
+    "ls": "List runs, the live ones first.",
+    "attach": "Open the dashboard on a live run, the latest by default.",
     "open": "Look at a recorded run, the latest by default.",
-    "diff": "Find where two recorded runs part.",
-    "export": "Convert a recording to jsonl, csv or TensorBoard.",
+    "replay": "Run the bad step of a run again, traced, from its capsule.",
+    "diff": "Find where two recorded runs part, and why.",
+    "export": "Convert a recording to HTML, jsonl, csv or TensorBoard.",
     "rules": "List the rules, or explain one.",
     "scenarios": "List the bundled example scripts.",
 }

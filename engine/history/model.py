@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from ..records.autograd import SavedTensors
 from ..records.base import Key, Record, Snapshot
+from ..records.gates import GateResult
 from ..records.inspection import Answer
 from ..records.loop import Backward, Step, Track
 from ..records.names import Names
@@ -205,6 +206,10 @@ class History:
     def spikes(self) -> list[Spike]:
         with self._lock:
             return list(self._store.notes.spikes.values())
+
+    def gates(self) -> list[GateResult]:
+        with self._lock:
+            return list(self._store.notes.gates.values())
 
     def suspicions(self) -> list[Finding]:
         with self._lock:

@@ -4,6 +4,7 @@ from collections.abc import Hashable
 from typing import TypeVar
 
 from ..records.base import Record
+from ..records.gates import GateResult
 from ..records.inspection import Answer
 from ..records.run import Finding, Source, Unchecked
 from ..records.spikes import Spike
@@ -14,6 +15,7 @@ MAX_SPIKES = 1_000
 MAX_UNCHECKED = 500
 MAX_SOURCES = 64
 MAX_ANSWERS = 64
+MAX_GATES = 200
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -27,6 +29,7 @@ class Notes:
         self.unchecked: dict[tuple[int, str], str] = {}
         self.sources: dict[str, str] = {}
         self.answers: dict[int, Answer] = {}
+        self.gates: dict[Hashable, GateResult] = {}
         self.notices: dict[str, None] = {}
 
     def feed(self, record: Record) -> None:
@@ -54,6 +57,8 @@ class Notes:
             _keep_latest(self.sources, record.file, record.text, MAX_SOURCES)
         elif isinstance(record, Answer):
             _keep_latest(self.answers, record.request, record, MAX_ANSWERS)
+        elif isinstance(record, GateResult):
+            _keep_latest(self.gates, record.identity(), record, MAX_GATES)
 
 
 def _keep_latest(kept: dict[K, V], key: K, value: V, limit: int) -> None:

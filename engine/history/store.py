@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from ..records.autograd import SavedTensors
 from ..records.base import Key, Record, Snapshot
+from ..records.gates import GateResult
 from ..records.loop import Backward, ManualUpdate, Step
 from ..records.names import Names
 from ..records.run import Finding, Output, RunEnded, RunStarted, Source, Unchecked
@@ -19,6 +20,7 @@ from .timelines import Timelines
 MAX_RANKS = 1_024
 MAX_CHECKED_GROUPS = 4_096
 PART_BYTES = 300  # a small nested value, as objects in memory
+_OF_NO_RANK = (Finding, Suspicion, Unchecked, Source, GateResult)  # so they show no rank to exist
 
 
 class Store:
@@ -41,7 +43,7 @@ class Store:
             self.end = record
         elif isinstance(record, Output):
             self.output.feed(record)
-        elif isinstance(record, Finding | Suspicion | Unchecked | Source):  # maybe of no rank
+        elif isinstance(record, _OF_NO_RANK):
             self.notes.feed(record)
             if isinstance(record, Finding):
                 self.timelines.pin(record.step)

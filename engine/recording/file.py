@@ -68,6 +68,7 @@ class RecordingFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.limit: int | None = None  # the size that it is taken to have, although it grows
         self.unreadable_records = 0  # of a known type, but not of its shape
         try:
             self._fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
@@ -99,7 +100,7 @@ class RecordingFile:
 
     @property
     def size(self) -> int:
-        return os.fstat(self._fd).st_size
+        return self.limit or os.fstat(self._fd).st_size
 
     @property
     def modified_at(self) -> float:

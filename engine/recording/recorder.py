@@ -13,7 +13,7 @@ from ..records.base import Record
 from ..records.run import Finding, Paused, RunEnded, RunStarted
 from .archive import FileArchive
 from .file import HEARTBEAT_S, RecordingFile
-from .folders import new_name, origin_here, prune, state_folder
+from .folders import links_to, new_id, new_name, origin_here, prune, state_folder
 from .format import RecordingError
 from .writer import Writer
 
@@ -24,6 +24,7 @@ class Recorder:
     """`record` is as typed after --record. A bad one raises `RecordingError` before any change."""
 
     def __init__(self, record: str | None, force: bool, warn: Callable[[str], None]) -> None:
+        self.id = new_id()  # the run's
         self.path: Path | None = None
         self.run_path: Path | None = None  # the folder, if other launchers write there too
         self.archive = FileArchive()
@@ -37,6 +38,7 @@ class Recorder:
             self._check(record)
         self._fd: int | None = None
         self._writer: Writer | None = None
+        self._size = 0
         self._touch_at = float("inf")
         self._lock = threading.Lock()
         self._closed = threading.Event()
@@ -69,6 +71,12 @@ class Recorder:
             except OSError as error:
                 self._give_up(error)
 
+    def so_far(self) -> tuple[str, int] | None:
+        """A file, and the size at which it holds every record up to now; None if there is none."""
+        self._flush()
+        is_whole = self.path and not self.failed and os.path.isfile(self.path)
+        return (str(self.path), self._size) if is_whole else None
+
     def close(self) -> None:
         self._flush()
         with self._lock:
@@ -81,12 +89,17 @@ class Recorder:
         if self.path and not self._in_folder and self.path.is_file():
             old = self.path.resolve()
             names = (old.with_stem(f"{old.stem}.try{number}") for number in itertools.count(1))
+            links = links_to(old)
             self.path = old.rename(next(name for name in names if not os.path.lexists(name)))
+            for link in links:
+                with contextlib.suppress(OSError):
+                    link.unlink()
+                    link.symlink_to(self.path)
             self._warn(f"the earlier try's recording is now {self.path}")
 
     def _begin(self, run: RunStarted) -> None:
         origin = origin_here(prunable=not self._named)
-        name = new_name(run.argv, origin)
+        name = new_name(run.argv, origin, self.id)
         path = self._target / name if self._in_folder else self._target
         path.parent.mkdir(parents=True, exist_ok=True, mode=0o777 if self._named else 0o700)
         prune(state_folder())
@@ -104,7 +117,9 @@ class Recorder:
         self.run_path = path.parent if origin.job and self._in_folder else path
         with contextlib.suppress(OSError, RecordingError):
             self.archive.files.append(RecordingFile(path))
-            if self._named:  # so that a bare `tui open` finds it
+            if self._named:  # so that its id, and a bare `tui open`, find it
+                for earlier in links_to(path):
+                    earlier.unlink()
                 state_folder().mkdir(parents=True, exist_ok=True, mode=0o700)
                 (state_folder() / name).symlink_to(path)
         threading.Thread(target=self._flush_often, name="recorder", daemon=True).start()
@@ -114,6 +129,7 @@ class Recorder:
         view = memoryview(data)
         while view:
             view = view[os.write(self._fd, view) :]
+        self._size += len(data)
 
     def _flush_often(self) -> None:
         while not self._closed.wait(FLUSH_INTERVAL_S):

@@ -99,7 +99,7 @@ class Dashboard(App[None]):
             if session.quitting and session.is_over:
                 break
             self._woken.clear()
-            with suppress(TimeoutError):
+            with suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._woken.wait(), self._pacer.poll_s)
         self.exit()
 

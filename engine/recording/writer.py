@@ -11,6 +11,7 @@ from ..records.codec import encode
 from ..records.inspection import Answer
 from ..records.loop import Params
 from ..records.run import Finding, Output, RunEnded, Unchecked
+from ..records.starts import ProcessStart
 from .format import ENTRY, MAX_RECORD_BYTES, PREAMBLE, EntryKind, FrameKind, Origin, frame
 from .summaries import Digest, Summariser
 from .thinning import Thinner, without_columns
@@ -34,7 +35,7 @@ class Writer:
         self._begin_segment()
 
     def add(self, record: Record) -> None:
-        if isinstance(record, Answer):
+        if isinstance(record, Answer | ProcessStart):
             return
         missed: list[Columnar] = []
         if isinstance(record, Columnar):

@@ -17,13 +17,14 @@ from . import (
     schedules,
     setup,
     spikes,
+    starts,
     trends,
     updates,
 )
 from .base import Record
 
 _MODULES = (run, gates, loop, autograd, updates, evidence, inspection, logs, setup, layers, spikes)
-_EVIDENCE = (batches, capsules, evaluations, loads, losses, schedules, trends)
+_EVIDENCE = (batches, capsules, evaluations, loads, losses, schedules, starts, trends)
 
 RECORD_TYPES: tuple[type[Record], ...] = tuple(
     value

@@ -5,6 +5,7 @@ import os
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from ..records.commands import SETTINGS_VARIABLE, Go, Settings
 from ..records.run import Severity
@@ -18,6 +19,7 @@ SEED_LIMIT = 2**32  # numpy and PYTHONHASHSEED take no more
 class RunPlan:
     argv: list[str]  # [script, ...] or ["-m", module, ...]
     seed: int
+    python: str = sys.executable  # runs a script
     command: list[str] = field(default_factory=list)  # the `tui run ...` that repeats it
     device: str | None = None
     max_steps: int | None = None
@@ -29,7 +31,9 @@ class RunPlan:
     first_go: Go | None = None  # None: headless
     pause_on: str | None = None  # "error", "warning", "spike" or "never"; None: the view's default
     wait_s: float | None = None  # how long a headless pause waits for a viewer; None: for ever
-    capsules: str | None = None  # "off", "batch" or "full"; None: by the size of the state
+    capsules: Literal["auto", "off", "batch", "full"] = "auto"
+    capsule_folder: str | None = None
+    replay: str | None = None  # the path of a capsule to put in
     ignored_signals: frozenset[int] = frozenset()  # the script starts with these ignored
 
     @property
@@ -43,15 +47,16 @@ class RunPlan:
 
     def command_line(self) -> list[str]:
         if self.nproc is None:
-            return [sys.executable, *self.argv]
+            return [self.python, *self.argv]
         torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
         torchrun.append(f"--nproc-per-node={self.nproc}")
         # `--` keeps torchrun from reading the script's options as abbreviations of its own.
         if self.argv[0] == "-m":
-            return [sys.executable, *torchrun, "--module", "--", *self.argv[1:]]
-        return [sys.executable, *torchrun, "--", *self.argv]
+            return [self.python, *torchrun, "--module", "--", *self.argv[1:]]
+        return [self.python, *torchrun, "--", *self.argv]
 
     def environment(self, socket: str, writes_log: str | None) -> dict[str, str]:
+        pauses = self.pause_on not in (None, "never")
         settings = Settings(
             socket=socket,
             runner_pid=os.getpid(),
@@ -60,8 +65,11 @@ class RunPlan:
             max_steps=self.max_steps,
             trace_step=self.trace_step,
             gradcheck=self.gradcheck,
-            await_verdicts=self.interactive or bool(self.stop_on),
+            await_verdicts=self.interactive or bool(self.stop_on) or pauses,
             writes_log=writes_log,
+            capsules=self.capsules,
+            capsule_folder=self.capsule_folder,
+            replay=self.replay,
         )
         paths = [str(BOOT_FOLDER), os.environ.get("PYTHONPATH")]
         # `startup/seeds.py` takes both out again before the script can see them.

@@ -189,7 +189,8 @@ def _files(roots: Sequence[Path], parts: Sequence[str], of_a_package: str) -> It
 def _parse(path: Path) -> list[ast.stmt]:
     """Python itself reports what is wrong with a script."""
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
             return ast.parse(read_source(str(path)) or "").body
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return []

@@ -11,7 +11,9 @@ from .errors import Refusal, closest
 from .scenarios import bundled
 
 _COUNT_DEVICES = """
-import sys, torch
+import sys
+sys.path[:] = filter(None, sys.path)  # a torch.py in the working folder is not torch
+import torch
 cuda = sys.argv[1] == "cuda"
 print(torch.cuda.device_count() if cuda else int(torch.backends.mps.is_available()))
 """
@@ -67,7 +69,7 @@ def check_device(device: str, nproc: int | None) -> None:
     if kind in ("cpu", "auto"):
         return
     # torch is asked in a process of its own: ours never imports it.
-    command = [sys.executable, "-P", "-c", _COUNT_DEVICES, kind]
+    command = [sys.executable, "-c", _COUNT_DEVICES, kind]
     asked = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
     if asked.returncode:
         why = asked.stderr.strip().rpartition("\n")[2]

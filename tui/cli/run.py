@@ -108,6 +108,8 @@ def command(ctx: click.Context, script: str | None, module: str | None, **option
         or options["format"] in ("jsonl", "github")
         or not preflight.on_terminal()
     )
+    if headless and options["wait"] is not None and options["pause_on"] is None:
+        raise Refusal("--wait needs --pause-on, as in: --pause-on error --wait 3600")
     plan = RunPlan(
         argv=[*target, *arguments],
         seed=options["seed"],
@@ -122,11 +124,14 @@ def command(ctx: click.Context, script: str | None, module: str | None, **option
         first_go=None if headless else first_go,
         pause_on=options["pause_on"],
         wait_s=options["wait"],
-        capsules=options["capsules"],
+        capsules=options["capsules"] or "auto",
     )
     notes = [config.warning] if config.warning else []
     if headless and (options["break_at"] is not None or options["break_when"]):
-        notes.append("a headless run never pauses, so --break-at and --break-when do nothing")
+        notes.append(
+            "--break-at and --break-when need the dashboard. "
+            "A headless run pauses only with --pause-on"
+        )
     names = ("format", "every", "report", "junit", "record", "force", "fail_fast", "notify")
     given = {name: options[name] for name in names}
     outputs = Outputs(fail_on=fail_on, gates=(*config.gates, *gates), **given)
@@ -135,14 +140,15 @@ def command(ctx: click.Context, script: str | None, module: str | None, **option
 
 def _first_go(options: dict[str, Any]) -> Go:
     step, condition = options["break_at"], options["break_when"]
+    pauses = options["pause_on"] != "never"
     if condition is not None:
         try:
             parse_condition(condition)
         except ConditionError as error:
             raise Refusal(f"--break-when: {error}") from None
-    elif step is None and not options["play"]:
+    elif step is None and pauses and not options["play"]:
         step = 0
-    return Go(step=step, condition=condition, script_pauses=True)
+    return Go(step=step, condition=condition, script_pauses=pauses)
 
 
 def _repeat_command(

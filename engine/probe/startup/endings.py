@@ -8,6 +8,8 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any
 
+from ..compat.tracebacks import hide_own_frame, set_traceback
+
 listeners: list[Callable[[TracebackType], None]] = []
 _errors: list[str] = []
 
@@ -33,7 +35,7 @@ def reporting(function: Callable[..., Any]) -> Callable[..., Any]:
         try:
             return function(*args, **kwargs)
         except BaseException as error:
-            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+            hide_own_frame(error)
             _errors[:] = [_describe(error)]
             _tell(error.__traceback__)
             raise
@@ -69,7 +71,7 @@ def watch_script_run() -> None:
         try:
             flush()
         except BaseException as error:
-            error.__traceback__ = None
+            set_traceback(error, None)
             raise
 
     with contextlib.suppress(AttributeError):

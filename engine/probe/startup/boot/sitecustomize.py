@@ -35,7 +35,7 @@ def _run_hidden_sitecustomize():
 _boot = os.path.dirname(os.path.abspath(__file__))
 sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _boot]
 try:
-    if sys.version_info >= (3, 11):  # noqa: UP036
+    if sys.version_info >= (3, 10):  # noqa: UP036
         _start_probe(_boot)
 finally:
     _run_hidden_sitecustomize()

@@ -17,19 +17,20 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 DYNAMO = "torch._dynamo"
 _UTILS, _COMPILED_AUTOGRAD = f"{DYNAMO}.utils", f"{DYNAMO}.compiled_autograd"
 _FRAMES = "_C._dynamo.eval_frame"
-_set_strategy = private(f"{_FRAMES}.set_code_exec_strategy", Feature.OPTIONAL)
-_Strategy = private(f"{_FRAMES}._FrameExecStrategy", Feature.OPTIONAL)
-_Action = private(f"{_FRAMES}._FrameAction", Feature.OPTIONAL)
-_HAS_STRATEGIES = bool(_set_strategy and _Strategy and _Action)  # from torch 2.7 on
-_skip_code = None if _HAS_STRATEGIES else private(f"{_FRAMES}.skip_code", Feature.COMPILED)
+# Before torch 2.7, a frame can be skipped, but not together with all that it calls.
+_skip_code = None if find(f"{_FRAMES}.set_code_exec_strategy") else find(f"{_FRAMES}.skip_code")
 _set_callback: Any = _skip_code and private(f"{_FRAMES}.set_eval_frame", Feature.COMPILED)
+_set_strategy, _Strategy, _Action = (
+    None if _skip_code else private(f"{_FRAMES}.{name}", Feature.COMPILED)
+    for name in ("set_code_exec_strategy", "_FrameExecStrategy", "_FrameAction")
+)
 
 
 def _skip_in_dynamo(function: Function, callees: str) -> Function:
-    if _HAS_STRATEGIES:
-        _set_strategy(function.__code__, _Strategy(_Action.SKIP, getattr(_Action, callees)))
-    elif _skip_code:
+    if _skip_code:
         _skip_code(function.__code__)
+    elif _set_strategy and _Strategy and _Action:
+        _set_strategy(function.__code__, _Strategy(_Action.SKIP, getattr(_Action, callees)))
     return function
 
 

@@ -3,15 +3,15 @@
 import functools
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-from . import anomaly
-from .features import Feature, private, private_attribute
+from . import anomaly, old_outputs
+from .features import Feature, find, private, private_attribute
 
 Node = Any
 Edge = tuple[Node, int]  # one output of the op that a node stands for
@@ -27,7 +27,9 @@ next_number = private("_C._autograd._get_sequence_nr", Feature.NODE_ORDER, lambd
 _number_getter = private_attribute(f"{ANY_NODE}._sequence_nr", Feature.NODE_ORDER, lambda: 0)
 running_node = private("_C._current_autograd_node", Feature.ORIGINS, lambda: None)
 # For each output of a node's op: its `shape` and `dtype`.
-outputs = private_attribute(f"{ANY_NODE}._input_metadata", Feature.ORIGINS, ())
+_OUTPUTS = f"{ANY_NODE}._input_metadata"
+_old_reader = None if find(_OUTPUTS) else old_outputs.reader()
+outputs: Callable[[Node], Any] = _old_reader or private_attribute(_OUTPUTS, Feature.ORIGINS, ())
 _engine = private("autograd.Variable._execution_engine", Feature.OPTIONAL)
 
 

@@ -61,9 +61,15 @@ class Hello(Record, tag="process"):
     distributed: bool = False
     world_size: int = 1
     torch_version: str = ""
+    argv: list[str] = []  # of its script, less any secrets; ["-m", module, ...] for a module
+    python: str = ""  # its interpreter's path
+    job: str = ""  # equal in the processes that train together
+    spans_machines: bool = False  # some ranks of its job are on another machine
+    stage: int = 0  # the runner numbers the scripts in the order in which they begin
+    first_step: int = 0  # the run's number for the step that this script counts as 0
 
     def identity(self) -> Hashable:
-        return self.rank
+        return self.rank, self.stage
 
 
 class Output(StepRecord, tag="output"):
@@ -151,6 +157,7 @@ class Finding(Record, tag="finding"):
     params: list[int] = []  # rows to highlight, as ids on `rank`
     ranks: list[int] = []  # every rank that reported it; empty in a run of one process
     test: str | None = None  # the pytest test in which it arose
+    script: str | None = None  # the one in which it arose, where a run has several
     withdrawn: bool = False  # later steps disproved it: it leaves the report and the exit status
     phase: Phase | None = None
     op: str | None = None

@@ -95,6 +95,7 @@ class Gates:
         self._failures: dict[Gate, GateResult] = {}
         self._ranks: defaultdict[int, _Rank] = defaultdict(_Rank)
         self._unwatched = False
+        self._stage_start = 0  # the first step of the latest script
         self._distributed: set[int] = set()  # the ranks of a job that are watched from here
 
     def __call__(self, record: Record) -> None:
@@ -105,8 +106,10 @@ class Gates:
                 self._test(record.rank, record.step, values)
         elif isinstance(record, Unchecked):
             self._unwatched |= record.key == UNWATCHED
-        elif isinstance(record, Hello) and record.distributed:
-            self._distributed.add(record.rank)
+        elif isinstance(record, Hello):
+            self._stage_start = max(self._stage_start, record.first_step)
+            if record.distributed:
+                self._distributed.add(record.rank)
         elif isinstance(record, RunEnded):
             self.end = record
             for rank, values in self._last_values():  # with what was logged after the last step
@@ -128,9 +131,11 @@ class Gates:
                 self.on_failure(self._failures[gate])
 
     def _last_values(self) -> Iterator[tuple[int, dict[str, float]]]:
-        for rank, seen in sorted(self._ranks.items()):
-            if seen.latest:
-                yield from ((rank, values) for values in seen.last_values())
+        """A rank that only an earlier script had has no say."""
+        ranks = [(rank, seen) for rank, seen in sorted(self._ranks.items()) if seen.latest]
+        current = [pair for pair in ranks if max(pair[1].steps.values()) >= self._stage_start]
+        for rank, seen in current or ranks:
+            yield from ((rank, values) for values in seen.last_values())
 
     def _final(self, gate: Gate) -> GateResult:
         result = gate.result

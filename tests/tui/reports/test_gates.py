@@ -118,6 +118,12 @@ def test_each_rank_counts_and_one_may_log_for_all():
         assert "at step 0 on rank 1, with loss = 3" in judge(kind, condition, records).message
 
 
+def test_a_rank_of_an_earlier_script_has_no_say_in_the_end():
+    later = [Hello(pid=1, stage=1, first_step=1), step(1, loss=1.0), END]
+    records = [step(0, loss=3.0), step(0, rank=1, loss=3.0), *later]
+    assert judge("expect", "loss < 2", records).status == "passed"
+
+
 @pytest.mark.parametrize(("rank", "status"), [(0, "failed"), (1, "skipped")])
 def test_a_name_that_never_appeared_is_left_to_rank_0(rank, status):
     records = [Hello(rank=rank, pid=1, distributed=True, world_size=2), step(0, rank=rank), END]

@@ -1,4 +1,4 @@
-"""Published update rules in float64, without torch. To add one, write a file and list it here."""
+"""Published update rules, in float64. To add one, write a file and list it here."""
 
 from . import adam, adaptive, schedule_free, sgd, signs
 from .base import Oracle

@@ -16,7 +16,7 @@ from .base import (
     with_decay,
 )
 from .lines import Vocabulary
-from .rounding import Rounded, lift, maximum, where
+from .rounding import Rounded, lift
 
 RADAM_LEAST_LENGTH = 5  # PyTorch's; below it the variance of the step size is not yet finite
 RADAM_WARM_FACTOR = 0.5  # it approaches 1 for ever, and is past half after some 500 steps
@@ -48,7 +48,7 @@ def adam(step: Inputs) -> Outputs:
     stored = _moments(step, grad)
     square = stored["exp_avg_sq"]
     if step.settings.get("amsgrad"):
-        square = stored["max_exp_avg_sq"] = maximum(step.moment("max_exp_avg_sq"), square)
+        square = stored["max_exp_avg_sq"] = step.moment("max_exp_avg_sq").maximum(square)
     update = scaled_ratio(_step_size(step), stored["exp_avg"], _corrected_root(step, square))
     return {WEIGHT: weight - update, **stored}
 
@@ -110,7 +110,7 @@ def sparse_adam(step: Inputs) -> Outputs:
     if step.terms is not None:
         for key in (WEIGHT, "exp_avg", "exp_avg_sq"):
             old = step.weight if key == WEIGHT else step.moment(key)
-            outputs[key] = where(Rounded(step.terms), outputs[key], old)
+            outputs[key] = outputs[key].where(Rounded(step.terms), old)
     return outputs
 
 
@@ -118,7 +118,7 @@ def adamax(step: Inputs) -> Outputs:
     weight, grad = step.decayed()
     beta1, beta2 = step["betas"]
     mean = step.average(step.moment("exp_avg"), grad, beta1)
-    peak = maximum(beta2 * step.moment("exp_inf"), abs(grad) + step["eps"])
+    peak = (beta2 * step.moment("exp_inf")).maximum(abs(grad) + step["eps"])
     return {
         WEIGHT: weight - scaled_ratio(_step_size(step), mean, peak),
         "exp_avg": mean,

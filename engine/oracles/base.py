@@ -5,8 +5,9 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any
 
-import numpy as np
+import torch
 
+from .arrays import sum_of_products
 from .lines import Vocabulary
 from .rounding import FLOAT32, Rounded, lift
 
@@ -59,7 +60,7 @@ class Inputs:
     def moment(self, key: str, initial: float = 0.0) -> Rounded:
         if key in self.state:
             return self.state[key]
-        start = np.full_like(self.weight.value, initial)
+        start = torch.full_like(self.weight.value, initial)
         precision = self.weight.precision
         error = precision.eps * abs(initial) + precision.smallest if initial else 0.0
         return Rounded(start, error, precision)
@@ -103,12 +104,13 @@ class Inputs:
     def average(self, old: Rounded, new: Rounded, rate: float) -> Rounded:
         """rate * old + (1 - rate) * new, whether a kernel writes it so or as a lerp."""
         precision = self.weight.precision
-        old_size, new_size = abs(old.value), abs(new.value)
         rate_error = precision.eps / 4 if self.tensor_betas else RATE_ERROR
-        error = (
-            old_size * (2 * precision.eps + rate_error)
-            + new_size * (2 * precision.eps * abs(1 - rate) + rate_error)
-            + (abs(rate) * old.error + abs(1 - rate) * new.error + 2 * precision.smallest)
+        error = sum_of_products(
+            2 * precision.smallest,
+            (old.size, 2 * precision.eps + rate_error),
+            (new.size, 2 * precision.eps * abs(1 - rate) + rate_error),
+            (old.error, abs(rate)),
+            (new.error, abs(1 - rate)),
         )
         return Rounded(rate * old.value + (1 - rate) * new.value, error, precision)
 
@@ -131,12 +133,12 @@ class Inputs:
 
 def bias_correction(rate: float, count: float) -> Rounded:
     left = rate**count
-    return Rounded(np.float64(1 - left), RATE_ERROR * (count * left + 2))
+    return Rounded(1.0 - left, RATE_ERROR * (count * left + 2))
 
 
 def scaled_ratio(size: Any, top: Rounded, bottom: Rounded) -> Rounded:
     """size * top / bottom. Some kernels divide `bottom` by `size` first, which can overflow."""
-    return (top * size / bottom).widened(abs(top.value) / top.precision.largest)
+    return (top * size / bottom).widened(top.size / top.precision.largest)
 
 
 @dataclass(frozen=True)

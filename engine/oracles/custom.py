@@ -1,5 +1,7 @@
 """Oracles that users register for optimizers of their own."""
 
+import contextlib
+import sys
 import weakref
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -23,7 +25,10 @@ def register_oracle(optimizer_class: type, rule: UserRule) -> None:
 
 
 def _apply(rule: UserRule, step: Inputs) -> Outputs:
-    match rule(step.weight, step.grad, dict(step.state), dict(step.settings)):
+    numpy = sys.modules.get("numpy")  # if the rule uses it, its warnings would be new output
+    with numpy.errstate(all="ignore") if numpy else contextlib.nullcontext():
+        returned = rule(step.weight, step.grad, dict(step.state), dict(step.settings))
+    match returned:
         case (weight, Mapping() as state):
             return {**state, WEIGHT: weight}
     raise TypeError("an oracle returns (new_weight, new_state), where new_state is a dict")

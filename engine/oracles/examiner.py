@@ -4,21 +4,16 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from . import line_slips, slips
-from .base import WEIGHT, Form, Inputs, Outputs
+from .arrays import Mask, at, is_array
+from .base import WEIGHT, Form, Inputs
+from .comparison import Comparison, Observed
 from .matching import Departs, Match
-from .rounding import FLOAT32, Array, Rounded, lift
+from .rounding import Rounded, lift
 
-# On top of the error bound, for kernels that we could not test. The worst error seen on the CPU
-# is two thirds of the tolerance.
-MARGIN = 1.5
-SCALAR_TOLERANCE = 16 * FLOAT32.eps  # relative; counts and step sizes are stored in float32
 CLAMP_BOUNDS = 2  # weights with no more distinct values than this may rest on a clamp
 CLEARLY_BETTER = 0.7  # in 16 bits two slips may fit; the likelier one yields only to such a fit
 MAX_SLIP_TRIALS = 400  # about 0.1 s, paid only after a mismatch
@@ -29,50 +24,6 @@ SHARPNESS = 10
 EARLIER_BATCHES, LATER_BATCHES = 2, 40
 # An edited rule spells out the other forms itself.
 _FORMS_OF_LINES = frozenset({Form.COUNT_FROM_ONE, Form.VECTORS_NOT_DECAYED, Form.DECOUPLED_DECAY})
-
-Mask = NDArray[np.bool_]
-
-
-@dataclass(frozen=True)
-class Observed:
-    """One step, on sampled elements of tensors that share their settings and counts."""
-
-    before: Inputs
-    after: Mapping[str, Any]  # the weight and the state, as arrays and plain numbers
-    meddled: str = ""  # what else step() changed, which may be why the rule does not fit
-
-    @property
-    def moved(self) -> Mask:
-        return self.after[WEIGHT] != self.before.weight.value
-
-
-class Comparison:
-    """Errors over tolerance, element by element. NaN where nothing can be said."""
-
-    def __init__(self, outputs: Outputs, observed: Observed) -> None:
-        size = len(observed.before.weight.value)
-        self.expected: dict[str, Rounded] = {}
-        self.ratios: dict[str, Array] = {}
-        self.absent = []
-        for key, output in outputs.items():
-            if key not in observed.after:
-                if isinstance(output, Rounded):
-                    self.absent.append(key)
-                continue
-            if not isinstance(output, Rounded):
-                output = Rounded(output, SCALAR_TOLERANCE * abs(output))
-            tolerance = MARGIN * output.error + FLOAT32.smallest
-            if observed.before.terms is not None:  # each entry is added, and rounded, by itself
-                tolerance = tolerance * np.maximum(observed.before.terms, 1)
-            ratio = abs(observed.after[key] - output.value) / tolerance
-            ratio = np.where(np.isfinite(ratio + tolerance), ratio, np.nan)
-            self.expected[key] = Rounded(output.value, tolerance)
-            self.ratios[key] = ratio if ratio.ndim else np.full(size, ratio)
-        worst = np.fmax.reduce(list(self.ratios.values()))
-        self.off: Mask = worst > 1
-        # A count that is right says nothing about a weight that is NaN.
-        self.worst: Array = np.where(np.isnan(self.ratios[WEIGHT]) & ~self.off, np.nan, worst)
-        self.fits = not self.off.any()
 
 
 class Examiner:
@@ -130,8 +81,7 @@ class Examiner:
 
     def _under(self, forms: frozenset[Form], observed: Observed) -> Comparison:
         inputs = replace(observed.before, forms=forms) if forms else observed.before
-        with np.errstate(all="ignore"):
-            return Comparison(self.match.oracle.rule(inputs), observed)
+        return Comparison(self.match.oracle.rule(inputs), observed)
 
     def explain(
         self,
@@ -175,11 +125,11 @@ class Examiner:
         self, observed: Observed, comparison: Comparison, rows: Mask
     ) -> list[slips.Slip]:
         written = self.match.oracle.written
-        if written is None or not observed.moved[rows].any():
+        if written is None or not (observed.moved & rows).any():
             return []
         key, element = _worst(comparison, rows)
-        actual = _at(observed.after[key], element)
-        gap = abs(actual - _at(comparison.expected[key].value, element))
+        actual = at(observed.after[key], element)
+        gap = abs(actual - at(comparison.expected[key].value, element))
 
         def is_near(outputs: Mapping[str, Any]) -> bool:
             return key in outputs and abs(lift(outputs[key]).value - actual) < gap / 2
@@ -187,12 +137,11 @@ class Examiner:
         found: dict[str, tuple[slips.Slip, float]] = {}
         for forms in dict.fromkeys(forms & _FORMS_OF_LINES for forms in self._forms):
             inputs = replace(observed.before, forms=forms)
-            with np.errstate(all="ignore"):
-                near = list(line_slips.candidates(written, inputs, element, is_near))
+            near = list(line_slips.candidates(written, inputs, element, is_near))
             for slip in filter(None, [*near, line_slips.count_jump(inputs, observed.after)]):
                 trial = None if slip.text in found else self._trial(slip, inputs, observed, rows)
                 if trial and _is_sharp(trial, comparison, observed, rows):
-                    found[slip.text] = slip, float(np.nanmean(trial.ratios[WEIGHT][rows]))
+                    found[slip.text] = slip, trial.misfit(rows)
         held = [(slip, misfit) for slip, misfit in found.values() if self._held_before(slip)]
         least = min((misfit for _, misfit in held), default=0.0)
         held.sort(key=lambda pair: CLEARLY_BETTER**2 * pair[1] > least)
@@ -204,7 +153,7 @@ class Examiner:
     def _is_variant(self, edits: Iterable[slips.Slip], observed: Observed, rows: Mask) -> bool:
         """A subclass is held to PyTorch's form, but another published one is no slip."""
         return not all(slip.telling for slip in edits) or any(
-            not self._under(forms | spared, observed).off[rows].any()
+            not self._under(forms | spared, observed).is_off_in(rows)
             for forms in _combinations(self.match.oracle.variants)
             for spared in _combinations([Form.VECTORS_NOT_DECAYED])
         )
@@ -226,19 +175,18 @@ class Examiner:
     def _misfit(self, slip: slips.Slip, inputs: Inputs, observed: Observed, rows: Mask) -> float:
         """The typical error over tolerance under that slip; infinite if it does not fit."""
         trial = self._trial(slip, inputs, observed, rows)
-        return float(np.nanmean(trial.ratios[WEIGHT][rows])) if trial else math.inf
+        return trial.misfit(rows) if trial else math.inf
 
     def _trial(
         self, slip: slips.Slip, inputs: Inputs, observed: Observed, rows: Mask
     ) -> Comparison | None:
         """None unless the slip reproduces those elements."""
         try:
-            with np.errstate(all="ignore"):
-                trial = Comparison(slip.apply(self.match.oracle.rule, inputs), observed)
+            trial = Comparison(slip.apply(self.match.oracle.rule, inputs), observed)
         except (ArithmeticError, TypeError):  # settings that the rule cannot take
             return None
-        unknown = np.isnan(trial.ratios[WEIGHT][rows]).sum() > rows.sum() / 2
-        return None if unknown or trial.off[rows].any() else trial
+        unknown = trial.has_gaps and 2 * (trial.ratios[WEIGHT].isnan() & rows).sum() > rows.sum()
+        return None if unknown or trial.is_off_in(rows) else trial
 
     def _not_updated(
         self, observed: Observed, comparison: Comparison, rows: Mask, doubted: bool, stepped: bool
@@ -247,16 +195,19 @@ class Examiner:
         off = comparison.ratios[WEIGHT] > 1
         if not off.any() or (off & moved).any():
             return ""
-        if moved[rows].any():
+        if (moved & rows).any():
             return "" if doubted else "a part of it is not updated at all"
         if doubted:  # a subclass may skip a step, but then nothing moves; or clear a gradient
             moments_moved = any(
-                (new != observed.before.moment(key).value)[rows].any()
+                ((new != observed.before.moment(key).value) & rows).any()
                 for key, new in observed.after.items()
-                if key != WEIGHT and np.ndim(new)
+                if key != WEIGHT and is_array(new)
             )
-            clamped = len(np.unique(observed.after[WEIGHT][rows])) <= CLAMP_BOUNDS
-            if observed.meddled or clamped or not (stepped or moments_moved):
+            if (
+                observed.meddled
+                or _rest_on_bounds(observed, rows)
+                or not (stepped or moments_moved)
+            ):
                 return ""
         return "it is not updated at all"
 
@@ -264,8 +215,11 @@ class Examiner:
 def _clamped(observed: Observed, comparison: Comparison) -> bool:
     """Whether only weights are off, and all of those rest on a lower or an upper bound."""
     off = comparison.ratios[WEIGHT] > 1
-    values = np.unique(observed.after[WEIGHT][off])
-    return bool((off == comparison.off).all()) and len(values) <= CLAMP_BOUNDS
+    return off.equal(comparison.off) and _rest_on_bounds(observed, off)
+
+
+def _rest_on_bounds(observed: Observed, rows: Mask) -> bool:
+    return len(set(observed.after[WEIGHT].masked_select(rows).tolist())) <= CLAMP_BOUNDS
 
 
 def _combinations(forms: Sequence[Form]) -> list[frozenset[Form]]:
@@ -279,13 +233,9 @@ def _is_under_way(observed: Observed) -> bool:
     return any(moment.value.any() for moment in moments) or len(observed.after) == 1
 
 
-def _at(values: Any, element: int) -> float:
-    return float(values[element] if np.ndim(values) else values)
-
-
 def _worst(comparison: Comparison, rows: Mask) -> tuple[str, int]:
-    ratios = {key: np.nan_to_num(ratio) * rows for key, ratio in comparison.ratios.items()}
-    key = max(ratios, key=lambda key: ratios[key].max())
+    ratios = {key: ratio.nan_to_num() * rows for key, ratio in comparison.ratios.items()}
+    key = max(ratios, key=lambda key: float(ratios[key].max()))
     return key, int(ratios[key].argmax())
 
 

@@ -4,9 +4,8 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from . import lines
+from .arrays import at, where
 from .base import RATE_ERROR, WEIGHT, Inputs, Outputs, Written
 from .lines import OLD, Edit
 from .rounding import Rounded, lift
@@ -20,7 +19,7 @@ def candidates(
     written: Written, step: Inputs, element: int, is_near: Callable[[Mapping[str, Any]], bool]
 ) -> Iterator[Slip]:
     """There are hundreds, so each is first tried on one element, in plain numbers."""
-    given = {name: _plain(value, element) for name, value in _given(written, step).items()}
+    given = {name: at(value.value, element) for name, value in _given(written, step).items()}
     for spelling, text in enumerate(written.spellings(step)):
         for edit in lines.edits(text, written.vocabulary):
             if is_near(_outputs(written, step, lines.run(text, given, edit))):
@@ -29,12 +28,7 @@ def candidates(
                 yield Slip(_described(written, edit), apply, telling, steady=True)
 
 
-def _plain(value: Any, element: int) -> Any:
-    number = lift(value).value
-    return number[element] if number.ndim else number
-
-
-def _given(written: Written, step: Inputs) -> dict[str, Any]:
+def _given(written: Written, step: Inputs) -> dict[str, Rounded]:
     given = {
         "w_old": step.weight,
         "grad": -step.grad if step.settings.get("maximize") else step.grad,
@@ -44,7 +38,7 @@ def _given(written: Written, step: Inputs) -> dict[str, Any]:
     for name, key in written.vocabulary.stored:
         given[name + OLD] = step.count - 1 if key == COUNT else step.moment(key)
     for name, setting in written.settings(step).items():
-        given[name] = Rounded(np.float64(setting), 2 * RATE_ERROR * abs(setting))
+        given[name] = Rounded(float(setting), 2 * RATE_ERROR * abs(setting))
     return {name: lift(value) for name, value in given.items()}
 
 
@@ -84,8 +78,8 @@ def count_jump(step: Inputs, after: Mapping[str, Any]) -> Slip | None:
         for ahead in range(1, int(jump)):
             other = rule(step.counted(ahead))[WEIGHT]
             nearer = abs(other.value - after[WEIGHT]) < abs(best.value - after[WEIGHT])
-            value = np.where(nearer, other.value, best.value)
-            best = Rounded(value, np.where(nearer, other.error, best.error), best.precision)
+            value = where(nearer, other.value, best.value)
+            best = Rounded(value, where(nearer, other.error, best.error), best.precision)
         return {**outputs, WEIGHT: best, COUNT: after[COUNT]}
 
     return Slip(f"its step count advances by {jump:g} in one step", apply)

@@ -12,7 +12,8 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
+from . import arrays
+from .rounding import lift
 
 OLD = "_old"  # `m_old` is `m` as the step found it
 
@@ -20,10 +21,14 @@ _OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
     ast.Mult: operator.mul,
-    ast.Div: operator.truediv,
-    ast.Pow: operator.pow,
+    ast.Div: arrays.divide,
+    ast.Pow: arrays.power,
 }
-_FUNCTIONS: dict[str, Callable[..., Any]] = {"sqrt": np.sqrt, "max": np.maximum, "abs": abs}
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "sqrt": lambda x: arrays.power(x, 0.5),
+    "max": lambda a, b: lift(a).maximum(b),
+    "abs": abs,
+}
 _MISTAKEN_OPERATORS: dict[type, tuple[ast.operator, ...]] = {
     ast.Add: (ast.Sub(), ast.Mult()),
     ast.Sub: (ast.Add(),),
@@ -85,7 +90,7 @@ def _value(node: Any, values: Mapping[str, Any]) -> Any:
         return _OPERATORS[type(node.op)](_value(node.left, values), _value(node.right, values))
     if isinstance(node, ast.Call):
         return _FUNCTIONS[_called(node)](*(_value(argument, values) for argument in node.args))
-    return np.float64(node.value)
+    return float(node.value)
 
 
 def _called(node: ast.Call) -> str:

@@ -5,24 +5,22 @@ Where rounding could flip the sign, either outcome passes.
 
 from dataclasses import replace
 
-import numpy as np
-
 from .base import WEIGHT, Inputs, Oracle, Outputs
-from .rounding import lift, where
+from .rounding import lift
 
 
 def rprop(step: Inputs) -> Outputs:
     weight, grad = step.decayed()
     shrink, grow = step["etas"]
     previous = step.moment("prev")
-    agreement = np.sign(grad) * np.sign(previous)
+    agreement = grad.sign() * previous.sign()
     turned = agreement < -0.5
-    factor = np.where(agreement > 0.5, grow, np.where(turned, shrink, 1.0))
-    size = np.clip(step.moment("step_size", step["lr"]) * factor, *step["step_sizes"])
-    followed = where(turned, lift(0.0), grad)
+    factor = lift(grow).where(agreement > 0.5, lift(shrink).where(turned, 1.0))
+    size = (step.moment("step_size", step["lr"]) * factor).clamp(*step["step_sizes"])
+    followed = lift(0.0).where(turned, grad)
     product = abs(grad.value * previous.value)
     underflows = (agreement.value != 0) & (product <= weight.precision.smallest)
-    outputs = {WEIGHT: weight - np.sign(followed) * size, "step_size": size, "prev": followed}
+    outputs = {WEIGHT: weight - followed.sign() * size, "step_size": size, "prev": followed}
     known = {key: value.unknown_where(underflows) for key, value in outputs.items()}
     return {**known, "step": step.stored_count}
 
@@ -34,7 +32,7 @@ def lion(step: Inputs) -> Outputs:
     beta1, beta2 = step["betas"]
     trend = step.moment("exp_avg")
     return {
-        WEIGHT: weight - step["lr"] * np.sign(step.average(trend, grad, beta1)),
+        WEIGHT: weight - step["lr"] * step.average(trend, grad, beta1).sign(),
         "exp_avg": step.average(trend, grad, beta2),
     }
 

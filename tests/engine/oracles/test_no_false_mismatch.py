@@ -95,7 +95,7 @@ def examined_step(optimizer, set_grads, chance):
     with torch.no_grad():
         for row in sample.rows:
             sample.after(optimizer, row, params[row.param])
-        arrays = [tensor.double().numpy() for tensor in sample.close_after()]
+        arrays = [tensor.double() for tensor in sample.close_after()]
     examiner = Examiner(match, has_matrix=True)
     return [(b.observed, examiner.compare(b.observed, False)) for b in sample.batches(arrays)]
 
@@ -154,10 +154,10 @@ def run_configuration(kind, dtype, seed, sparse=False, steps=STEPS, **fixed):
     worst, conclusive = 0.0, []
     for step in range(steps):
         for _, comparison in examined_step(optimizer, set_grads, chance):
-            off = {key: np.nanmax(r) for key, r in comparison.ratios.items() if (r > 1).any()}
+            off = {key: r.nan_to_num().max() for key, r in comparison.ratios.items() if (r > 1).any()}
             assert not off and not comparison.absent, f"step {step}, seed {seed}, {options}: {off}"
-            worst = np.fmax(worst, np.fmax.reduce(comparison.worst))
-            conclusive.extend(np.isfinite(comparison.ratios[WEIGHT]))
+            worst = max(worst, comparison.peak)
+            conclusive.extend(comparison.ratios[WEIGHT].isfinite().tolist())
     return worst, np.mean(conclusive)
 
 
@@ -213,5 +213,5 @@ def test_two_thousand_steps_of_training(kind, options, dtype):
     for step in range(2000):
         ((_, comparison),) = examined_step(optimizer, set_grads, chance)
         assert comparison.fits, step
-        assert np.isfinite(comparison.ratios[WEIGHT]).any()
+        assert comparison.ratios[WEIGHT].isfinite().any()
     assert np.mean(losses[-50:]) < losses[0] / 2

@@ -2,11 +2,13 @@
 
 import functools
 import math
+import operator
 import sys
+from collections import Counter
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -14,7 +16,6 @@ from ....records.base import Place
 from ....records.loads import FirstLoss
 from ...script.naming import submodules
 from ...tensors.readable import PLAIN_CLASSES, local, scalar
-from ...tensors.readback import Values
 from ...training.check import Check
 from ...training.context import Context
 from ...training.events import LiveBackward, LoopCall, LossCall, OptimizerLoad, WeightsLoad
@@ -36,7 +37,7 @@ class _Resume:
     site: tuple[Place | None, int] | None = None  # the first loss's line and classes
     predicts_tokens: bool = False
     calls: int = 0
-    rows: list[Values] = field(default_factory=list)  # each row's loss, label and prediction
+    rows: list[list[float]] = field(default_factory=list)  # each one's loss, label and prediction
 
     def count(self, numbers: list[float]) -> None:
         self.saved_steps = int(numbers[0]) if math.isfinite(numbers[0]) else None
@@ -80,38 +81,40 @@ class FirstLossCheck(Check):
         if site == resume.site:
             resume.calls += 1
             rows = _rows_of(scores.detach(), labels, call.arguments["ignore_index"])
-            self.context.read([rows], functools.partial(self._arrived, resume, resume.calls))
+            self.context.read_tensors(
+                [rows], functools.partial(self._arrived, resume, resume.calls)
+            )
 
     def _is_vocabulary(self, classes: int) -> bool:
         parts = (part for model in self.loop.called_models for _, part in submodules(model))
         sizes = (part.num_embeddings for part in parts if isinstance(part, nn.Embedding))
         return any(size <= classes <= PADDED_VOCABULARY * size for size in sizes)
 
-    def _arrived(self, resume: _Resume, calls: int, values: list[Values]) -> None:
+    def _arrived(self, resume: _Resume, calls: int, values: list[Tensor]) -> None:
         if resume is not self._resume or resume.site is None:
             return
-        resume.rows.append(values[0][:, values[0][1] >= 0])
-        losses, labels, predictions = np.concatenate(resume.rows, axis=1)
+        resume.rows += (row for row in values[0].T.tolist() if row[1] >= 0)
+        if len(resume.rows) < ENOUGH_ROWS:
+            return
+        losses, labels, predictions = zip(*resume.rows, strict=True)
         within, across = _pairs(labels), math.comb(len(labels), 2) - _pairs(labels)
         has_pairs = min(within, across) >= ENOUGH_PAIRS
-        if len(labels) < ENOUGH_ROWS:
-            return
         if not (has_pairs or resume.predicts_tokens or calls == MAX_CALLS):
             return
         self._resume = None
-        agreeing = _pairs(labels * resume.site[1] + predictions)
+        agreeing = _pairs(zip(labels, predictions, strict=True))
         self.context.emit(
             FirstLoss(
                 step=resume.step,
                 saved_steps=resume.saved_steps,
                 rows=len(labels),
                 classes=resume.site[1],
-                loss=float(losses.mean()),
-                accuracy=float(np.mean(labels == predictions)),
+                loss=sum(losses) / len(losses),
+                accuracy=sum(map(operator.eq, labels, predictions)) / len(labels),
                 predicts_tokens=resume.predicts_tokens,
                 agreement_within=agreeing / within if has_pairs else None,
                 agreement_across=(_pairs(predictions) - agreeing) / across if has_pairs else None,
-                known_share=float(np.isin(predictions, labels).mean()),
+                known_share=sum(map(set(labels).__contains__, predictions)) / len(labels),
                 place=resume.place,
             )
         )
@@ -140,6 +143,6 @@ def _rows_of(scores: Tensor, labels: Tensor, ignored: int) -> Tensor:
     return torch.stack([losses, label.float(), rows.argmax(1).float()])
 
 
-def _pairs(values: Values) -> int:
+def _pairs(values: Iterable[Hashable]) -> int:
     """How many pairs of them are equal."""
-    return sum(math.comb(int(count), 2) for count in np.unique(values, return_counts=True)[1])
+    return sum(math.comb(count, 2) for count in Counter(values).values())

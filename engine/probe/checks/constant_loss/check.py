@@ -7,7 +7,6 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 
 from ....bounded import BoundedDict
@@ -15,7 +14,6 @@ from ....records.trends import LossSample, LossTerm
 from ...compat import nodes
 from ...compat.nodes import Node
 from ...script.variables import is_a
-from ...tensors.readback import Values
 from ...training.check import Check
 from ...training.context import Context
 from ...training.events import LiveBackward, LossCall, ModuleCall
@@ -80,7 +78,7 @@ class ConstantLossCheck(Check):
         )
         calls = [(copy.terms, len(copy.tensors)) for copy in copies]
         tensors = [tensor for copy in copies for tensor in copy.tensors]
-        self.context.read(tensors, functools.partial(self._score, sample, calls))
+        self.context.read_tensors(tensors, functools.partial(self._score, sample, calls))
 
     def _rest(self, step: int) -> None:
         if step < FIRST_STEPS or self._close_at == self._sampling:
@@ -92,7 +90,7 @@ class ConstantLossCheck(Check):
         self.context.rest(min(self._gap, MAX_GAP_STEPS) + self._chance.randrange(4))
 
     def _score(
-        self, sample: LossSample, calls: list[tuple[Terms, int]], arrays: list[Values]
+        self, sample: LossSample, calls: list[tuple[Terms, int]], arrays: list[Tensor]
     ) -> None:
         found: dict[Any, LossTerm] = {}
         is_whole, values = sample.is_whole, iter(arrays)
@@ -117,16 +115,16 @@ class ConstantLossCheck(Check):
         step: int,
         key: Hashable,
         terms: Terms,
-        loss: Values,
-        target: Values,
+        returned: Tensor,
+        target: Tensor,
         weights: Any = None,
     ) -> LossTerm | None:
-        if not math.isfinite(loss.item()):  # so may the targets be, and spoil the constant for good
+        loss = returned.item()
+        if not math.isfinite(loss):  # so may the targets be, and spoil the constant for good
             return None
         constant = self._constants[key] = self._constants.get(key) or constant_for(terms)
-        with np.errstate(all="ignore"):
-            best, floor = constant.loss_on(terms, target, weights)
-        is_close = loss.item() - floor > CLOSE_RATIO * (best - floor)
+        best, floor = constant.loss_on(terms, target, weights)
+        is_close = loss - floor > CLOSE_RATIO * (best - floor)
         if constant.varied and (is_close or constant.varied < MIN_VARIED):
             self._close_at = step
         if constant.varied < MIN_VARIED or not floor * ROUNDING < best < math.inf:
@@ -134,7 +132,7 @@ class ConstantLossCheck(Check):
         return LossTerm(
             function=terms.function,
             place=terms.place,
-            loss=loss.item() - floor,
+            loss=loss - floor,
             constant=best - floor,
             floor=floor,
             is_rough=constant.is_rough,

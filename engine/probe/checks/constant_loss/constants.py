@@ -4,11 +4,13 @@ A constant that was fitted to a batch does too well on it, and one that has neve
 much too badly. So each batch is scored when half of its weight has been added.
 """
 
+import math
 from typing import NamedTuple
 
-import numpy as np
+import torch
+from torch import Tensor
 
-from ...tensors.readback import Values
+from ...tensors.host import log, median
 from .targets import FAMILIES, Terms
 
 # Until this many targets have differed from the commonest, there may be nothing to learn.
@@ -29,7 +31,7 @@ class Constant:
         self.varied = 0.0
         self.is_rough = False
 
-    def loss_on(self, terms: Terms, target: Values, weights: Values | None) -> Score:
+    def loss_on(self, terms: Terms, target: Tensor, weights: Tensor | None) -> Score:
         """Adds the batch to those that it has seen."""
         raise NotImplementedError
 
@@ -41,44 +43,54 @@ def constant_for(terms: Terms) -> Constant:
 class _ClassShares(Constant):
     def __init__(self, classes: int) -> None:
         super().__init__()
-        self._counts = np.zeros(classes)
+        self._counts = _zeros(classes)
 
-    def loss_on(self, terms: Terms, target: Values, weights: Values | None) -> Score:
-        if is_soft := target.ndim == 2:
-            batch = target.sum(0)
-        else:
-            counted = target[(target != terms.ignored) & (target >= 0) & (target < terms.classes)]
-            batch = np.bincount(counted.astype(np.int64), minlength=terms.classes)
-        halfway = self._counts + batch / 2
+    def loss_on(self, terms: Terms, target: Tensor, weights: Tensor | None) -> Score:
+        is_soft = target.dim() == 2
+        batch = target.sum(0) if is_soft else _counts_of(target, terms)
+        halfway = self._counts.add(batch, alpha=0.5)
         counts = self._counts = self._counts + batch
-        total = counts.sum()
-        self.varied = total - counts.max()
+        total = float(counts.sum())
+        self.varied = total - float(counts.max())
         self.is_rough = _is_mostly_rare(counts, total)
-        best = _pull(np.ones_like(counts) if self.is_rough else halfway, terms, weights)
+        best = _pull(torch.ones_like(counts) if self.is_rough else halfway, terms, weights)
         loss, floor = _cross_entropy(_pull(batch, terms, weights), best), 0.0
         if is_soft:
             pulls = _pull(target, terms, weights)
             floor = _cross_entropy(pulls, pulls)
         if terms.is_mean:
-            divisor = batch.sum() if weights is None or is_soft else batch @ weights
+            divisor = float((batch if weights is None or is_soft else batch * weights).sum())
         else:
-            divisor = np.float64(target.size / terms.size)
-        return Score(float(loss / divisor), float(floor / divisor))
+            divisor = target.numel() / terms.size
+        return Score(loss / divisor, floor / divisor) if divisor else Score(math.nan)
 
 
-def _cross_entropy(pulls: Values, odds: Values) -> float:
-    return float(-(pulls * np.log(odds / odds.sum(-1, keepdims=True) + _TINY)).sum())
+def _zeros(count: int) -> Tensor:
+    return torch.zeros(count, dtype=torch.float64, device="cpu")
 
 
-def _pull(counts: Values, terms: Terms, weights: Values | None) -> Values:
+def _counts_of(labels: Tensor, terms: Terms) -> Tensor:
+    """How many there are of each class. Labels out of range fall into two bins at the ends."""
+    bins = labels.long().clamp(-1, terms.classes).add_(1).bincount(minlength=terms.classes + 2)
+    counts = bins[1:-1].double()
+    if 0 <= terms.ignored < terms.classes:
+        counts[terms.ignored] = 0
+    return counts
+
+
+def _cross_entropy(pulls: Tensor, odds: Tensor) -> float:
+    return -float(pulls.xlogy(odds / odds.sum(-1, keepdim=True) + _TINY).sum())
+
+
+def _pull(counts: Tensor, terms: Terms, weights: Tensor | None) -> Tensor:
     """How much these labels make each class's log-probability count in the loss."""
     if terms.smoothing:
         counts = (1 - terms.smoothing) * counts + terms.smoothing * counts.mean(-1)[..., None]
     return counts if weights is None else counts * weights
 
 
-def _is_mostly_rare(counts: Values, total: float) -> bool:
-    return bool(counts[counts <= 1].sum() > MAX_RARE_SHARE * total)
+def _is_mostly_rare(counts: Tensor, total: float) -> bool:
+    return float(counts.masked_fill(counts > 1, 0.0).sum()) > MAX_RARE_SHARE * total
 
 
 class _Columns(Constant):
@@ -87,19 +99,19 @@ class _Columns(Constant):
     def __init__(self) -> None:
         super().__init__()
         self._rows = 0
-        self._sums = self._usual = self._last = np.zeros(0)
+        self._sums = self._usual = self._last = _zeros(0)
         self._is_one_column = False
 
-    def loss_on(self, terms: Terms, target: Values, weights: Values | None) -> Score:
+    def loss_on(self, terms: Terms, target: Tensor, weights: Tensor | None) -> Score:
         if self._rows and not self._is_one_column and self._has_no_columns(terms, target):
             self._is_one_column, self._rows, self.varied = True, 0, 0
         self._last = target[0]
         if self._is_one_column:
-            weights = None if weights is None else np.resize(weights, (target.size, 1))
+            weights = None if weights is None else weights.expand_as(target).reshape(-1, 1)
             target = target.reshape(-1, 1)
         if not self._rows:
-            self._sums, self._usual = np.zeros(target.shape[1]), _median(target)
-        self.varied += (target != self._usual).any(1).sum()
+            self._sums, self._usual = _zeros(target.shape[1]), median(target)
+        self.varied += int((target != self._usual).any(1).sum())
         family, rows = FAMILIES[terms.function], len(target)
         sums = rows * _robust_centre(target, terms.bend) if family == "robust" else target.sum(0)
         centre = (self._sums + sums / 2) / (self._rows + rows / 2)
@@ -107,43 +119,38 @@ class _Columns(Constant):
         floor = 0.0
         if family == "binary":
             floor = float(_binary(target, target, weights).mean())
-            self.is_rough = _is_mostly_rare(self._sums, self._sums.sum())
+            self.is_rough = _is_mostly_rare(self._sums, float(self._sums.sum()))
             losses = _binary(target, centre.mean() if self.is_rough else centre, weights)
         elif family == "robust":
             losses = _robust(abs(target - centre), terms)
         else:
-            losses = (target - centre) ** 2
+            losses = (target - centre).square()
         size = 1 if terms.is_mean else terms.size
         return Score(float(losses.mean()) * size, floor * size)
 
-    def _has_no_columns(self, terms: Terms, target: Values) -> bool:
+    def _has_no_columns(self, terms: Terms, target: Tensor) -> bool:
         """Their number changes with a sequence's length. And where one image is fitted again and
         again, the rows are its channels."""
         if target.shape[1] != len(self._sums):
             return True
-        return terms.dims > 2 and np.array_equal(target[0], self._last)
+        return terms.dims > 2 and target[0].equal(self._last)
 
 
-def _median(target: Values) -> Values:
-    ordered = np.sort(target, 0)
-    return (ordered[len(target) // 2] + ordered[(len(target) - 1) // 2]) / 2
-
-
-def _robust_centre(target: Values, bend: float) -> Values:
+def _robust_centre(target: Tensor, bend: float) -> Tensor:
     """The median for no bend, and the mean for one that no error reaches."""
-    median = _median(target)
-    return median + np.clip(target - median, -bend, bend).mean(0)
+    middle = median(target)
+    return middle + (target - middle).clamp(-bend, bend).mean(0)
 
 
-def _robust(errors: Values, terms: Terms) -> Values:
+def _robust(errors: Tensor, terms: Terms) -> Tensor:
     if not terms.bend:
         return errors
-    curved = np.minimum(errors, terms.bend)
+    curved = errors.clamp(max=terms.bend)
     huber = curved * (errors - curved / 2)
     return huber if terms.function == "huber_loss" else huber / terms.bend
 
 
-def _binary(target: Values, share: Values, weights: Values | None) -> Values:
+def _binary(target: Tensor, share: Tensor, weights: Tensor | None) -> Tensor:
     weight = 1.0 if weights is None else weights
     best = weight * share / (weight * share + 1 - share)
-    return -weight * target * np.log(best + _TINY) - (1 - target) * np.log(1 - best + _TINY)
+    return -weight * target * log(best + _TINY) - (1 - target) * log(1 - best + _TINY)

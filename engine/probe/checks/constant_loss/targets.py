@@ -1,12 +1,11 @@
 """Copies from a call of a loss function what is needed to score a constant prediction on it."""
 
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
-import torch
 from torch import Tensor
 
 from ....records.base import Place
-from ...tensors.readable import PLAIN_CLASSES, local
+from ...tensors.readable import plain
 from ...tensors.sampling import spread_sample
 from ...training.events import LossCall
 
@@ -51,7 +50,7 @@ def copy_of(call: LossCall) -> Copy | None:
     family, given = FAMILIES.get(call.function), call.arguments
     if family is None or given.get("size_average") is not None or given.get("reduce") is not None:
         return None
-    prediction, target, loss = map(_plain, (given["input"], given["target"], call.loss))
+    prediction, target, loss = map(plain, (given["input"], given["target"], call.loss))
     if prediction is None or target is None or loss is None:
         return None
     if family in ("squared", "robust") and not prediction.requires_grad:
@@ -74,7 +73,7 @@ def copy_of(call: LossCall) -> Copy | None:
         return None
     tensors = [loss.sum(), values.clone()]
     if weights is not None:
-        if _plain(weights) is None or weights.numel() not in (1, classes or values.shape[1]):
+        if plain(weights) is None or weights.numel() not in (1, classes or values.shape[1]):
             return None
         tensors.append(weights.reshape(-1).clone())
     terms = Terms(
@@ -89,13 +88,6 @@ def copy_of(call: LossCall) -> Copy | None:
         given.get("delta", given.get("beta", 0.0)),
     )
     return Copy(terms, tensors)
-
-
-def _plain(value: Any) -> Tensor | None:
-    """A shard of a target does not go with the loss of the whole."""
-    tensor = local(value) if type(value) in PLAIN_CLASSES else None
-    is_dense = tensor is not None and tensor.layout is torch.strided
-    return tensor if is_dense and value.numel() and not value.is_complex() else None
 
 
 def _rows(target: Tensor) -> Tensor:

@@ -208,6 +208,9 @@ class EvaluationCheck(Check):
         for record in evidence_of(passes, is_last):
             self.context.emit(record)
         for each in passes:
+            if each.sight and each.sight.is_partly_closed and each.is_evaluation(is_last):
+                text = "eval-mismatch: the inputs and batch norms inside a compiled model"
+                self.context.unchecked("compiled evaluation", text)
             each.sight = None
 
     def _record(self, ended: Pass) -> None:

@@ -1,11 +1,11 @@
 """Looks inside one outermost call, of training or of a pass."""
 
 import functools
+import math
 import weakref
 from collections import Counter, deque
 from collections.abc import Callable
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -13,8 +13,8 @@ from ....records.evaluations import InputScale
 from ...compat import modules
 from ...script.frames import user_place
 from ...script.modal_layers import layer_label, modal_kind
+from ...tensors.fingerprints import tensors_of
 from ...tensors.readable import plain
-from ...tensors.readback import Values
 from ...training.context import Context
 from ...training.events import LayerCall
 from .measures import Moments, sample_rows, scale_of, take_moments
@@ -56,23 +56,23 @@ class Look:
         raise NotImplementedError
 
     def _read_scale(self, given: Tensor, keep: Callable[[InputScale], None]) -> None:
-        def arrived(arrays: list[Values]) -> None:
+        def arrived(arrays: list[Tensor]) -> None:
             if scale := scale_of(arrays[0]):
                 keep(scale)
 
         if (rows := sample_rows(given)) is not None:
-            self._context.read([rows], arrived)
+            self._context.read_tensors([rows], arrived)
 
     def _read_moments(
         self, norm: nn.Module, given: Tensor, keep: Callable[[Moments], None]
     ) -> None:
-        def arrived(size: int, arrays: list[Values]) -> None:
-            if np.isfinite(arrays[0]).all():
+        def arrived(size: int, arrays: list[Tensor]) -> None:
+            if arrays[0].isfinite().all():
                 keep(Moments(size, *arrays[0]))
 
         if (stacked := take_moments(norm, given)) is not None:
             size = given.numel() // given.shape[1]
-            self._context.read([stacked], functools.partial(arrived, size))
+            self._context.read_tensors([stacked], functools.partial(arrived, size))
 
 
 class TrainingLook(Look):
@@ -117,9 +117,19 @@ class PassLook(Look):
         if model is None or not self._is_first:
             return
         # Compiled code stays closed, so all that it holds is taken to run.
-        for part in nn.Module.modules(layer) if modules.is_compiled(layer) else [layer]:
+        is_closed = modules.is_compiled(layer)
+        for part in nn.Module.modules(layer) if is_closed else [layer]:
             if part.training and (kind := modal_kind(part)):
                 self._note_mode(model, part, kind)
+            if is_closed and self._would_measure(part, call):
+                self._sight.is_partly_closed = True
+
+    def _would_measure(self, part: nn.Module, call: LayerCall) -> bool:
+        """Token ids have no scale, so nothing is missed in a compiled language model."""
+        if modules.is_a(part, "batch norm"):
+            return self._norms_left > 0
+        given = (tensor for _, tensor in tensors_of([call.args, call.kwargs]))
+        return self._wants_inputs and is_measured(part) and any(map(torch.is_floating_point, given))
 
     def _note_mode(self, model: nn.Module, layer: nn.Module, kind: str) -> None:
         sight = self._sight
@@ -167,15 +177,16 @@ class PassLook(Look):
 def note_repeats(context: Context, modes: SeenModes, given: Tensor | None) -> None:
     """Monte Carlo dropout gives the same rows again: in a later call, or several times in one."""
 
-    def arrived(arrays: list[Values]) -> None:
-        _, counts = np.unique(arrays[0], return_counts=True)
+    def arrived(arrays: list[Tensor]) -> None:
+        sums = tuple(arrays[0].tolist())
+        counts = Counter(sums).values()
         # The sums of a few different rows of integers may all be equal by chance.
-        is_tiled = np.gcd.reduce(counts) > 1 and (len(counts) > 1 or is_real)
-        fingerprint = hash(arrays[0].tobytes())
-        modes.has_repeats |= bool(is_tiled) or fingerprint in modes.inputs
+        is_tiled = math.gcd(*counts) > 1 and (len(counts) > 1 or is_real)
+        fingerprint = hash(sums)
+        modes.has_repeats |= is_tiled or fingerprint in modes.inputs
         modes.inputs.add(fingerprint)
 
     if given is not None and not modes.has_repeats and len(modes.inputs) < MAX_FINGERPRINTS:
         rows = torch.atleast_2d(given)[:FINGERPRINT_ROWS]
         is_real = rows.is_floating_point()
-        context.read([rows.sum(list(range(1, rows.dim())), dtype=torch.float32)], arrived)
+        context.read_tensors([rows.sum(list(range(1, rows.dim())), dtype=torch.float32)], arrived)

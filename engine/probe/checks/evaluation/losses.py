@@ -8,6 +8,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from ...script.arguments import IGNORED_LABEL
 from ...tensors.readable import plain
 from ...training.context import Context
 from ...training.events import BackwardFacts, LossCall
@@ -20,7 +21,6 @@ _ELEMENTWISE = {"mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "soft_mar
 _ELEMENTWISE |= {"binary_cross_entropy", "binary_cross_entropy_with_logits"}
 _ELEMENTWISE |= {"poisson_nll_loss", "gaussian_nll_loss", "hinge_embedding_loss"}
 _BATCHED = ("input", "input1", "anchor", "targets")  # arguments with a row for each sample
-_IGNORE_INDEX = -100
 
 
 @dataclass(slots=True)
@@ -114,7 +114,7 @@ def _counts(call: LossCall) -> tuple[int, int | Tensor]:
     rows = len(scores) if scores is not None and scores.dim() else 1
     if call.function in _OVER_CLASSES and target is not None and not target.is_floating_point():
         ignored = given.get("ignore_index")
-        is_kept = target != (_IGNORE_INDEX if ignored is None else ignored)
+        is_kept = target != (IGNORED_LABEL if ignored is None else ignored)
         weight = plain(given.get("weight"))
         counts = is_kept if weight is None else weight[target.long() * is_kept] * is_kept
         return rows, counts.sum()

@@ -1,17 +1,17 @@
 """Takes the small copies and sums by which a layer's inputs are judged, and works on them."""
 
 import math
+import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ....records.evaluations import InputScale
 from ...compat import modules
+from ...tensors.host import median
 from ...tensors.readable import plain
-from ...tensors.readback import Values
 
 SAMPLE_ROWS = 32
 SAMPLE_COLUMNS = 512
@@ -32,22 +32,21 @@ def sample_rows(given: Tensor) -> Tensor | None:
     return batch[tuple(picks)].clone(memory_format=torch.contiguous_format).flatten(1)
 
 
-def scale_of(rows: Values) -> InputScale | None:
-    with np.errstate(all="ignore"):
-        spread, deviation = float(np.median(rows.std(1))), float(rows.std())
+def scale_of(rows: Tensor) -> InputScale | None:
+    spread, deviation = float(median(rows.std(1, correction=0))), float(rows.std(correction=0))
     if not (0 < spread < math.inf and 0 < deviation < math.inf):
         return None
     return InputScale(rows=len(rows), spread=spread, mean=float(rows.mean()), deviation=deviation)
 
 
 def pool_scales(scales: Sequence[InputScale]) -> InputScale:
-    means = np.array([each.mean for each in scales])
-    within = np.mean([each.deviation**2 for each in scales])
+    mean = statistics.fmean(each.mean for each in scales)
+    about_mean = [math.hypot(each.deviation, each.mean - mean) for each in scales]
     return InputScale(
         rows=sum(each.rows for each in scales),
-        spread=float(np.median([each.spread for each in scales])),
-        mean=float(means.mean()),
-        deviation=math.sqrt(within + means.var()),
+        spread=statistics.median(each.spread for each in scales),
+        mean=mean,
+        deviation=math.hypot(*about_mean) / math.sqrt(len(scales)),
     )
 
 
@@ -55,29 +54,32 @@ class Moments(NamedTuple):
     """Of each channel of a batch norm's input, beside what the layer holds."""
 
     size: int  # the values of one channel
-    mean: Values
-    variance: Values
-    running_mean: Values
-    running_variance: Values
-    weight: Values | None = None
+    mean: Tensor
+    variance: Tensor
+    running_mean: Tensor
+    running_variance: Tensor
+    weight: Tensor | None = None
 
     @property
     def shift(self) -> float:
         """Channels that do not vary are left out."""
-        varies = self.variance > 0
-        distances = abs(self.mean - self.running_mean)[varies] / np.sqrt(self.variance[varies])
-        return float(np.median(distances)) if varies.any() else 0.0
+        distances = (self.mean - self.running_mean).abs() * self.variance.rsqrt()
+        return _median_where(self.variance > 0, distances, 0.0)
 
     @property
     def variance_ratio(self) -> float:
         varies = (self.variance > 0) & (self.running_variance > 0)
-        ratios = self.variance[varies] / self.running_variance[varies]
-        return float(np.median(ratios)) if varies.any() else 1.0
+        return _median_where(varies, self.variance / self.running_variance, 1.0)
 
     @property
     def is_untouched(self) -> bool:
-        has_moved = self.weight is not None and np.ptp(self.weight) > 0
-        return bool(has_moved and not self.running_mean.any() and all(self.running_variance == 1))
+        has_moved = self.weight is not None and self.weight.min() < self.weight.max()
+        is_as_built = not self.running_mean.any() and (self.running_variance == 1).all()
+        return bool(has_moved and is_as_built)
+
+
+def _median_where(counts: Tensor, values: Tensor, default: float) -> float:
+    return float(median(values.masked_select(counts))) if counts.any() else default
 
 
 def take_moments(norm: nn.Module, given: Tensor) -> Tensor | None:
@@ -96,7 +98,10 @@ def take_moments(norm: nn.Module, given: Tensor) -> Tensor | None:
 
 
 def pool_moments(batches: Sequence[Moments]) -> Moments:
-    sizes = [each.size for each in batches]
-    mean = np.average([each.mean for each in batches], 0, sizes)
-    variance = np.average([each.variance + (each.mean - mean) ** 2 for each in batches], 0, sizes)
-    return Moments(sum(sizes), mean, variance, *batches[-1][3:])
+    size = sum(each.size for each in batches)
+    means = torch.stack([each.mean for each in batches])
+    variances = torch.stack([each.variance for each in batches])
+    shares = means.new_tensor([[each.size / size] for each in batches])
+    mean = (shares * means).sum(0)
+    variance = (shares * (variances + (means - mean).square())).sum(0)
+    return batches[-1]._replace(size=size, mean=mean, variance=variance)

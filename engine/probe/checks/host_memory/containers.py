@@ -10,7 +10,6 @@ from itertools import islice
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,6 +17,7 @@ from ....records.base import Place
 from ....records.trends import GrowingContainer
 from ...compat import modules
 from ...script.frames import is_user_file, place_at, user_frames
+from ...script.numpy_values import numpy_classes
 from ...script.variables import CONTAINERS, attribute, attributes, is_a, variables
 from ...tensors.readable import local
 
@@ -29,7 +29,7 @@ MAX_REPORTED = 3
 MIN_BYTES_A_STEP = 1_000  # a list of losses grows too, and is never the cause
 _Cache = type(functools.cache(len))
 _GROWABLE = (list, deque, dict)
-_OPAQUE = (Tensor, np.ndarray, ModuleType, type, FunctionType, str, bytes, int, float, type(None))
+_OPAQUE = (Tensor, ModuleType, type, FunctionType, str, bytes, int, float, type(None))
 
 
 class _Found(NamedTuple):
@@ -83,12 +83,16 @@ def _containers() -> Iterator[_Found]:
         deeper: list[_Found] = []
         for found in level:
             if len(seen) < MAX_OBJECTS and id(found.value) not in seen:
-                if not is_a(found.value, _OPAQUE):
+                if not _is_opaque(found.value):
                     seen.add(id(found.value))
                     deeper += _named_parts(found)
                 if is_a(found.value, (*_GROWABLE, _Cache)):
                     yield found
         level = deeper
+
+
+def _is_opaque(value: Any) -> bool:
+    return is_a(value, _OPAQUE) or is_a(value, numpy_classes("ndarray"))
 
 
 def _named_parts(found: _Found) -> list[_Found]:
@@ -137,7 +141,7 @@ def _weigh(item: Any) -> tuple[int, int]:
             if tensor is not None and tensor.layout is torch.strided:
                 size = times * tensor.untyped_storage().nbytes()  # a view keeps all of it
                 host, device = (host + size, device) if tensor.is_cpu else (host, device + size)
-        elif type(part) is np.ndarray:
+        elif type(part) in numpy_classes("ndarray"):
             host += times * part.nbytes
         elif type(part) in (str, bytes, bytearray, float):
             host += times * sys.getsizeof(part)
@@ -148,7 +152,7 @@ def _weigh(item: Any) -> tuple[int, int]:
             )
             host += times * kind.__sizeof__(part)
             parts += ((inner, times * kind.__len__(part) / len(some)) for inner in some)
-        elif not is_a(part, _OPAQUE):
+        elif not _is_opaque(part):
             parts += ((inner, times) for inner in attributes(part).values())
     return round(host), round(device)
 

@@ -1,17 +1,14 @@
 """Gathers how many labels each microbatch of a step has, and how much they weigh together."""
 
 import functools
-import itertools
-from collections.abc import Hashable, Iterable
-from typing import Any
-
-import numpy as np
+from collections.abc import Hashable
 
 from ....bounded import BoundedDict
 from ....records.base import Place
 from ....records.losses import Microbatch, Microbatches
 from ...graph.labels import BY_HAND, NLL, head_of, label_losses
-from ...tensors.readable import readable
+from ...tensors.fingerprints import tensors_of
+from ...tensors.readable import is_plain
 from ...training.check import Check
 from ...training.context import Context
 from ...training.events import Exit, LiveBackward, ModuleCall
@@ -23,7 +20,6 @@ STEPS_IF_UNEVEN = 32
 UNEVEN = 1.5  # the largest count over the smallest, from which a site is worth those steps
 MAX_MICROBATCHES = 64  # of a step; the first ones stand for the rest
 MAX_LOSSES = 256  # in one backward, as where each time step has its own
-MAX_ITEMS = 8  # of a dict or list, among which a tensor is looked for
 
 _EMPTY = Microbatch(rows=0, labels=0, total_weight=0.0, largest_weight=0.0)
 Site = tuple[Place | None, Hashable]  # the loss's line, and what tells its terms apart
@@ -44,7 +40,8 @@ class UnevenAccumulationCheck(Check):
 
     def forward_began(self, call: ModuleCall) -> None:
         if self._rows is None and call.grad_enabled:
-            self._rows = _rows_in(call.inputs)
+            sizes = (len(t) for _, t in tensors_of(call.inputs) if is_plain(t) and t.dim())
+            self._rows = next(sizes, None)
 
     def backward_began(self, backward: LiveBackward) -> None:
         facts, graph, layout = backward.facts, backward.graph.nodes, backward.layout
@@ -79,9 +76,9 @@ class UnevenAccumulationCheck(Check):
         so_far = parts.get(microbatch, _EMPTY)
         parts[microbatch] = Microbatch(
             rows=rows,
-            labels=so_far.labels + int(np.count_nonzero(labels.weights)),
+            labels=so_far.labels + int(labels.weights.count_nonzero()),
             total_weight=so_far.total_weight + abs(float(labels.weights.sum())),
-            largest_weight=max(so_far.largest_weight, float(np.abs(labels.weights).max())),
+            largest_weight=max(so_far.largest_weight, float(labels.weights.abs().max())),
         )
         steps, was_uneven = self._sent.get(site[0], (0, False))
         if len(parts) > 1 and steps < (STEPS_IF_UNEVEN if was_uneven else FIRST_STEPS):
@@ -103,13 +100,3 @@ class UnevenAccumulationCheck(Check):
 
     def close(self) -> None:
         self._weights.forget()
-
-
-def _rows_in(inputs: Iterable[Any]) -> int | None:
-    """The length of the first tensor among them, or in a dict or list among them."""
-    for given in inputs:
-        items = given.values() if type(given) is dict else given if type(given) is list else [given]
-        for tensor in map(readable, itertools.islice(items, MAX_ITEMS)):
-            if tensor is not None and tensor.dim():
-                return len(tensor)
-    return None

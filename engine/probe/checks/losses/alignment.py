@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
+import torch
+from torch import Tensor
 
 from ....records.losses import TokenLabels
 from ...graph.layouts import Site
@@ -14,15 +14,13 @@ from .weights import Labels
 OFFSETS = (0, 1, 2)
 RELATED = 0.5  # labels are the model's own tokens if this share equals them, at some offset
 
-Array = NDArray[Any]
-
 
 class Aligned(NamedTuple):
     """All are (rows, positions), and the labels may lack the last position."""
 
-    ids: Array
-    labels: Array
-    counts: Array  # whether each label has a weight
+    ids: Tensor
+    labels: Tensor
+    counts: Tensor  # whether each label has a weight
 
     def fit(self, offset: int) -> tuple[int, int]:
         """How many labels equal the token `offset` places on, and how many do not. A token that
@@ -30,41 +28,37 @@ class Aligned(NamedTuple):
         length = min(self.labels.shape[1], self.ids.shape[1] - max(offset, 1))
         token, neighbour = (self.ids[:, at : at + length] for at in (offset, int(offset != 1)))
         counts, is_equal = self.counts[:, :length], self.labels[:, :length] == token
-        return int((counts & is_equal & (token != neighbour)).sum()), int(
-            (counts & ~is_equal).sum()
-        )
+        return _count(counts & is_equal & (token != neighbour)), _count(counts & ~is_equal)
 
     def share(self, offset: int) -> float:
         equal, unequal = self.fit(offset)
         return equal / max(equal + unequal, 1)
 
-    def padding(self, attention_mask: Array | None, padding_ids: Sequence[int]) -> Array:
+    def padding(self, attention_mask: Tensor | None, padding_ids: Sequence[int]) -> Tensor:
         """Where the mask is 0, if that is always one token. With no mask, it is a run of one of
         `padding_ids` that ends a row."""
         if attention_mask is not None:
             is_masked = attention_mask == 0
-            return is_masked & (len(np.unique(self.ids[is_masked])) == 1)
-        is_last = (self.ids == self.ids[:, -1:]) & np.isin(self.ids, padding_ids)
-        return np.logical_and.accumulate(is_last[:, ::-1], axis=1)[:, ::-1]
+            return is_masked & _is_one_token(self.ids.masked_select(is_masked))
+        is_last = (self.ids == self.ids[:, -1:]) & _is_among(self.ids, padding_ids)
+        return (~is_last).flip(1).cumsum(1).flip(1) == 0
 
-    def padding_labels(self, padding: Array) -> int:
+    def padding_labels(self, padding: Tensor) -> int:
         """The step onto the first padding token is left out, since that may serve as the end."""
         length = self.labels.shape[1]
-        return int(
-            (self.counts & padding[:, :length] & (self.labels == self.ids[:, :length])).sum()
-        )
+        return _count(self.counts & padding[:, :length] & (self.labels == self.ids[:, :length]))
 
     def ends_scored(self, end_ids: Sequence[int]) -> int:
-        return int((self.counts & np.isin(self.labels, end_ids)).sum())
+        return _count(self.counts & _is_among(self.labels, end_ids))
 
-    def ends_left_out(self, end_ids: Sequence[int], padding: Array) -> int:
-        is_end = np.isin(self.ids, end_ids) & ~padding
+    def ends_left_out(self, end_ids: Sequence[int], padding: Tensor) -> int:
+        is_end = _is_among(self.ids, end_ids) & ~padding
         # Where that token also opens the row, one in the middle may only open the next document.
-        is_last = np.concatenate([padding[:, 1:], np.ones_like(padding[:, :1])], axis=1)
+        is_last = torch.cat([padding[:, 1:], torch.ones_like(padding[:, :1])], 1)
         is_end &= is_last | ~is_end[:, :1]
         length = self.ids.shape[1] - 1
         is_scored, next_is_scored = self.counts[:, : length - 1], self.counts[:, 1:length]
-        return int((is_end[:, 2:] & is_scored & ~next_is_scored).sum())
+        return _count(is_end[:, 2:] & is_scored & ~next_is_scored)
 
 
 class Choice(NamedTuple):
@@ -75,8 +69,8 @@ class Choice(NamedTuple):
 
 
 class _Ids(NamedTuple):
-    ids: Array
-    attention_mask: Array | None
+    ids: Tensor
+    attention_mask: Tensor | None
     padding_ids: list[int]
     is_embedded: bool
 
@@ -90,14 +84,14 @@ class Batch:
     inputs: dict[int, _Ids] = field(default_factory=dict)  # by age
     followed: Choice | None = None  # the next two hold for these ids
     is_causal: bool = False
-    attentions: list[tuple[Site, Array]] = field(default_factory=list)
+    attentions: list[tuple[Site, Tensor | bool]] = field(default_factory=list)
 
     def keep_ids(
-        self, age: int, is_embedded: bool, padding_ids: list[int], read: list[Array]
+        self, age: int, is_embedded: bool, padding_ids: list[int], read: list[Tensor]
     ) -> None:
         self.inputs[age] = _Ids(read[0], next(iter(read[1:]), None), padding_ids, is_embedded)
 
-    def keep_attention(self, site: Site, read: list[Array]) -> None:
+    def keep_attention(self, site: Site, read: Sequence[Tensor | bool]) -> None:
         self.attentions.append((site, read[0] > 0))
 
     def best_fit(self, labels: Labels) -> tuple[Choice, Aligned]:
@@ -128,30 +122,42 @@ class Batch:
         # A position that is padding has no key to attend to, and so attends to all.
         counts = aligned.counts[:, : padding.shape[1] - 1] & ~padding[:, :-1] & ~padding[:, 1:]
         attentions = self.attentions if choice == self.followed else []
-        visible = [(int((counts & sees).sum()), site) for site, sees in attentions]
+        visible = [(_count(counts & sees), site) for site, sees in attentions]
         most, site = max(visible, key=lambda pair: pair[0], default=(0, Site()))
         fits = list(map(aligned.fit, OFFSETS))
         return replace(
             self.record,
             equal=[equal for equal, _ in fits],
             unequal=[unequal for _, unequal in fits],
-            labels=int(aligned.counts.sum()),
+            labels=_count(aligned.counts),
             padding=aligned.padding_labels(padding),
             end_token=next(iter(self.end_ids), None),
             ends_scored=aligned.ends_scored(self.end_ids),
             ends_left_out=aligned.ends_left_out(self.end_ids, unattended),
             is_causal=self.is_causal and choice == self.followed,
-            examined=int(counts.sum()) if visible else 0,
+            examined=_count(counts) if visible else 0,
             visible=most,
             attention_place=site.place,
             attention_module=site.module,
         )
 
 
-def _alignments(ids: Array, labels: Labels) -> Iterator[tuple[int, Aligned]]:
+def _count(holds: Tensor) -> int:
+    return int(holds.count_nonzero())
+
+
+def _is_among(ids: Tensor, tokens: Sequence[int]) -> Tensor:
+    return torch.isin(ids, ids.new_tensor(tokens))
+
+
+def _is_one_token(ids: Tensor) -> bool:
+    return len(ids) > 0 and bool(ids.min() == ids.max())
+
+
+def _alignments(ids: Tensor, labels: Labels) -> Iterator[tuple[int, Aligned]]:
     """Each way in which flat labels can belong to these ids, with the axis that is time."""
     for axis in (1, 0):
-        if length := label_length(ids.shape, axis, labels.ids.size):
+        if length := label_length(ids.shape, axis, len(labels.ids)):
             shape = (len(ids), length) if axis else (length, ids.shape[1])
             parts = ids, labels.ids.reshape(shape), labels.weights.reshape(shape) != 0
             yield axis, Aligned(*(part if axis else part.T for part in parts))

@@ -12,7 +12,6 @@ from ....bounded import BoundedDict
 from ....records.base import Place
 from ....records.losses import ClassRun
 from ...graph.labels import BINARY, NLL, head_of, label_losses, uses_of
-from ...tensors.readback import Values
 from ...training.check import Check
 from ...training.context import Context
 from ...training.events import Exit, LiveBackward, LiveStep, LoopCall, WeightsLoad
@@ -81,10 +80,14 @@ class OneClassCheck(Check):
         if target is None or not target.numel() or target.requires_grad:
             self.context.later(head.pool, MIXED)
         elif target.numel() <= MAX_COPIED:
-            self.context.read([target.clone()], functools.partial(_pool, head, ignore_index, 0))
+            self.context.read_tensors(
+                [target.clone()], functools.partial(_pool, head, ignore_index, 0)
+            )
         else:
             ends = torch.stack(target.aminmax())
-            self.context.read([ends], functools.partial(_pool, head, None, target.numel()))
+            self.context.read_tensors(
+                [ends], functools.partial(_pool, head, ignore_index, target.numel())
+            )
 
     def backward_ended(self, backward: LiveBackward) -> None:
         self._looks.backward_ended()
@@ -140,9 +143,11 @@ class OneClassCheck(Check):
                 self._send(head, replace(head.run, is_whole_run=is_whole))
 
 
-def _pool(head: _Head, ignore_index: int | None, count: int, read: list[Values]) -> None:
-    """`count` is 0 where all of the labels were read."""
-    labels = read[0][read[0] != ignore_index]
-    if labels.size:
-        low = float(labels.min())
-        head.pool(low if low == labels.max() else MIXED, count or labels.size)
+def _pool(head: _Head, ignore_index: int | None, count: int, read: list[Tensor]) -> None:
+    """`count` is 0 where all of the labels were read. Otherwise any class may lie between the
+    ignored label and the other end."""
+    labels = read[0].flatten().tolist()
+    classes = set(labels) if count else set(labels) - {ignore_index}
+    if classes - {ignore_index}:
+        label = classes.pop() if len(classes) == 1 else MIXED
+        head.pool(label, count or len(labels) - labels.count(ignore_index))

@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 
 from ....bounded import BoundedDict
@@ -28,8 +27,8 @@ from ...graph.sources import (
     trail,
 )
 from ...graph.walk import walk
+from ...tensors.host import exp
 from ...tensors.readable import readable
-from ...tensors.readback import Values
 from ...training.check import Check
 from ...training.context import Context
 from ...training.events import Exit, LiveBackward, LoopCall, LossCall, SwitchToEval
@@ -109,9 +108,9 @@ class LossInputCheck(Check):
         elif site in self._meant:
             return
         then = functools.partial(self._sampled, site, record, number)
-        self.context.read([_first_rows(given.detach(), axis)], then)
+        self.context.read_tensors([_first_rows(given.detach(), axis)], then)
 
-    def _sampled(self, site: Any, record: LossInput, number: Any, read: list[Values]) -> None:
+    def _sampled(self, site: Any, record: LossInput, number: Any, read: list[Tensor]) -> None:
         values = _describe(read[0])
         if record.source == "log_softmax":
             is_odd = max(abs(total - 1) for total in values.exp_sums) > ROUNDING
@@ -260,11 +259,10 @@ def _first_rows(tensor: Tensor, axis: int) -> Tensor:
     return tensor[tuple(window)].clone()
 
 
-def _describe(rows: Values) -> InputValues:
-    with np.errstate(all="ignore"):
-        sums, exp_sums = rows.sum(-1), np.exp(rows).sum(-1)
+def _describe(rows: Tensor) -> InputValues:
+    sums, exp_sums = rows.sum(-1), exp(rows).sum(-1)
     return InputValues(
-        count=rows.size,
+        count=rows.numel(),
         low=float(rows.min()),
         high=float(rows.max()),
         sums=(float(sums.min()), float(sums.max())),

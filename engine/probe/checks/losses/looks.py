@@ -9,9 +9,7 @@ from ...training.events import LiveBackward
 
 NEEDS = (Feature.SAVED_TENSORS, Feature.NODE_ORDER, Feature.ORIGINS)
 MAX_SITES = 256
-MAX_MICROBATCHES = (
-    8  # that are told apart as sites of their own; a GAN's backwards may share a line
-)
+MAX_MICROBATCHES = 8  # that count as sites of their own; a GAN's backwards may share a line
 MIN_REST_STEPS = 16  # the default rest is half of the steps so far, and at first far too short
 QUIET_STEPS = 8  # an event that comes more often than this is part of the step, as a teacher is
 

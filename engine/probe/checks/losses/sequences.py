@@ -1,6 +1,5 @@
 """Notes the token ids that a forward pass embeds, and what the model declares about them."""
 
-import inspect
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 from ....bounded import BoundedDict
 from ...compat import nodes
 from ...graph.sources import DROPOUTS, RESHAPES, source
+from ...script.arguments import positional_names
 from ...tensors.readable import readable
 from ...training.events import LayerCall
 from .weights import can_read
@@ -54,7 +54,8 @@ class Forward:
         if isinstance(call.module, nn.Embedding) or not (call.depth == 0 or has_mask):
             return
         # The ids may never reach an `nn.Embedding` that can be seen, as in compiled code.
-        named = _by_name(call)
+        names = positional_names(call.module, len(call.args))
+        named = dict(zip(names, call.args, strict=True), **call.kwargs)
         first = named.get("input_ids", next(iter(named.values()), None))
         if sequences := self._note(first):
             mask = readable(named.get("attention_mask"))
@@ -90,16 +91,6 @@ class Forward:
         ends, padding = held.get("eos_token_id"), held.get("pad_token_id")
         self.end_ids = tuple(i for i in (ends if type(ends) is list else [ends]) if type(i) is int)
         self.padding_id = padding if type(padding) is int else None
-
-
-def _by_name(call: LayerCall) -> dict[str, Any]:
-    forward = inspect.getattr_static(type(call.module), "forward", None)
-    code = (
-        getattr(inspect.unwrap(forward), "__code__", None) if inspect.isfunction(forward) else None
-    )
-    names = code.co_varnames[1 : code.co_argcount] if code else ()
-    by_position = {names[at] if at < len(names) else f"{at}": a for at, a in enumerate(call.args)}
-    return {**by_position, **call.kwargs}
 
 
 def _number_of(output: Any) -> set[int]:

@@ -9,7 +9,6 @@ import math
 from collections.abc import Hashable
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 
 from ....bounded import BoundedDict
@@ -122,7 +121,7 @@ class TokenLabelsCheck(Check):
             declared = (i for i in (sequences.padding_id, forward.padding_id) if i is not None)
             keep = functools.partial(batch.keep_ids, age, sequences.is_embedded, [*declared][:1])
             tensors = [t for t in (sequences.ids, sequences.attention_mask) if t is not None]
-            self.context.read(tensors, keep)
+            self.context.read_tensors(tensors, keep)
         return batch
 
     def _follow(
@@ -144,9 +143,9 @@ class TokenLabelsCheck(Check):
         for node, sees in seen:
             keep = functools.partial(batch.keep_attention, sites.site(node))
             if isinstance(sees, Tensor):
-                self.context.read([sees], keep)
+                self.context.read_tensors([sees], keep)
             elif sees is not None:
-                self.context.later(keep, [np.full((1, 1), float(sees))])
+                self.context.later(keep, [sees])
 
     def _arrived(self, batch: Batch, labels: Labels) -> None:
         site = _site_of(batch.record)

@@ -4,17 +4,15 @@ A hook gets the gradient that reaches the loss's node, so any mask, mean or fact
 accounted for, and so is `backward(gradient)`.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
 from torch import Tensor
 
 from ...compat.compiler import is_autograd_compiled
 from ...graph.labels import LabelLoss, Target
 from ...tensors.readable import readable
-from ...tensors.readback import Values
 from ...training.context import Context
 
 MAX_LABELS = 1 << 19  # of one loss; more would take too long to bring to the host
@@ -23,8 +21,8 @@ MAX_LABELS = 1 << 19  # of one loss; more would take too long to bring to the ho
 class Labels(NamedTuple):
     """Both are flat."""
 
-    ids: NDArray[np.int64]
-    weights: Values  # 0 for a label that does not count
+    ids: Tensor
+    weights: Tensor  # 0 for a label that does not count
 
 
 Then = Callable[[Labels], None]
@@ -66,14 +64,15 @@ def read_labels(context: Context, target: Target, gradient: Tensor | None, then:
     copies = {name: part.detach().clone() for name, part in parts.items() if part is not None}
     names = list(copies)
 
-    def arrived(arrays: Sequence[Values]) -> None:
+    def arrived(arrays: Sequence[Tensor]) -> None:
         read = {name: array.ravel() for name, array in zip(names, arrays, strict=True)}
-        ids = read["ids"].astype(np.int64)
-        counts = ids != ignore_index
-        if "classes" in read:
-            counts &= read["classes"].take(ids, mode="clip") != 0
-        each = read.get("gradient", np.ones(1)) / (max(int(counts.sum()), 1) if is_mean else 1)
-        if each.size in (1, ids.size):  # not so if only one of them is a shard
-            then(Labels(ids, np.where(counts, each, 0.0)))
+        ids = read["ids"]
+        counts = ids != (math.nan if ignore_index is None else ignore_index)
+        if (classes := read.get("classes")) is not None:
+            counts &= classes.index_select(0, ids.long().clamp(0, len(classes) - 1)) != 0
+        each = read["gradient"] if "gradient" in read else ids.new_ones(1)
+        if len(each) in (1, len(ids)):  # not so if only one of them is a shard
+            divisor = max(int(counts.count_nonzero()), 1) if is_mean else 1
+            then(Labels(ids, (each / divisor).where(counts, 0.0)))
 
-    context.read(list(copies.values()), arrived)
+    context.read_tensors(list(copies.values()), arrived)

@@ -8,13 +8,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
+import torch
 from torch import Tensor
 
 from ....records.updates import TensorDistance, Twin
+from ...tensors.host import joined
 from ...tensors.readable import FLOATING_TYPES
-from ...tensors.readback import Values
 from ...tensors.sampling import Gather, Stride, Ticket, dense_real
 from ...training.check import Check
 from ...training.context import Context
@@ -37,9 +36,9 @@ class _Trail:
     picks: list[int]  # positions among the optimizer's tensors
     labels: list[str]
     model: Any  # compared by identity only
-    start: bytes = b""
-    starts: list[int] = field(default_factory=list)  # of each tensor within a sample
-    samples: NDArray[np.float64] | None = None  # a row a step
+    start: list[float] = field(default_factory=list)
+    sizes: list[int] = field(default_factory=list)  # of each tensor's part of a sample
+    samples: Tensor | None = None  # a row a step
     steps: int = 0  # the rows that are filled
     leader: _Trail | None = None
 
@@ -82,9 +81,7 @@ class AutomaticTwins(Check):
             self._trails.move_to_end(track)
             self._read(track, step.tensors, functools.partial(self._stepped, trail, step.facts))
 
-    def _read(
-        self, track: int, tensors: list[Tensor], done: Callable[[list[Values]], None]
-    ) -> None:
+    def _read(self, track: int, tensors: list[Tensor], done: Callable[[Tensor], None]) -> None:
         trail, gather = self._trails[track], Gather()
         tickets: list[Ticket] = []
         for index in trail.picks:
@@ -95,20 +92,18 @@ class AutomaticTwins(Check):
                 return
             tickets.append(gather.add(_stride_over(weight.shape).view(weight)))
 
-        def arrived(arrays: list[Values]) -> None:
-            done([ticket.read(arrays) for ticket in tickets])
-
-        self.context.read(gather.tensors(), arrived)
+        trail.sizes = trail.sizes or [ticket.stop - ticket.start for ticket in tickets]
+        self.context.read_tensors(gather.tensors(), lambda arrays: done(joined(tickets, arrays)))
 
     def _drop(self, track: int) -> None:
         if trail := self._trails.pop(track, None):
             trail.samples, trail.steps = None, 0
 
-    def _started(self, trail: _Trail, pieces: list[Values]) -> None:
-        start = np.concatenate(pieces)
-        trail.start, trail.samples = start.tobytes(), np.empty((FOLLOWED_STEPS, len(start)))
-        trail.starts = np.cumsum([0, *map(len, pieces)]).tolist()
-        featureless = len(set(start.tolist())) <= 2  # such as two norm layers of one model
+    def _started(self, trail: _Trail, start: Tensor) -> None:
+        trail.start = start.tolist()
+        with torch.inference_mode(False):  # or it could be written to only in that mode
+            trail.samples = start.new_empty(FOLLOWED_STEPS, len(start))
+        featureless = len(set(trail.start)) <= 2  # such as two norm layers of one model
         for track, other in self._trails.items():
             same_start = (other.start, other.shapes) == (trail.start, trail.shapes)
             if other is trail or other.leader or not same_start or not len(start):
@@ -124,7 +119,7 @@ class AutomaticTwins(Check):
                 self._trails.move_to_end(track)
             return
 
-    def _stepped(self, trail: _Trail, facts: StepFacts, pieces: list[Values]) -> None:
+    def _stepped(self, trail: _Trail, facts: StepFacts, sample: Tensor) -> None:
         step, track_step = facts.step, facts.track_step
         if (
             trail.samples is None
@@ -132,7 +127,7 @@ class AutomaticTwins(Check):
             or not track_step == trail.steps < FOLLOWED_STEPS
         ):
             return
-        np.concatenate(pieces, out=trail.samples[track_step])
+        trail.samples[track_step] = sample
         trail.steps += 1
         for follower in [trail] if trail.leader else self._trails.values():
             leader = follower.leader
@@ -143,25 +138,21 @@ class AutomaticTwins(Check):
     def _report(self, leader: _Trail, follower: _Trail, step: int, track_step: int) -> None:
         assert leader.samples is not None and follower.samples is not None
         reference = leader.samples[track_step]
-        with np.errstate(all="ignore"):
-            gap = abs(follower.samples[track_step] - reference)
-            relative = np.where(gap == 0, 0.0, gap / abs(reference))
-        spans = zip(follower.labels, follower.starts, follower.starts[1:], strict=False)
-        tensors = [
-            TensorDistance(
-                name=label,
-                max_abs_diff=float(gap[a:b].max()),
-                max_rel_diff=float(relative[a:b].max()),
-            )
-            for label, a, b in spans
-            if b > a
-        ]
+        gap = (follower.samples[track_step] - reference).abs()
+        both = torch.stack([gap, (gap / reference.abs()).masked_fill(gap == 0, 0.0)])
+        tensors = []
+        for label, part in zip(follower.labels, both.split(follower.sizes, 1), strict=True):
+            if part.numel():
+                absolute, relative = part.amax(1).tolist()
+                tensors.append(
+                    TensorDistance(name=label, max_abs_diff=absolute, max_rel_diff=relative)
+                )
         self.context.emit(
             Twin(
                 name=f"{follower.name} vs {leader.name}",
                 step=step,
                 max_abs_diff=float(gap.max()),
-                max_rel_diff=float(relative.max()),
+                max_rel_diff=float(both[1].max()),
                 declared=False,
                 track_step=track_step,
                 worst=sorted(tensors, key=lambda t: nan_first(t.max_abs_diff), reverse=True),

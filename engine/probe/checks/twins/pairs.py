@@ -1,14 +1,15 @@
 """Lines up the tensors inside two modules, optimizers or collections."""
 
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
 
-import numpy as np
 import torch
 
 from ...compat import modules
+from ...script.numpy_values import numpy_classes
 
 # What DDP, torch.compile and activation checkpointing put into the names of what they wrap.
 _WRAPPER_NAMES = {"module", *modules.WRAPPED}
@@ -54,7 +55,9 @@ def pair_up(actual: Any, expected: Any, name: str = "") -> Iterator[Pair]:
 
 
 def _is_numeric(value: Any) -> bool:
-    return isinstance(value, torch.Tensor | np.ndarray | np.number | int | float | complex)
+    return isinstance(
+        value, (torch.Tensor, int, float, complex, *numpy_classes("ndarray", "number"))
+    )
 
 
 def _is_optimizer(value: Any) -> bool:
@@ -75,7 +78,10 @@ def _brief(value: Any) -> str:
 def _as_tensor(value: Any) -> torch.Tensor:
     if isinstance(value, torch.Tensor):
         return value
-    return torch.from_numpy(np.array(value))
+    if isinstance(value, numpy_classes("ndarray", "number")):
+        return torch.from_numpy(sys.modules["numpy"].array(value))
+    wide = torch.complex128 if isinstance(value, complex) else torch.float64
+    return torch.tensor(value, dtype=None if isinstance(value, int) else wide, device="cpu")
 
 
 def _tensor_pair(name: str, actual: Any, expected: Any) -> Pair:

@@ -4,12 +4,15 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
+from torch.linalg import vector_norm
 
+from ....oracles import arrays
+from ....oracles.arrays import Array
 from ....oracles.base import WEIGHT
-from ....oracles.examiner import Comparison, Examiner
+from ....oracles.comparison import Comparison
+from ....oracles.examiner import Examiner
 from ....oracles.matching import Unmatched
-from ....oracles.rounding import Array, lift
+from ....oracles.rounding import lift
 from ....records.base import Place
 from ....records.updates import GroupCheck, UpdateMismatch, UpdatesLost
 from ...tensors.sampling import Stride
@@ -52,18 +55,18 @@ class Audit:
         self._slip: str | None = None  # of its first mismatch; repeats are only counted
         self._losses: dict[int, lost.Losses] = {}
 
-    def judge(self, sample: StepSample, arrays: Sequence[Array], moment: Moment) -> Result:
+    def judge(self, sample: StepSample, values: Sequence[Array], moment: Moment) -> Result:
         """Raises `Unmatched` if the step shows that the oracle is not this optimizer's."""
         self._checks += 1
         thorough = self._checks <= FULL_FIRST_STEPS
-        judged = [(b, self.examiner.compare(b.observed, thorough)) for b in sample.batches(arrays)]
+        judged = [(b, self.examiner.compare(b.observed, thorough)) for b in sample.batches(values)]
         result = Result(batches=len(judged))
         by_group: dict[int, list[Judged]] = {}
         for batch, comparison in judged:
             self._refuse_absent_state(batch, comparison)
             by_group.setdefault(batch.rows[0].group, []).append((batch, comparison))
-            worst = np.fmax.reduceat(comparison.worst, batch.starts)
-            result.inconclusive += int(np.isnan(worst).sum())
+            if comparison.has_gaps:
+                result.inconclusive += batch.sums(~comparison.worst.isnan()).count(0)
         result.groups = [_group_check(group, parts) for group, parts in by_group.items()]
         if failed := [(batch, comparison) for batch, comparison in judged if not comparison.fits]:
             self._slip = self._explain(sample, judged, moment) if self._slip is None else self._slip
@@ -77,7 +80,7 @@ class Audit:
             raise Unmatched(f"it keeps no {comparison.absent[0]} in optimizer.state")
 
     def _mismatch(self, sample: StepSample, failed: list[Judged], moment: Moment) -> UpdateMismatch:
-        failed.sort(key=lambda part: -part[1].off.sum())
+        failed.sort(key=lambda part: -int(part[1].off.sum()))
         rows = [row for part in failed for row in _failed_rows(*part)]
         batch, comparison = failed[0]
         row = rows[0]
@@ -85,13 +88,14 @@ class Audit:
         span = slice(start, start + row.selection.size)
         off = [key for key, ratio in comparison.ratios.items() if (ratio[span] > 1).any()]
         quantity = WEIGHT if WEIGHT in off else off[0]
-        sampled = int(np.nanargmax(comparison.ratios[quantity][span]))
+        sampled = int(comparison.ratios[quantity][span].nan_to_num().argmax())
 
         def at(values: Array | float) -> float:
-            return float(np.broadcast_to(values, comparison.worst.shape)[start + sampled])
+            return arrays.at(values, start + sampled)
 
         inputs, match = batch.observed.before, self.examiner.match
         before = inputs.weight if quantity == WEIGHT else inputs.state.get(quantity)
+        after = batch.observed.after[quantity]
         groups = sorted({row.group for row in rows})
         return UpdateMismatch(
             step=moment.step,
@@ -103,10 +107,10 @@ class Audit:
             params=[*dict.fromkeys(moment.ids[row.param] for row in rows)],
             quantity=quantity,
             expected=at(comparison.expected[quantity].value),
-            actual=at(batch.observed.after[quantity]),
+            actual=at(after),
             tolerance=at(comparison.expected[quantity].error),
             before=None if before is None else at(lift(before).value),
-            element=_element(row, sampled) if np.ndim(batch.observed.after[quantity]) else None,
+            element=_element(row, sampled) if arrays.is_array(after) else None,
             elements_off=int(comparison.off[span].sum()),
             elements=row.selection.size,
             also=[key for key in off if key != quantity],
@@ -116,15 +120,15 @@ class Audit:
         )
 
     def _explain(self, sample: StepSample, judged: list[Judged], moment: Moment) -> str:
-        batch, comparison = max(judged, key=lambda part: part[1].off.sum())
+        batch, comparison = max(judged, key=lambda part: int(part[1].off.sum()))
         rows = _failed_rows(batch, comparison)
         if moment.ids.count(moment.ids[rows[0].param]) > 1:
             return "it is listed twice, so each step updates it twice"
         if sample.is_aliased(rows[0]):
             raise Unmatched("two of its parameters share their memory")
         failing = {row.param for row in rows}
-        sizes = [row.selection.size for row in batch.rows]
-        mask = np.repeat([row.param in failing for row in batch.rows], sizes)
+        is_failing = comparison.off.new_tensor([row.param in failing for row in batch.rows])
+        mask = is_failing.index_select(0, batch.row_numbers)
         elsewhere = sample.other_settings(rows[0].group, moment.group_names)
         stepped = any(other.observed.moved.any() for other, _ in judged)
         return self.examiner.explain(batch.observed, comparison, mask, elsewhere, stepped)
@@ -137,10 +141,12 @@ class Audit:
                 continue
             weight = inputs.weight.value
             # Where there is no gradient, only decay is asked for, and nothing is being learnt.
-            wanted = np.where(inputs.grad.value != 0, comparison.expected[WEIGHT].value, weight)
-            sums = lost.measure(weight, wanted, batch.observed.after[WEIGHT], dtype, batch.starts)
+            wanted = arrays.where(inputs.grad.value, comparison.expected[WEIGHT].value, weight)
+            sums = map(
+                batch.sums, lost.measure(weight, wanted, batch.observed.after[WEIGHT], dtype)
+            )
             lr = inputs.settings.get("lr") or 0.0
-            for row, values in zip(batch.rows, sums, strict=True):
+            for row, *values in zip(batch.rows, *sums, strict=True):
                 param = moment.ids[row.param]
                 if param not in self._losses:
                     self._losses[param] = lost.Losses(moment.step, lr)
@@ -164,32 +170,32 @@ class Audit:
 
 def _failed_rows(batch: Batch, comparison: Comparison) -> list[Row]:
     """Those with the most elements off come first."""
-    counts = np.add.reduceat(comparison.off.astype(int), batch.starts)
-    return [batch.rows[index] for index in np.argsort(-counts, kind="stable") if counts[index]]
+    counted = zip(batch.rows, batch.sums(comparison.off), strict=True)
+    return [row for row, count in sorted(counted, key=lambda pair: -pair[1]) if count]
 
 
 def _element(row: Row, sampled: int) -> list[int] | None:
     if not isinstance(row.selection, Stride) or not row.shape:
         return None
-    dims = row.dims or range(len(row.shape))
-    permuted = np.unravel_index(row.selection.position(sampled), [row.shape[dim] for dim in dims])
-    return [int(index) for _, index in sorted(zip(dims, permuted, strict=True))]
+    index, position = [0] * len(row.shape), row.selection.position(sampled)
+    for dim in reversed(row.dims or range(len(row.shape))):
+        position, index[dim] = divmod(position, row.shape[dim])
+    return index
 
 
 def _group_check(group: int, parts: list[Judged]) -> GroupCheck:
-    worst = float(np.fmax.reduce([np.fmax.reduce(comparison.worst) for _, comparison in parts]))
-    if math.isnan(worst):
+    worst = max(comparison.peak for _, comparison in parts)
+    if worst < 0:
         return GroupCheck(group=group, state="unchecked", reason="no tolerance was finite")
     expected = actual = 0.0
-    with np.errstate(all="ignore"):
-        for batch, comparison in parts:
-            weight = batch.observed.before.weight.value
-            expected += np.square(comparison.expected[WEIGHT].value - weight).sum()
-            actual += np.square(batch.observed.after[WEIGHT] - weight).sum()
+    for batch, comparison in parts:
+        weight = batch.observed.before.weight.value
+        expected = math.hypot(expected, vector_norm(comparison.expected[WEIGHT].value - weight))
+        actual = math.hypot(actual, vector_norm(batch.observed.after[WEIGHT] - weight))
     return GroupCheck(
         group=group,
         state="mismatch" if worst > 1 else "checked",
-        expected_norm=math.sqrt(expected),
-        actual_norm=math.sqrt(actual),
+        expected_norm=expected,
+        actual_norm=actual,
         error_ratio=worst,
     )

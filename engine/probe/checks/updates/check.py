@@ -6,11 +6,12 @@ import sys
 import threading
 from typing import Any
 
+from torch import Tensor
+
 from ....oracles.examiner import Examiner
 from ....oracles.matching import Departs, Unmatched, match_optimizer
 from ....records.updates import GroupCheck, UpdateChecked
 from ...script.frames import is_user_file
-from ...tensors.readback import Values
 from ...training.check import Check
 from ...training.context import Context
 from ...training.events import LiveStep, StepFacts
@@ -120,7 +121,7 @@ class UpdateCheck(Check):
         arrived = functools.partial(
             self._judge, watch, sample, step.facts, _moment(step, watch.ids)
         )
-        self.context.read(sample.close_after(), arrived)
+        self.context.read_tensors(sample.close_after(), arrived)
 
     def _judge(
         self,
@@ -128,7 +129,7 @@ class UpdateCheck(Check):
         sample: StepSample,
         facts: StepFacts,
         moment: Moment,
-        arrays: list[Values],
+        arrays: list[Tensor],
     ) -> None:
         if watch.audit is None or watch.refused:
             return

@@ -1,10 +1,12 @@
 """Adds up how much of each 16-bit weight's intended movement rounding takes away."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
+import torch
 
-from ....oracles.rounding import PRECISIONS, Array
+from ....oracles.arrays import Array
+from ....oracles.rounding import PRECISIONS
 
 LOW_PRECISION = ("bfloat16", "float16")
 WINDOW_CHECKS = 10
@@ -27,8 +29,8 @@ class Sums:
     spacing: float = 0.0
     elements: int = 0
 
-    def add(self, values: Array, elements: int) -> None:
-        wanted, lost, gained, lost_spacings, spacing = map(float, values)
+    def add(self, values: Sequence[float], elements: int) -> None:
+        wanted, lost, gained, lost_spacings, spacing = values
         self.wanted += wanted
         self.lost += lost
         self.gained += gained
@@ -45,19 +47,17 @@ class Sums:
         return self.share >= LOST_SHARE and self.lost_spacings >= LEAST_LOST_SPACINGS
 
 
-def measure(before: Array, expected: Array, after: Array, dtype: str, starts: Array) -> Array:
-    """A row for each tensor, as `Sums.add` takes it."""
-    precision = PRECISIONS[dtype]
-    with np.errstate(all="ignore"):
-        wanted = abs(expected - before)
-        spacing = np.maximum(precision.eps * np.exp2(np.frexp(before)[1] - 1), precision.smallest)
-        spacing = np.where(before == 0, precision.smallest, spacing)
-        # A whole spacing that is not applied is no rounding, but a mismatch.
-        lost = wanted * ((after == before) & (wanted <= spacing))
-        gained = (after - before) * np.sign(expected - before)
-        columns = np.stack([wanted, lost, gained, lost / spacing, spacing])
-    columns = np.where(np.isfinite(columns).all(axis=0), columns, 0.0)
-    return np.add.reduceat(columns, starts.astype(np.intp), axis=1).T
+def measure(before: Array, expected: Array, after: Array, dtype: str) -> Array:
+    """A row for each of the values that `Sums.add` takes, and a column for each element."""
+    eps, smallest, _ = PRECISIONS[dtype]
+    asked, made = expected - before, after - before
+    wanted = asked.abs()
+    power_of_two = before / before.frexp().mantissa / 2  # the largest within it; NaN for 0
+    spacing = (eps * power_of_two).nan_to_num(0.0).clamp(min=smallest)
+    # A whole spacing that is not applied is no rounding, but a mismatch.
+    lost = wanted * ((made == 0) & (wanted <= spacing))
+    columns = torch.stack([wanted, lost, made * asked.sign(), lost / spacing, spacing])
+    return columns.where((asked + made).isfinite(), 0.0)
 
 
 class Losses:
@@ -70,7 +70,7 @@ class Losses:
         self._checks = self._level_checks = 0
         self._window_lr = self._peak_lr = self._level_lr = lr
 
-    def add(self, step: int, lr: float, values: Array, elements: int) -> Sums | None:
+    def add(self, step: int, lr: float, values: Sequence[float], elements: int) -> Sums | None:
         """The evidence, at the end of a window in which the parameter is stuck."""
         self._peak_lr = max(self._peak_lr, lr)
         if abs(lr - self._level_lr) > STEADY_LR_DRIFT * self._level_lr:

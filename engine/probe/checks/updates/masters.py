@@ -4,13 +4,12 @@ import functools
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy as np
+from torch import Tensor
 
 from ....oracles.rounding import PRECISIONS, Precision
 from ....records.base import Place
 from ....records.updates import StaleModel
 from ...tensors.readable import dtype_name
-from ...tensors.readback import Values
 from ...tensors.sampling import Gather, Stride, Ticket, dense_real
 from ...training.check import Check
 from ...training.events import LiveStep
@@ -27,7 +26,7 @@ PATIENCE_STEPS = 8  # a script may copy back only every few steps
 class _Seen:
     """A model tensor's sample, and the step since which it has been left behind."""
 
-    values: Values
+    values: Tensor
     behind_since: tuple[int, int] | None = None  # step and track_step
 
 
@@ -77,7 +76,7 @@ class MasterWeightCheck(Check):
         arrived = functools.partial(
             self._judge, seen, pairs, step.facts.track.id, now, step.facts.place
         )
-        self.context.read(gather.tensors(), arrived)
+        self.context.read_tensors(gather.tensors(), arrived)
 
     def _judge(
         self,
@@ -86,15 +85,15 @@ class MasterWeightCheck(Check):
         track: int,
         now: tuple[int, int],
         place: Place | None,
-        arrays: list[Values],
+        arrays: list[Tensor],
     ) -> None:
         stale = []
         for pair in pairs:
             model = pair.model.read(arrays)
             gap = _gap(pair.master.read(arrays), model, pair.precision)
             last = seen.get(pair.param)
-            if last is None or not gap or not np.array_equal(last.values, model):
-                seen[pair.param] = _Seen(model.copy(), now if gap else None)
+            if last is None or not gap or not last.values.equal(model):
+                seen[pair.param] = _Seen(model.clone(), now if gap else None)
                 continue
             last.behind_since = last.behind_since or now
             if now[1] - last.behind_since[1] >= PATIENCE_STEPS:
@@ -139,11 +138,12 @@ def _pair(step: LiveStep, link: _Link, gather: Gather) -> _Pair | None:
     )
 
 
-def _gap(master: Values, model: Values, precision: Precision) -> float:
+def _gap(master: Tensor, model: Tensor, precision: Precision) -> float:
     """The largest difference that casting cannot explain, or 0."""
-    with np.errstate(invalid="ignore"):
-        gap = abs(master - model)
-        behind = np.isfinite(gap) & (gap > precision.eps * abs(master) + precision.smallest)
+    gap = (master - model).abs()
+    behind = gap > master.abs() * precision.eps + precision.smallest
+    if not behind.any():
+        return 0.0
     if model.any():
         behind &= model != 0  # pruned in the model alone
-    return float(gap[behind].max(initial=0.0))
+    return float(gap.where(behind & gap.isfinite(), 0.0).max())

@@ -1,18 +1,22 @@
 """Reads an optimizer before and after one step, and turns that into what an oracle takes."""
 
+import functools
+import itertools
+import numbers
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
+from ....oracles.arrays import Array
 from ....oracles.base import GRAD, WEIGHT, Inputs
-from ....oracles.examiner import Observed
+from ....oracles.comparison import Observed
 from ....oracles.matching import COUNT_NAMES, Match, Unmatched
-from ....oracles.rounding import PRECISIONS, Array, Precision, Rounded, coarsest
+from ....oracles.rounding import PRECISIONS, Precision, Rounded, coarsest
 from ...compat.tensors import local_shard
+from ...tensors.host import joined
 from ...tensors.memory_order import dims_by_memory
 from ...tensors.readable import dtype_name, scalar
 from ...tensors.sampling import (
@@ -41,10 +45,14 @@ class Number(NamedTuple):
 
 def noted(value: Any, gather: Gather) -> Any:
     """A setting or count as it is now. A scheduler changes a tensor lr in place."""
+    if type(value) in (float, bool, int):
+        return value
     if (tensor := scalar(value)) is not None:
         return float(tensor) if tensor.is_cpu else Number(gather.add(tensor.reshape(1).float()))
     if type(value) in (tuple, list):
         return tuple(noted(item, gather) for item in value)
+    if isinstance(value, numbers.Real):  # numpy's, whose arithmetic may warn
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
     return value
 
 
@@ -83,8 +91,21 @@ class Row:
 @dataclass(frozen=True)
 class Batch:
     rows: list[Row]
-    starts: Any  # of each row's elements in the arrays of `observed`
-    observed: Observed
+    observed: Observed  # each of its arrays holds the rows' elements end to end
+
+    @functools.cached_property
+    def starts(self) -> list[int]:
+        return [0, *itertools.accumulate(row.selection.size for row in self.rows[:-1])]
+
+    @functools.cached_property
+    def row_numbers(self) -> torch.Tensor:
+        """For each element, the position of its row."""
+        marks = torch.zeros_like(self.observed.before.weight.value, dtype=torch.int64)
+        return marks.index_fill_(0, marks.new_tensor(self.starts), 1).cumsum(0) - 1
+
+    def sums(self, values: torch.Tensor) -> list[float]:
+        """One for each row."""
+        return self.row_numbers.bincount(values.double()).tolist()
 
 
 class StepSample:
@@ -96,6 +117,7 @@ class StepSample:
         self._size = max(FEWEST_ELEMENTS, min(SAMPLE_ELEMENTS, MAX_ELEMENTS // count))
         self.rows: list[Row] = []
         self._gather = Gather()
+        self._views: dict[str, list[tuple[Side, torch.Tensor]]] = {}  # by key, until gathered
         self.grad_scale: float | None = None  # if the gradients were read while still scaled
         self._settings: dict[int, dict[str, Any]] = {}
         # Shallow copies, looked into only to explain a mismatch.
@@ -142,9 +164,8 @@ class StepSample:
         self.rows.append(row)
 
     def close_before(self) -> None:
-        self._before = self._gather.tensors()
+        self._before = self._copies()
         self._before_buckets = len(self._before)
-        self._gather = Gather()
 
     def after(self, optimizer: Any, row: Row, tensor: torch.Tensor) -> None:
         self._read(optimizer, row, row.after, tensor)
@@ -156,11 +177,20 @@ class StepSample:
 
     def close_after(self) -> list[torch.Tensor]:
         """What `batches` needs on the host."""
-        tensors, self._before = [*self._before, *self._gather.tensors()], []
+        tensors, self._before = [*self._before, *self._copies()], []
         for row in self.rows:
             if isinstance(row.selection, Rows):
                 row.selection.close()
         return tensors
+
+    def _copies(self) -> list[torch.Tensor]:
+        """One key's samples lie side by side, so that a slice is all of them for a batch."""
+        gather, self._gather = self._gather, Gather()
+        for key, views in self._views.items():
+            for side, view in views:
+                side.samples[key] = gather.add(view)
+        self._views.clear()
+        return gather.tensors()
 
     def _read_settings(self, optimizer: Any, group: int) -> dict[str, Any]:
         settings = self.match.settings(optimizer.param_groups[group], vars(optimizer))
@@ -198,7 +228,7 @@ class StepSample:
             row.precision = coarsest((row.precision, precision))
         if not tensor.is_sparse:
             ordered = tensor.permute(row.dims) if row.dims else tensor
-            side.samples[key] = self._gather.add(row.selection.view(ordered))
+            self._views.setdefault(key, []).append((side, row.selection.view(ordered)))
         elif isinstance(row.selection, Rows):
             side.samples[key] = row.selection.add_sparse(tensor, self._gather)
         else:
@@ -236,8 +266,7 @@ class StepSample:
             )
             alike.setdefault(key, []).append(row)
         for rows in alike.values():
-            starts = np.cumsum([0, *(row.selection.size for row in rows[:-1])])
-            yield Batch(rows, starts, self._observed(rows, old, new))
+            yield Batch(rows, self._observed(rows, old, new))
 
     def _observed(self, rows: list[Row], old: Sequence[Array], new: Sequence[Array]) -> Observed:
         first = rows[0]
@@ -253,8 +282,9 @@ class StepSample:
         }
         settings = {key: resolved(v, old) for key, v in self._settings[first.group].items()}
         grad, meddled = before.pop(GRAD), ""
-        kept = after.pop(GRAD, ())  # absent if step() cleared it
-        if self._watch_meddling and not (self.grad_scale or np.array_equal(kept, grad.value)):
+        kept = after.pop(GRAD, None)  # absent if step() cleared it
+        is_intact = kept is not None and kept.equal(grad.value)
+        if self._watch_meddling and not (self.grad_scale or is_intact):
             meddled = "changes the gradients inside step()"
         for key, value in self._settings_after.get(first.group, {}).items():
             if key not in _SELF_UPDATING and resolved(value, new) != settings[key]:
@@ -313,9 +343,6 @@ def _joined(
     """The samples end to end and, of a sparse tensor, how many entries make up each element."""
     tickets: list[Any] = [side.samples[key] for side in sides]
     if isinstance(tickets[0], Ticket):
-        return Rounded(np.concatenate([t.read(arrays) for t in tickets]), 0.0, precision), None
-    total, magnitude, terms = (
-        np.concatenate([ticket.read(arrays) for ticket in part])
-        for part in zip(*tickets, strict=True)
-    )
-    return Rounded(total, precision.eps * magnitude * np.maximum(terms - 1, 0), precision), terms
+        return Rounded(joined(tickets, arrays), 0.0, precision), None
+    total, magnitude, terms = (joined(part, arrays) for part in zip(*tickets, strict=True))
+    return Rounded(total, precision.eps * magnitude * (terms - 1).relu(), precision), terms

@@ -104,7 +104,7 @@ def mean_constant(function, batches):
         terms, (_, values) = copy_of(LossCall(function, arguments, torch.ones(()), None))
         assert values.numel() <= 2 * MAX_VALUES
         constant = constant or constant_for(terms)
-        losses.append(constant.loss_on(terms, values.double().numpy(), None).loss)
+        losses.append(constant.loss_on(terms, values.double(), None).loss)
     return np.mean(losses[len(losses) // 2 :])
 
 

@@ -11,7 +11,6 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-import numpy
 import torch
 from torch import Tensor, nn
 
@@ -19,6 +18,7 @@ from .....records.base import Place
 from ....graph.ops import names
 from ....script import syntax
 from ....script.frames import is_user_file, place_at
+from ....script.numpy_values import numpy_classes
 from ....script.variables import MISSING, attribute
 from . import hazards
 from .known_values import has_no_zero, is_finite
@@ -256,7 +256,7 @@ class Slicer:
                 return passed
             how = Invocation(arguments, keywords, _each_step(scope, line), scope.depth + 1, part)
             return self.invocation(callee, owner, how)
-        is_method = any(hasattr(kind, name) for kind in (Tensor, numpy.ndarray, list))
+        is_method = any(hasattr(kind, name) for kind in (Tensor, list, *numpy_classes("ndarray")))
         if isinstance(call.func, ast.Attribute) and is_method:
             return _merge([passed, self.expression(scope, call.func.value, line)])
         return passed if passed.certain else Trail(passed.suspects | {Suspect("unknown")})

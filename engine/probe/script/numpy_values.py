@@ -1,0 +1,9 @@
+"""Recognises the script's numpy values. Torch does not require numpy, so we never import it."""
+
+import sys
+
+
+def numpy_classes(*names: str) -> tuple[type, ...]:
+    """Those of these names, such as "ndarray". There are none while numpy is not loaded."""
+    numpy = sys.modules.get("numpy")
+    return tuple(getattr(numpy, name) for name in names if hasattr(numpy, name))

@@ -272,7 +272,7 @@ def test_training_in_eval_mode_is_no_evaluation():
 
 def test_a_teacher_is_seldom_read(monkeypatch):
     reads = []
-    for name in ("read", "read_numbers"):
+    for name in ("read_tensors", "read_numbers"):
         monkeypatch.setattr(Context, name, lambda context, *_: reads.append(context.loop.step))
     with watched():
         training, other = Training(), classifier().eval()

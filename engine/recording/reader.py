@@ -2,6 +2,7 @@
 
 import copy
 import heapq
+import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -12,7 +13,7 @@ from ..records.run import Finding, RunEnded, Unchecked
 from ..records.shards import LOCAL_NORMS
 from .archive import FileArchive
 from .file import Cursor, Entry, RecordingFile, this_host
-from .folders import runs_in, state_folder
+from .folders import run_with_id, runs_in, state_folder
 from .format import EntryKind, RecordingError
 from .index import Index
 from .launchers import JOINT_IDS, Merger
@@ -58,7 +59,7 @@ class _LauncherFile:
 
 
 class Recording:
-    """`path` is a file, a folder whose latest run is meant, or None for the latest run of all.
+    """`path` is a file, a run's id, a folder for its latest run, or None for the latest of all.
 
     It is read once. Every method raises `RecordingError` for a file that cannot be read.
     """
@@ -72,6 +73,8 @@ class Recording:
             if not runs:
                 raise RecordingError(f"there is no recording in {folder}. `tui run` makes one.")
             paths, self._folder = runs[-1], runs[-1][0].parent
+        elif not os.path.lexists(path) and (run := run_with_id(str(path))):
+            paths, self._folder = run, run[0].parent
         else:
             paths = [path]
         self._open(paths)
@@ -193,6 +196,17 @@ class Recording:
             _in_background(history, lambda: self._judge_jointly(history, follow))
         elif not verified:
             _in_background(history, self.verify)
+        return history
+
+    def load_start(self, size: int) -> History:
+        """What a live run's file held at that size. The run itself sends what has come since."""
+        history = History()
+        history.archive, self._archive.on_damage = self._archive, history.add_notice
+        file = self._launchers[0].file
+        file.limit = size
+        self._load_summaries(history)
+        _fill(history, self._round(final=False))
+        file.limit = None
         return history
 
     def _load_summaries(self, history: History) -> bool:

@@ -6,7 +6,6 @@ among the modules by the numbers of their nodes. Gradients come from hooks on th
 
 import bisect
 import functools
-import itertools
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -20,12 +19,10 @@ from ...compat.compiler import never_compiled
 from ...compat.modes import unobserved
 from ...compat.nodes import Edge, Node
 from ...compat.tensors import version, view_base
+from ...tensors.fingerprints import tensors_of
 from ...training.context import Context
 from ...training.events import BackwardFacts, LayerCall, LiveBackward
 from .readings import ACTIVATIONS, Reader, Reading, dense, limits_of
-
-MAX_NESTING = 2  # of the tuples and dicts in which an output is looked for
-MAX_ITEMS = 8  # of each of those
 
 
 @dataclass(slots=True, eq=False)
@@ -84,7 +81,7 @@ class Look:
             return  # the last two: another thread's calls have come between
         self._marks.append(Mark(nodes.next_number(), call))
         with transforms.switched_off():
-            if found := _first_tensor(returned):
+            if found := _first_output(returned):
                 self._take(call, layer, *found)
         if not layer.depth:  # even a weak reference would stand in the way of `swap_tensors`
             self._latest = None
@@ -186,17 +183,12 @@ def _hand_over(gradient: Any, then: Callable[[Tensor], None]) -> None:
         then(values)
 
 
-def _first_tensor(value: Any, nesting: int = 0) -> tuple[Tensor, Tensor] | None:
-    """With its values. Scalars are losses. Containers are read as builtins, to run no user code."""
-    if issubclass(type(value), Tensor):
-        values = dense(value)
-        return (value, values) if values is not None and values.dim() else None
-    kind: Any = next((k for k in (tuple, list, dict) if issubclass(type(value), k)), None)
-    if kind is None or nesting == MAX_NESTING:
-        return None
-    items = dict.values(value) if kind is dict else kind.__iter__(value)
-    found = (_first_tensor(item, nesting + 1) for item in itertools.islice(items, MAX_ITEMS))
-    return next(filter(None, found), None)
+def _first_output(returned: Any) -> tuple[Tensor, Tensor] | None:
+    """With its values. Scalars are losses."""
+    for _, tensor in tensors_of(returned):
+        if (values := dense(tensor)) is not None and values.dim():
+            return tensor, values
+    return None
 
 
 def _activation(module: nn.Module, node: Node | None) -> str:

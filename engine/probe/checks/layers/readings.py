@@ -13,8 +13,7 @@ from ...compat import nodes, saved
 from ...compat.nodes import Node
 from ...graph.ops import names
 from ...tensors.pieces import pieces
-from ...tensors.readable import floating
-from ...tensors.readback import Values
+from ...tensors.readable import floating, local, plain
 from ...training.context import Context
 from ...training.events import BackwardFacts
 
@@ -47,10 +46,7 @@ class Reading:
 
 def dense(value: Any) -> Tensor | None:
     """Its real values, outside the graph. None if it has none that can be read."""
-    tensor = floating(value)
-    if tensor is None or value.layout is not torch.strided or tensor.is_complex():
-        return None
-    return tensor if tensor.numel() else None
+    return floating(plain(local(value)))
 
 
 def limits_of(op: str, node: Node | None) -> Limits | None:
@@ -90,7 +86,9 @@ class Reader:
             if reading.limits:
                 low, high = reading.limits
                 numbers.append(torch.count_nonzero((piece <= low) | (piece >= high)))
-            self._context.read(numbers, functools.partial(_add_piece, reading, piece.numel()))
+            self._context.read_tensors(
+                numbers, functools.partial(_add_piece, reading, piece.numel())
+            )
 
     def activation(self, reading: Reading, node: Node) -> None:
         """Of an op in `ACTIVATIONS`. One that saves only its input is worked out again."""
@@ -101,7 +99,7 @@ class Reader:
             self.output(reading, given, functools.partial(op, **saved.settings(node)))
 
     def gradient(self, reading: Reading, gradient: Tensor, facts: BackwardFacts) -> None:
-        def arrived(norms: list[Values]) -> None:
+        def arrived(norms: list[Tensor]) -> None:
             norm = math.hypot(*map(float, norms))
             if facts.scale is None:
                 reading.grad_norm = norm
@@ -109,7 +107,7 @@ class Reader:
                 reading.grad_norm = norm / facts.scale
 
         reading.grad_elements = gradient.numel()
-        self._context.read(list(map(_norm, self._pieces(gradient))), arrived)
+        self._context.read_tensors(list(map(_norm, self._pieces(gradient))), arrived)
 
     def _pieces(self, tensor: Tensor) -> list[Tensor]:
         cut = list(pieces(tensor, HOST_PIECE_ELEMENTS if tensor.is_cpu else DEVICE_PIECE_ELEMENTS))
@@ -122,7 +120,7 @@ def _norm(piece: Tensor) -> Tensor:
     return torch.linalg.vector_norm(piece, dtype=torch.float32 if piece.is_mps else torch.float64)
 
 
-def _add_piece(reading: Reading, elements: int, numbers: list[Values]) -> None:
+def _add_piece(reading: Reading, elements: int, numbers: list[Tensor]) -> None:
     norm, least, most, nonzero, *saturated = map(float, numbers)
     reading.norm = math.hypot(reading.norm, norm)
     reading.abs_max = greatest([reading.abs_max, -least, most])

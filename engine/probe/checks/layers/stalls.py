@@ -14,7 +14,6 @@ from ...compat.nodes import Node
 from ...graph.ops import PRODUCTS
 from ...graph.walk import walk
 from ...tensors.pieces import pieces
-from ...tensors.readback import Values
 from ...training.context import Context
 from ...training.events import BackwardFacts, LiveBackward
 from ...training.parameters import Param
@@ -78,12 +77,14 @@ class Examination:
     def _read_pull(self, suspect: _Suspect, gradient: Tensor) -> None:
         """A hinge that is met is flat too, but there the loss pushes it further, if at all."""
 
-        def arrived(extremes: list[Values]) -> None:
+        def arrived(extremes: list[Tensor]) -> None:
             if any(map(float, extremes)):
                 suspect.is_pulled = max(map(float, extremes)) > 0
 
         pulls = _pulls(nodes.running_node(), suspect.output.reading, gradient)
-        self._context.read([value for pull in pulls for value in torch.aminmax(pull)], arrived)
+        self._context.read_tensors(
+            [value for pull in pulls for value in torch.aminmax(pull)], arrived
+        )
 
     def evidence(self, rows: dict[str, list[Output]]) -> StalledWeights:
         """Call it once the readings have arrived. A layer is flat if it is so in all its calls."""

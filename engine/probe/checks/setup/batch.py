@@ -1,7 +1,6 @@
 """Describes the tensors of a batch without giving their contents away."""
 
-import inspect
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from ....records.setup import BatchTensor
+from ...script.arguments import positional_names
 from ...script.variables import is_a, tensors_in
 from ...tensors.fingerprints import MAX_TENSORS, tensors_of
 from ...tensors.pieces import pieces
@@ -65,7 +65,7 @@ class Ignored:
 
 def data_in(call: ModuleCall, module: Module) -> list[tuple[str, Tensor]]:
     """The call's tensors, less scalars, weights and activations. `module` has the names."""
-    names = _positional_names(module, len(call.inputs) - len(call.keywords))
+    names = positional_names(module, len(call.inputs) - len(call.keywords))
     found: dict[str, Tensor] = {}
     for name, value in zip([*names, *call.keywords], call.inputs, strict=True):
         # A graph or a dataclass has its tensors as attributes.
@@ -73,9 +73,3 @@ def data_in(call: ModuleCall, module: Module) -> list[tuple[str, Tensor]]:
             if tensor.ndim and tensor.grad_fn is None and not is_a(tensor, torch.nn.Parameter):
                 found[path] = tensor
     return list(found.items())[:MAX_TENSORS]
-
-
-def _positional_names(module: Module, count: int) -> Sequence[str]:
-    code = getattr(inspect.getattr_static(type(module), "forward", None), "__code__", None)
-    names = code.co_varnames[1 : code.co_argcount] if code else ()
-    return [names[at] if at < len(names) else f"input {at}" for at in range(count)]

@@ -13,6 +13,7 @@ from ....records.base import Place
 from ....records.setup import Setup
 from ...compat import modules
 from ...script import naming
+from ...script.arguments import IGNORED_LABEL
 from ...script.variables import is_a, variable_names
 from ...tensors.readable import dtype_name
 from ...training.check import Check
@@ -32,7 +33,7 @@ COST_A_TENSOR = 0.25
 PATIENCE = 3  # looks that news prompts in vain, as in a GAN, before only the planned ones are taken
 LOOK_STEPS = (20, 500)  # the least and the most between planned looks, which notice a cast
 TURN_STEPS = 32  # an optimizer that has stepped among this many is still taking its turns
-LABELS, IGNORED_LABEL = "labels", -100  # the convention of models that compute their own loss
+LABELS = "labels"  # the convention of models that compute their own loss
 
 
 class SetupCheck(Check):
@@ -126,10 +127,11 @@ class SetupCheck(Check):
             self._tell("", None, sorted(bare))
 
     def _waiting_tracks(self, backward: LiveBackward) -> set[Track]:
-        """A GAN may freeze each of its halves during the other's turn. That is no change."""
+        """A GAN may freeze each of its halves during the other's turn. That is no change. An
+        optimizer that has yet to step has as long for its first turn as others for their next."""
         tracks = set(self.loop.tracks)
         latest = max((track.last_step_number for track in tracks), default=0)
-        recent = {t for t in tracks if t.steps and latest - t.last_step_number < TURN_STEPS}
+        recent = {t for t in tracks if latest - t.last_step_number < TURN_STEPS}
         return recent.difference(backward.facts.tracks)
 
     def _weights(self, root: Module, waiting: set[Track]) -> Iterator[Weight]:
@@ -143,7 +145,7 @@ class SetupCheck(Check):
             is_flat_copy = "[" in attribute and any(modules.fsdp_pairs(holder))
             if seen.isdisjoint((name, id(tensor))) and not is_flat_copy:
                 param = self.loop.find(tensor) if waiting else None
-                is_waiting = param is not None and not waiting.isdisjoint(param.tracks)
+                is_waiting = bool(param and param.tracks and waiting.issuperset(param.tracks))
                 kind = Kind(tensor.requires_grad or is_waiting, dtype_name(tensor.dtype))
                 # ZeRO-3 empties a weight, and notes its size.
                 yield Weight(name, vars(tensor).get("ds_numel") or tensor.numel(), kind)

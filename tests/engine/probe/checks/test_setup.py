@@ -119,7 +119,7 @@ def test_halves_that_are_frozen_in_turn_are_no_change():
             gan.requires_grad_(False)
             half.requires_grad_(True)
             update(optimizer, gan.critic(gan.maker(torch.ones(4, 2))).mean())
-    assert [(setup.step, setup.frozen) for setup in run.of(Setup)] == [(0, 6), (0, 0)]
+    assert [(setup.step, setup.frozen) for setup in run.of(Setup)] == [(0, 0)]
 
 
 @pytest.mark.parametrize("models", [1, 2])

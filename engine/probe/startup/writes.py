@@ -10,6 +10,7 @@ import sys
 from typing import Any, TypeGuard
 
 from ..compat.imports import after_import
+from ..compat.tracebacks import hide_own_frame
 
 MAX_PATHS = 100_000
 _PATH_ARGUMENT = {"os.mkdir": 0, "os.rename": 1, "os.link": 1, "sqlite3.connect": 0}
@@ -66,7 +67,7 @@ def _watch_safetensors() -> None:
         try:
             return serialize(*args, **kwargs)
         except BaseException as error:
-            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+            hide_own_frame(error)
             raise
 
     package.serialize_file = serialize_file

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Protocol
 from torch.compiler import is_compiling
 
 from .compiler import Function, never_compiled, transparent
+from .tracebacks import set_traceback
 
 OUR_FOLDER = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__)))) + os.sep
 # `warnings` and `logging` leave a frame out of their count if its file name has these two words.
@@ -116,7 +117,7 @@ def hide_our_frames(error: BaseException) -> None:
     entry = error.__traceback__
     while entry and entry.tb_frame.f_code.co_filename.startswith(OUR_FOLDER):
         entry = entry.tb_next
-    error.__traceback__ = entry
+    set_traceback(error, entry)
 
 
 def reduced_to(original: Any) -> tuple[Any, ...]:

@@ -4,6 +4,7 @@ import multiprocessing.util
 import os
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -30,6 +31,7 @@ class Connection:
         self.rank, self.world_size = 0, 1
         self.first_go: Go | None = None  # from the runner's welcome, until it has been obeyed
         self.on_send: Callable[[Record], None] = lambda _: None
+        self.awaited: dict[type[Record], Callable[[Any], None]] = {}  # each gets those of its type
         self._readback, self._finish = readback, finish
         self._unchecked: dict[str, str] = {}
 
@@ -63,6 +65,8 @@ class Connection:
         self._readback.then(self._send, record)
 
     def _send(self, record: Record) -> None:
+        if type(record) in self.awaited:
+            self.awaited[type(record)](record)
         self.link.send(record)
         self.on_send(record)
 

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
+from ..compat import accelerator
+
 
 @contextlib.contextmanager
 def random_states_kept(generators: Iterable[torch.Generator] = ()) -> Iterator[None]:
@@ -17,7 +19,7 @@ def random_states_kept(generators: Iterable[torch.Generator] = ()) -> Iterator[N
             stack.callback(numpy.random.set_state, numpy.random.get_state())
         for generator in generators:
             stack.callback(generator.set_state, generator.get_state())
-        kind = getattr(torch.accelerator.current_accelerator(), "type", "cpu")
+        kind = accelerator.kind()
         backend = torch.get_device_module(kind)
         # Asking a device that the script has not used would start its driver.
         in_use = kind != "cpu" and getattr(backend, "is_initialized", backend.is_available)()

@@ -1,6 +1,5 @@
 """Brings values to the host, and never makes an accelerator wait for that."""
 
-import contextlib
 import functools
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -9,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..compat import accelerator
 from ..compat.modes import is_capturing
 
-Values = Any
 Callback = Callable[[list[Tensor]], None]
 
 MAX_WAITING = 20_000  # callbacks; a script with no backward and no step reaches no `collect`
@@ -42,6 +41,7 @@ class Readback:
         self._sent = 0  # of the queue
         self._unsent: dict[tuple[Any, ...], list[tuple[_Part, Tensor]]] = {}
         self._in_transit: list[tuple[Tensor, list[_Part]]] = []
+        self._streams: set[Any] = set()  # on which copies have begun since the last `send`
         self._events: dict[Any, Any] = {}  # the latest of each stream
         self._inherited: list[Any] = []
         self._is_delivering = False
@@ -62,6 +62,17 @@ class Readback:
                 part = _Part(arrays, index, tensor.shape)
                 self._unsent.setdefault(kind, []).append((part, tensor))
         self._call(callback, arrays, is_late=any(array is None for array in arrays))
+
+    def to_host(self, tensor: Tensor) -> Tensor:
+        """Its values as they are now, in their own dtype. Only a callback that is given after this
+        may read them."""
+        if self.is_at_hand(tensor) and not self.is_waiting:
+            return tensor.cpu()
+        stream = _stream_of(tensor)
+        copy = tensor.to("cpu", non_blocking=stream is not None, copy=True)
+        self._streams.add(stream)
+        self._enqueue(lambda: None)
+        return copy
 
     def numbers(self, scalars: Sequence[Tensor], callback: Callable[[list[Any]], None]) -> None:
         """`callback` gets the values that these tensors of one element have now."""
@@ -100,13 +111,15 @@ class Readback:
             return
         unsent, self._unsent, self._sent = self._unsent, {}, len(self._queue)
         for (stream, _, _), entries in unsent.items():
-            with stream or contextlib.nullcontext():
+            with accelerator.on_stream(stream):
                 pieces = [tensor.reshape(-1) for _, tensor in entries]
                 flat = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
                 host = flat.to("cpu", non_blocking=stream is not None)  # into pinned memory
             self._in_transit.append((host, [part for part, _ in entries]))
-        for stream in {stream for stream, _, _ in unsent if stream is not None}:
-            self._events[stream] = stream.record_event()
+            self._streams.add(stream)
+        while self._streams:
+            if (stream := self._streams.pop()) is not None:
+                self._events[stream] = stream.record_event()
 
     def collect(self) -> None:
         """Waits for what has been sent, but not for the work that was queued behind it."""
@@ -151,12 +164,9 @@ class Readback:
 
     def _discard(self) -> None:
         self._queue, self._unsent, self._in_transit, self._events = deque(), {}, [], {}
-        self._sent, self.is_waiting = 0, False
+        self._sent, self.is_waiting, self._streams = 0, False, set()
 
 
 def _stream_of(tensor: Tensor) -> Any:
     """The one on which it is being computed. None if its device has no streams."""
-    accelerator = None if tensor.is_cpu else torch.accelerator.current_accelerator()
-    if accelerator is None or accelerator.type != tensor.device.type:
-        return None
-    return torch.accelerator.current_stream(tensor.device)
+    return None if tensor.is_cpu else accelerator.current_stream(tensor.device)

@@ -10,7 +10,6 @@ import torch
 from ..compat.tensors import sparse_values
 from .memory_order import dims_by_memory
 from .readable import local
-from .readback import Values
 from .sparse import row_numbers
 
 # Reading costs the same up to about this many, and a fault in 4% of a tensor shows in 99% of reads.
@@ -28,7 +27,7 @@ class Ticket(NamedTuple):
     start: int
     stop: int
 
-    def read(self, arrays: Sequence[Values]) -> Values:
+    def read(self, arrays: Sequence[torch.Tensor]) -> torch.Tensor:
         return arrays[self.bucket][self.start : self.stop]
 
 

@@ -11,7 +11,7 @@ from .parameters import Param, Track
 MAX_PENDING = 4096  # backwards waiting for one step; the oldest are then merged
 
 
-@dataclass(slots=True, eq=False, weakref_slot=True)
+@dataclass(eq=False)
 class PendingBackward:
     """What remains of a backward until its gradients are used or cleared."""
 

@@ -125,6 +125,12 @@ class Batches:
             current.loader.given += 1
             self.unused[current] = self.unused.get(current, 0) + 1
 
+    def stand_in(self, indices: Sequence[int] | None, content: Any) -> None:
+        """For a replay: these tensors have taken the place of what the loaders gave."""
+        for recent in self._recent.values():
+            recent.clear()
+            recent.append((indices, fingerprints(content)))
+
     def pass_ended(self, current: Pass) -> None:
         current.is_complete = True
         if not current.backwards and current.given > 2:  # more than were fetched ahead

@@ -95,7 +95,7 @@ class Calls:
         state = self._state
         state.gradients_were_cleared = True
         if state.latest_backward and state.unstepped:
-            is_recovering = _is_out_of_memory(sys.exception())
+            is_recovering = _is_out_of_memory(sys.exc_info()[1])
             state.readback.then(self._cleared, state.latest_backward, user_place(), is_recovering)
 
     def _cleared(self, latest: PendingBackward, place: Place | None, is_recovering: bool) -> None:
@@ -116,4 +116,4 @@ class Calls:
 def _is_out_of_memory(error: BaseException | None) -> bool:
     if type(error) is RuntimeError:  # as the CPU's and Apple's allocators raise it
         return "memory" in str(error)
-    return isinstance(error, MemoryError | torch.OutOfMemoryError)
+    return isinstance(error, MemoryError | torch.cuda.OutOfMemoryError)

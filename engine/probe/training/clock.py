@@ -73,6 +73,10 @@ class Clock:
         self.started, self._stepped, self._by_hand = True, set(), False
         self.microbatch = self._comparisons = 0
 
+    def restart_at(self, step: int) -> None:
+        self.step, self.microbatch, self.started = step, 0, False
+        self._stepped, self._expected, self._by_hand = set(), None, False
+
     def backward_done(self, tracks: Sequence[Track]) -> None:
         self.microbatch += 1
         self.backward_calls += 1

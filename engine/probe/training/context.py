@@ -11,7 +11,6 @@ from torch.nn import Module
 from ...records.commands import Settings
 from ..script.frames import has_stack_room
 from ..tensors.norms import Norms, measure_norms
-from ..tensors.readback import Values
 from .accumulation import PendingBackward, dropped_from
 from .batches import Rows
 from .events import LiveBackward
@@ -115,6 +114,7 @@ class Context:
         self.loop, self.settings, self.suspended = LoopView(state), settings, suspended
         outbox = state.outbox
         self.emit, self.unchecked, self.alarm = outbox.emit, outbox.unchecked, outbox.alarm
+        self.to_host = state.readback.to_host
         self._state, self._run, self._attention = state, run, attention
 
     def rest(self, steps: int | None = None) -> None:
@@ -154,9 +154,6 @@ class Context:
         """As `read_rows` for any loss with a graph, but with empty `losses` where those cannot be
         told. It waits for the device, so it must be rare."""
         return self._state.feed.rows_behind(roots)
-
-    def read(self, tensors: Sequence[Tensor], then: Callable[[list[Values]], None]) -> None:
-        self.read_tensors(tensors, lambda read: then([tensor.numpy() for tensor in read]))
 
     def read_tensors(self, tensors: Sequence[Tensor], then: Callable[[list[Tensor]], None]) -> None:
         """`then` gets these small tensors on the CPU, in float64. They must be the check's own."""

@@ -26,7 +26,8 @@ class Dispatcher:
         self._resting: dict[type[Check], int] = {}  # each with the last step that it misses
         self._earliest_waking: float = math.inf
 
-    def start(self, kinds: Sequence[type[Check]]) -> None:
+    def start(self, kinds: Sequence[type[Check]], *given: Any) -> None:
+        """Each is built with its context and with `given`."""
         for kind in kinds:
             if lacking := [path for path, need in features.MISSING.items() if need in kind.needs]:
                 text = f"{kind.name}: {features.lack(lacking[0])}"
@@ -38,7 +39,7 @@ class Dispatcher:
                 *(functools.partial(call, kind) for call in (self._tell, self._rest, self._wake))
             )
             context = Context(self._state, self._settings, run, self._guard.suspended, attention)
-            if check := run(kind, context):
+            if check := run(kind, context, *given):
                 self._checks[kind] = check
                 self._index(kind)
 

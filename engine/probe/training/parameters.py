@@ -81,7 +81,7 @@ class Param:
         return next((t for n, t, _ in naming.own_parameters(module) if n == self.attribute), None)
 
 
-@dataclass(slots=True, eq=False, weakref_slot=True)
+@dataclass(eq=False)
 class Track:
     """One optimizer with its parameters."""
 

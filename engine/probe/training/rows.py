@@ -77,11 +77,17 @@ class Microbatch(NamedTuple):
 
 
 class Feed:
-    def __init__(self, batches: Batches, readback: Readback, holds: bool) -> None:
-        self._batches, self._readback, self._holds = batches, readback, holds
+    def __init__(self, batches: Batches, readback: Readback) -> None:
+        self._batches, self._readback, self.holds = batches, readback, False
         self.calls_left = NOTED_CALLS
         self._calls: deque[_Call] = deque(maxlen=MAX_CALLS)
         self.held: deque[Microbatch] = deque(maxlen=MAX_MICROBATCHES)
+
+    def hold(self, holds: bool) -> None:
+        self.holds = holds
+        if not holds:
+            self.held.clear()
+            self._let_go(self._calls)
 
     def graph_built(self, call: ModuleCall, made: range) -> None:
         self.calls_left -= 1
@@ -93,7 +99,7 @@ class Feed:
         inputs = [(name, weak) for name, tensor in named if (weak := weak_data(tensor))]
         if not inputs:
             return
-        held = [pair for pair in named if weak_data(pair[1])] if self._holds else []
+        held = [pair for pair in named if weak_data(pair[1])] if self.holds else []
         self._calls.append(_Call(weakref.ref(call.module), made, inputs, held))
         if held and sum(t.nbytes for each in self._calls for _, t in each.held) > MAX_HELD_BYTES:
             self._let_go(list(self._calls)[:-1])
@@ -104,7 +110,7 @@ class Feed:
 
     def loss_measured(self, backward: LiveBackward) -> None:
         self.calls_left = NOTED_CALLS
-        if not self._holds:
+        if not self.holds:
             return
         facts, graph, held = backward.facts, backward.graph.nodes, self.held
         if held and held[-1].step != facts.step:

@@ -79,12 +79,12 @@ class _Reading:
 
 
 class Scaling:
-    def __init__(self, readback: Readback, emit: Callable[[Record], None], may_hold: bool) -> None:
-        """`may_hold`: nobody is waiting to see each record as it is made."""
+    def __init__(self, readback: Readback, emit: Callable[[Record], None]) -> None:
+        self.may_hold = True  # nobody is waiting to see each record as it is made
         self.scale: float | None = None  # of the latest backward
         self.unscaled: set[Track] = set()  # by GradScaler, since that backward
         self.on_skip: Callable[[Track, int, Place | None], None] = lambda *_: None
-        self._readback, self._emit, self._may_hold = readback, emit, may_hold
+        self._readback, self._emit = readback, emit
         self._has_marks = False
         self._own: BoundedDict[Hashable, OwnScale] = BoundedDict(MAX_CALLS)
         self._running: BoundedDict[BackwardFacts, _Reading] = BoundedDict(MAX_CALLS)
@@ -199,14 +199,14 @@ class Scaling:
         """A factor in doubt keeps its first records back for the step that tells what it is."""
         reading = self._running.pop(facts, None) if self._running else None
         own = reading and reading.own
-        in_doubt = own and own.wants_evidence and not own.steps and facts.tracks and self._may_hold
+        in_doubt = own and own.wants_evidence and not own.steps and facts.tracks and self.may_hold
         if not (in_doubt or self._held):
             self._emit(record)
             return
         self._held.append((reading, record))
         is_bad = not math.isfinite((facts.loss or 0.0) + (record.grad_norm or 0.0))
         if is_bad or len(self._held) >= MAX_HELD:
-            self._may_hold &= is_bad
+            self.may_hold &= is_bad
             self.release()
 
     def release(self) -> None:

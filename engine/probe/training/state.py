@@ -52,8 +52,6 @@ class Outbox(Protocol):
 class LoopState:
     def __init__(self, outbox: Outbox, readback: Readback, settings: Settings) -> None:
         self.outbox, self.readback, self.trace_step = outbox, readback, settings.trace_step
-        # Somebody wants the script held before a bad update, and will pay a drain a step for that.
-        self.stops_at_faults = settings.await_verdicts
         self.income = Income()
         self.catalog = Catalog(outbox.emit, self.income)
         self.tracks = Tracks(self.catalog, outbox.emit, outbox.unchecked)
@@ -62,7 +60,7 @@ class LoopState:
         self.latest_backward: PendingBackward | None = None
         self.unstepped: list[Track] | None = None  # its tracks, until one of them steps
         self.gradients_were_cleared = False  # by a `zero_grad` since that backward
-        self.scaling = Scaling(readback, outbox.emit, may_hold=not self.stops_at_faults)
+        self.scaling = Scaling(readback, outbox.emit)
         self.clipping = Clipping(readback)
         self.sites = Sites(self.catalog.module_label)
         self.test: str | None = None  # the pytest test that is running
@@ -73,10 +71,24 @@ class LoopState:
         # One for each check that looks inside the module call that is running.
         self.inside: list[Callable[..., None]] = []
         self.batches = Batches()
-        self.feed = Feed(self.batches, readback, holds=settings.await_verdicts)
+        self.feed = Feed(self.batches, readback)
         self.timing = Timing(self.clock, outbox.unchecked)
         self.logbook = Logbook(self.clock, readback, outbox.emit, outbox.unchecked)
         self.plans = Plans(outbox.emit)
+        self._always_stops = getattr(settings, "capsules", None) == "full"
+        self.attend(settings.await_verdicts, settings.await_verdicts)
+
+    def attend(self, stops_at_faults: bool, keeps_step: bool) -> None:
+        """`stops_at_faults`: somebody wants the script held before a bad update, and will pay a
+        drain a step for that. `keeps_step`: they may ask about the latest batches and update."""
+        self.stops_at_faults, self.keeps_step = stops_at_faults or self._always_stops, keeps_step
+        self.scaling.may_hold = not self.stops_at_faults
+        self.feed.hold(keeps_step)
+
+    def jump_to(self, step: int) -> None:
+        """For a replay: the step that is about to begin gets this number."""
+        self.clock.restart_at(step)
+        self.sites.set_stamping(True)
 
     def begin_step(self) -> None:
         self.clock.begin_step()

@@ -237,7 +237,7 @@ class Steps:
         if call.weighing not in self._in_pass.values():
             call.weighing.finish(state.readback)
             state.readback.send()
-        if self._changes:
+        if self._changes and state.keeps_step:
             self._changes.keep(track, call.weighing.params, call.weighing.snapshot)
 
     def _count(self, facts: StepFacts, has_reevaluated: bool) -> None:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..compat import accelerator
 from ..compat.modes import is_capturing
 from .clock import Clock
 
@@ -126,14 +127,11 @@ class Timing:
     def _event(self, device: torch.device) -> torch.Event | None:
         if is_capturing():
             return None
-        accelerator = torch.accelerator.current_accelerator()
         # Reading one of Apple's events drains the device.
-        if device.type == "mps" or accelerator is None or accelerator.type != device.type:
+        if device.type == "mps" or (stream := accelerator.current_stream(device)) is None:
             self._do_without_events()
             return None
-        event = torch.Event(device, enable_timing=True)
-        event.record(torch.accelerator.current_stream(device))
-        return event
+        return accelerator.timed_event(stream)
 
     def _do_without_events(self) -> None:
         self._has_events, self._device = False, None

@@ -34,7 +34,7 @@ FREE_DELETIONS = 64  # after these, a loop that makes a model for each step must
 MAX_NAMED = 4
 
 
-@dataclass(slots=True, eq=False, weakref_slot=True)
+@dataclass(eq=False)
 class Held:
     """A weight or buffer, which this does not keep alive."""
 

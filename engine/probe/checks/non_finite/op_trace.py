@@ -6,14 +6,14 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from ....records.autograd import NonFinite
-from ...compat.compiler import is_dynamo_loaded
+from ...compat.compiler import is_dynamo_loaded, running_eagerly
 from ...compat.modes import DispatchMode
 from ...compat.schemas import arguments_of
+from ...compat.tracebacks import set_traceback
 from ...graph.ops import FILLS, op_of_aten
 from ...tensors.non_finite import Level, level, looks_like_mask, summarize
 from ...tensors.readable import floating
@@ -75,7 +75,7 @@ class OpTrace(DispatchMode):
         """Compiled code would hide its ops."""
         if self.active and is_dynamo_loaded():
             with suppress(RuntimeError):  # refused within a compiled region
-                self._stance.enter_context(torch.compiler.set_stance("force_eager"))
+                self._stance.enter_context(running_eagerly())
 
     def stop(self) -> None:
         self.active = False
@@ -98,7 +98,7 @@ class OpTrace(DispatchMode):
             result = func(*args, **kwargs)
         except Exception as error:
             if inputs is not None:  # the traceback is to end at the script's call, as it would
-                error.__traceback__ = None
+                set_traceback(error, None)
             raise
         try:
             if inputs is not None:

@@ -85,9 +85,8 @@ class Probe:
         self._list_missing()
         syntax.note_start()
         notify, safe_point = self._checks.notify, self.safe_points.reach
-        # Without a dashboard, nobody can ask for the last update.
         backwards = Backwards(state, notify)
-        steps = Steps(state, notify, backwards, self._changes if settings.await_verdicts else None)
+        steps = Steps(state, notify, backwards, self._changes)
         calls = self._calls
         gradient_calls = GradientCalls(state, notify, lambda: enter_step(state, safe_point, True))
         BackwardHook(state, backwards, steps, calls, gradient_calls, safe_point).install(patches)

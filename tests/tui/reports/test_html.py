@@ -11,6 +11,7 @@ import pytest
 from click.testing import CliRunner
 
 from engine.records.evaluations import EvaluationPass
+from engine.records.gates import GateResult
 from engine.records.layers import Layers
 from engine.records.loop import Logged, SkippedStep
 from engine.records.run import UNWATCHED, Output, Source, Unchecked
@@ -213,3 +214,12 @@ def test_a_folder_of_ranks_shares_its_charts_and_tells_of_a_missing_one():
     assert words(chart(page, "loss"), "ul") == "rank 0 0.333 rank 1 0.333"
     assert "Ranks with no recording here: 1 of 3" in words(page, ".//header")
     assert "incomplete" in words(page, ".//h1")
+
+
+def test_a_failed_gate_is_in_the_verdict():
+    gate = {"kind": "expect", "condition": "loss < 0.01", "message": "did not hold in the end"}
+    page = page_of(run(20, extra={3: [GateResult(status="failed", **gate)]}))
+    assert words(page, ".//h1") == "1 failed gate"
+    assert words(section(page, "gates"), ".//tr") == (
+        "failed expect 'loss < 0.01' did not hold in the end"
+    )

@@ -34,11 +34,13 @@ def verdict(history: History, is_whole: bool) -> Verdict:
     counts: Counter[str] = Counter(finding.severity for finding in history.findings())
     trained = state.step is not None or bool(end and (end.backward_calls or end.optimizer_steps))
     parts = [counted(counts[noun], noun) for noun in ("error", "warning") if counts[noun]]
+    if failed := sum(gate.status == "failed" for gate in history.gates()):
+        parts.append(counted(failed, "failed gate"))
     if not history.is_watched():
         parts.append("not watched in full" if trained else "not watched")
     elif not (parts or trained):
         parts.append("no training seen")
-    tone = "error" if counts["error"] else "warning" if parts or not is_whole else "good"
+    tone = "error" if counts["error"] or failed else "warning" if parts or not is_whole else "good"
     headline = ", ".join(parts) or "no findings"
     if not is_whole:
         headline += " in an incomplete recording"

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from ..records.autograd import SavedTensors
 from ..records.base import Key, Record, Snapshot
+from ..records.capsules import Capsule, Replayed
 from ..records.gates import GateResult
 from ..records.inspection import Answer
 from ..records.loop import Backward, Step, Track
@@ -14,6 +15,7 @@ from ..records.names import Names
 from ..records.run import UNWATCHED, Finding
 from ..records.spikes import Spike
 from ..records.updates import Twin, UpdateChecked
+from ..records.viewers import Seat
 from .output import OutputLine
 from .parameters import ParamPoint, ParamRow, table, trail
 from .points import Bucket, Point, SeriesKey
@@ -24,7 +26,6 @@ from .timelines import Entry, until
 if TYPE_CHECKING:
     from .buckets import Rows
 
-MAX_NOTICES = 50
 LOOKBACK_STEPS = 1_024  # for columns, of which a long recording holds few
 
 S = TypeVar("S", bound=Snapshot)
@@ -72,8 +73,7 @@ class History:
     def add_notice(self, text: str, *, ends_run: bool = False) -> None:
         """`ends_run`: no more will come, although no `RunEnded` did."""
         with self._lock:
-            if len(self._store.notes.notices) < MAX_NOTICES:
-                self._store.notes.notices[text] = None
+            self._store.notes.add_notice(text)
             self._cut |= ends_run
             self.version += 1
 
@@ -210,6 +210,16 @@ class History:
     def gates(self) -> list[GateResult]:
         with self._lock:
             return list(self._store.notes.gates.values())
+
+    def capsules(self) -> list[Capsule]:
+        with self._lock:
+            return list(self._store.notes.capsules.values())
+
+    def replayed(self) -> Replayed | None:
+        return self._store.notes.replayed
+
+    def seat(self) -> Seat:
+        return self._store.notes.seat
 
     def suspicions(self) -> list[Finding]:
         with self._lock:

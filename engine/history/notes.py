@@ -4,11 +4,13 @@ from collections.abc import Hashable
 from typing import TypeVar
 
 from ..records.base import Record
+from ..records.capsules import Capsule, Replayed
 from ..records.gates import GateResult
 from ..records.inspection import Answer
 from ..records.run import Finding, Source, Unchecked
 from ..records.spikes import Spike
 from ..records.trends import Suspicion
+from ..records.viewers import Notice, Seat
 
 MAX_FINDINGS = 3_000
 MAX_SPIKES = 1_000
@@ -16,6 +18,8 @@ MAX_UNCHECKED = 500
 MAX_SOURCES = 64
 MAX_ANSWERS = 64
 MAX_GATES = 200
+MAX_CAPSULES = 1_000
+MAX_NOTICES = 50
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -30,7 +34,14 @@ class Notes:
         self.sources: dict[str, str] = {}
         self.answers: dict[int, Answer] = {}
         self.gates: dict[Hashable, GateResult] = {}
+        self.capsules: dict[Hashable, Capsule] = {}
+        self.replayed: Replayed | None = None
+        self.seat = Seat()
         self.notices: dict[str, None] = {}
+
+    def add_notice(self, text: str) -> None:
+        if len(self.notices) < MAX_NOTICES:
+            self.notices[text] = None
 
     def feed(self, record: Record) -> None:
         if isinstance(record, Finding):
@@ -59,6 +70,14 @@ class Notes:
             _keep_latest(self.answers, record.request, record, MAX_ANSWERS)
         elif isinstance(record, GateResult):
             _keep_latest(self.gates, record.identity(), record, MAX_GATES)
+        elif isinstance(record, Capsule):
+            _keep_latest(self.capsules, record.identity(), record, MAX_CAPSULES)
+        elif isinstance(record, Replayed):
+            self.replayed = record
+        elif isinstance(record, Seat):
+            self.seat = record
+        elif isinstance(record, Notice):
+            self.add_notice(record.text)
 
 
 def _keep_latest(kept: dict[K, V], key: K, value: V, limit: int) -> None:

@@ -8,8 +8,10 @@ from ..records.gates import GateResult
 from ..records.loop import Backward, ManualUpdate, Step
 from ..records.names import Names
 from ..records.run import Finding, Output, RunEnded, RunStarted, Source, Unchecked
+from ..records.setup import PART_BYTES
 from ..records.trends import Suspicion
 from ..records.updates import Twin, UpdateChecked
+from ..records.viewers import Notice, Seat
 from .charts import Charts
 from .notes import Notes
 from .output import OutputLog
@@ -19,8 +21,8 @@ from .timelines import Timelines
 
 MAX_RANKS = 1_024
 MAX_CHECKED_GROUPS = 4_096
-PART_BYTES = 300  # a small nested value, as objects in memory
-_OF_NO_RANK = (Finding, Suspicion, Unchecked, Source, GateResult)  # so they show no rank to exist
+# These may be of no rank, so they do not show that one exists.
+_OF_NO_RANK = (Finding, Suspicion, Unchecked, Source, GateResult, Notice, Seat)
 
 
 class Store:

@@ -14,9 +14,7 @@ from .format import SUFFIX, Origin, RecordingError
 STATE_BYTES = 2 * 2**30
 STATE_FILES = 500
 CAPSULE_BYTES = 8 * 2**30
-ORPHAN_S = (
-    24 * 3600.0
-)  # how long a card and capsules outlast a recording, which may only have moved
+ORPHAN_S = 24 * 3600.0  # how long capsules outlast their recording, which may only have moved
 CARD_SUFFIX = ".json"
 MIN_ID_CHARACTERS = 3
 JOB_GAP_S = 60.0  # launchers of one job overlap in time, give or take their clocks
@@ -149,7 +147,7 @@ def _prune_cards_and_capsules() -> None:
             else:
                 total_bytes += size
     for card in listing(cards_folder(), CARD_SUFFIX):
-        if card.stem not in recorded and _age_s(card) > ORPHAN_S:
+        if card.stem not in recorded and _age_s(card) > SILENCE_S:
             with contextlib.suppress(OSError):
                 card.unlink()
 

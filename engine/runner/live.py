@@ -1,39 +1,38 @@
 """A script running in a child process, and the thread that serves it."""
 
-import itertools
 import os
 import selectors
 import signal
-import socket
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import partial
-from queue import SimpleQueue
 
-from ..conditions import parse_condition
 from ..records.base import Record
-from ..records.commands import SETTINGS_VARIABLE, Evaluate, Go, Inspect, ShowBatch, Stop
+from ..records.commands import SETTINGS_VARIABLE, Command, Stop
 from ..records.run import UNWATCHED, Finding, Output, RunStarted, Stopping, Unchecked
+from ..records.viewers import Notice
+from .attendance import Attendance, Levers
 from .companion import END_OF_INPUT
 from .companions import Companions
 from .console import Console
+from .controls import Controls
 from .ending import Ending
 from .excerpts import read_source
 from .pipeline import Pipeline, Sink
 from .plan import RunPlan
 from .probes import Probes
-from .processes import Job
+from .processes import Job, signal_name
 from .redaction import Redactor
 from .relay import ENDING, SignalRelay
+from .serving import Loop
 from .shutdown import Shutdown, ShutdownThread
 from .spawn import spawn
 from .streams import Channel, Streams
+from .viewer_socket import FLUSH_S, ViewerSocket
+from .viewers import RecordedSoFar, Viewer, Viewers
 
 TICK_S = 0.25
-# Letting records gather for a moment saves the script a wake-up of this thread for each one.
-GATHER_S = 0.004
 # After the script's exit, enough reads to empty its buffers, but not to follow a child for ever.
 LAST_ROUNDS = 64
 LAST_WAIT_S = 0.1
@@ -42,7 +41,7 @@ BY_THE_USER = "stopped by the user"
 
 
 class LiveRun:
-    """Implements `Controls`. Its methods may be called from any thread, or a signal handler.
+    """Its methods may be called from any thread, or a signal handler.
 
     A headless script shares our process group, as it would share its shell's job. Under the
     dashboard it has a group of its own, so that it outlives the terminal, and so has torchrun.
@@ -57,10 +56,12 @@ class LiveRun:
         warn: Callable[[str], None],
         on_waiting: Callable[[str], None],
         writes_log: str | None = None,
+        on_hold: Callable[[str], None] | None = None,
     ) -> None:
         """Starts the script, so that it can import torch while the caller prepares its sinks.
 
-        `warn` and `on_waiting` get sentences for the user, the latter while the script is ending.
+        The callbacks get sentences for the user: `on_waiting` while the script is ending or goes on
+        from a hold, and `on_hold` when it has begun to wait for a viewer.
         """
         self.plan = plan
         self.hung_up = False
@@ -70,17 +71,26 @@ class LiveRun:
         self._detached = self._swept = self._signalled_to_end = False
         self._ending = Ending()
         self._abandoned_at: float | None = None
-        self._requests = itertools.count(1)
-        self._calls: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._finished = threading.Event()
-        self._selector = selectors.DefaultSelector()
-        self._wake_read, self._wake_write = socket.socketpair()
-        self._wake_write.setblocking(False)
+        self._loop = Loop(self._read_output)
+        self._selector, self._post = self._loop.selector, self._loop.post
         self._redactor = Redactor.for_run(plan.argv, os.environ)
         self._redactor.text(read_source(plan.argv[0]) or "")  # it may print a key that it holds
         self._pipeline = Pipeline(plan.ignores, self._redactor)
         self._probes = Probes(self._selector, self._pipeline, plan.first_go, self._guard_groups)
         self._pauses = self._probes.pauses
+        levers = Levers(
+            ask=self._probes.ask,
+            type=streams.type,
+            stop=self.stop,
+            say=on_waiting,
+            announce=on_hold or on_waiting,
+        )
+        self._attendance = Attendance(plan, self._pauses, levers)
+        self._viewers = Viewers(self._attendance)
+        self._socket = ViewerSocket(self.private_folder, self._selector, self._viewers)
+        self._own = Viewer("the dashboard of tui run", lambda _: None, is_attached=False)
+        self.controls = Controls(self._take_own)
         self._started_at = time.time()
         self._companions = Companions(streams, self._probes.listener.folder, plan.argv)
         environment = plan.environment(self._probes.listener.path, writes_log)
@@ -94,10 +104,19 @@ class LiveRun:
         )
         self._shutdown_thread = ShutdownThread(self._shutdown)
 
-    def start(self, sinks: Sequence[Sink], screen: Sink | None = None) -> None:
-        """`screen` is a sink that writes nothing, and so may have source files whole."""
-        self._pipeline.sinks = [*sinks, *([screen] if screen else []), self._react]
-        self._pipeline.screen = screen
+    def start(
+        self,
+        sinks: Sequence[Sink],
+        screen: Sink | None = None,
+        recorded_so_far: RecordedSoFar = lambda: None,
+    ) -> None:
+        """`screen` is the run's own dashboard: the viewer that `controls` speak for."""
+        self._pipeline.sinks = [*sinks, self._viewers, self._react]
+        self._pipeline.screen = self._viewers
+        self._viewers.recorded_so_far = recorded_so_far
+        if screen:
+            self._own.send = screen
+            self._viewers.join(self._own)
         threading.Thread(target=self._await_exit, name="reaper", daemon=True).start()
         threading.Thread(target=self._serve, name="runner", daemon=True).start()
 
@@ -119,6 +138,10 @@ class LiveRun:
         return self._probes.listener.folder
 
     @property
+    def viewers_socket(self) -> str:
+        return self._socket.path
+
+    @property
     def sink_failed(self) -> bool:
         return self._pipeline.sink_failed
 
@@ -126,45 +149,11 @@ class LiveRun:
         """Until every sink has had `RunEnded`."""
         return self._finished.wait(timeout_s)
 
-    def pause(self) -> None:
-        self._post(self._pauses.pause)
+    def tell_viewers(self, text: str) -> None:
+        self._post(lambda: self._viewers(self._redactor.record(Notice(text=text))))
 
-    def resume(self) -> None:
-        self._post(partial(self._pauses.run, Go()))
-
-    def next_microbatch(self) -> None:
-        self._post(self._pauses.next_microbatch)
-
-    def next_step(self, track: int | None = None) -> None:
-        self._post(partial(self._pauses.next_step, track))
-
-    def run_to(self, step: int) -> None:
-        self._post(partial(self._pauses.run, Go(step=min(step, 2**62))))
-
-    def run_to_finding(self) -> None:
-        self._post(partial(self._pauses.run, Go(), to_finding=True))
-
-    def run_until(self, condition: str) -> None:
-        parse_condition(condition)
-        self._post(partial(self._pauses.run, Go(condition=condition)))
-
-    def evaluate(self, source: str, rank: int = 0) -> int:
-        command = Evaluate(request=next(self._requests), source=source)
-        self._post(partial(self._probes.ask, rank, command))
-        return command.request
-
-    def inspect(self, param: int, rank: int = 0) -> int:
-        command = Inspect(request=next(self._requests), param=param)
-        self._post(partial(self._probes.ask, rank, command))
-        return command.request
-
-    def show_batch(self, rank: int = 0) -> int:
-        command = ShowBatch(request=next(self._requests))
-        self._post(partial(self._probes.ask, rank, command))
-        return command.request
-
-    def send_input(self, text: str) -> None:
-        self._post(partial(self._streams.type, text.encode(errors="replace")))
+    def _take_own(self, command: Command) -> None:
+        self._post(partial(self._viewers.take, self._own, command))
 
     def stop(self, reason: str = BY_THE_USER) -> None:
         if not self.exited:
@@ -178,6 +167,8 @@ class LiveRun:
         """Sees to it that the script gets, once, this signal that we have got."""
         self._signalled_to_end |= number in ENDING
         self._relay.pass_on(number)
+        heed = partial(self._attendance.signalled, signal_name(number), number in ENDING)
+        self._relay.then(partial(self._post, heed))
         if number == signal.SIGINT:
             if not self.exited:
                 self._ending.interrupted = True
@@ -202,29 +193,26 @@ class LiveRun:
         if not self.exited:
             self._job.signal_group(signal.SIGWINCH)
 
-    def detach(self, reason: str) -> None:
-        """The dashboard has gone, and a running script goes on headless.
+    def detach(self, reason: str = "") -> None:
+        """The run's own dashboard has gone, by the user's wish or else for `reason`.
 
-        A paused one is stopped, unless it has had a signal to end: then it runs on to act on that.
+        The script goes on headless. But one that was left paused by accident is stopped, unless a
+        hold was asked for, or it has had a signal to end: then it runs on to act on that.
         """
         self._relay.then(partial(self._post, partial(self._detach, reason)))
 
     def _detach(self, reason: str) -> None:
         self._detached = True
         self._streams.channels[0].outlet = self._console.out
-        if self._pauses.paused:
+        may_hold = self.plan.pause_on is not None or self.plan.wait_s is not None
+        if reason and self._pauses.paused and self._viewers.driver is self._own and not may_hold:
             self._stop_unasked(reason)
-        self._pauses.detach()
+        self._viewers.leave(self._own)
 
     def _stop_unasked(self, reason: str) -> None:
         """A script that has been told to end is left to do so in its own way."""
         if not (self.stop_reason or self._signalled_to_end or self.exited):
             self.stop(reason)
-
-    def _post(self, call: Callable[[], None]) -> None:
-        self._calls.put(call)
-        with suppress(OSError):  # the run is over
-            self._wake_write.send(b"!")
 
     def _await_exit(self) -> None:
         try:
@@ -241,17 +229,17 @@ class LiveRun:
     def _serve(self) -> None:
         try:
             self._pipeline.judge(self._run_started())
-            self._selector.register(self._wake_read, selectors.EVENT_READ, self._run_calls)
             for channel in self._streams.channels:
                 self._selector.register(channel.fd, selectors.EVENT_READ, channel)
             next_tick = 0.0
             while not self._swept:
-                self._round(TICK_S)
+                timeout_s = TICK_S if self._socket.flush() else FLUSH_S
+                self._loop.round(timeout_s, may_gather=not self._attendance.is_in_lockstep)
                 if time.monotonic() >= next_tick:
                     next_tick = time.monotonic() + TICK_S
                     self._tick()
             for _ in range(LAST_ROUNDS):
-                if not self._round(0 if self._streams.all_closed else LAST_WAIT_S):
+                if not self._loop.round(0 if self._streams.all_closed else LAST_WAIT_S):
                     break
         except Exception as error:  # the probes switch off, and the keeper takes over
             text = f"the rest of the run: watching ended after an internal error ({error!r})"
@@ -270,19 +258,12 @@ class LiveRun:
             end = self._ending.record(self._process.returncode, self._probes.ranks, duration_s)
             self._pipeline.judge(end)
         finally:
-            for resource in (self._selector, self._wake_read, self._wake_write):
-                resource.close()
+            self._socket.close()
+            self._loop.close()
             self._finished.set()
 
-    def _round(self, timeout_s: float) -> bool:
-        ready = [key.data for key, _ in self._selector.select(timeout_s)]
-        channels = [source for source in ready if isinstance(source, Channel)]
-        started = time.monotonic()
-        for source in ready:  # records first, since they say which step the output belongs to
-            if not isinstance(source, Channel):
-                source()
-        if channels:
-            self._probes.catch_up()
+    def _read_output(self, channels: list[Channel]) -> None:
+        self._probes.catch_up()
         for channel in channels:
             if self._console.reader_gone and self._shutdown.has_signalled:
                 channel.outlet = None  # `| head` should not end in our own KeyboardInterrupt
@@ -292,17 +273,11 @@ class LiveRun:
                 )
             if channel.closed:
                 self._selector.unregister(channel.fd)
-        if ready and not channels and (spare_s := GATHER_S - (time.monotonic() - started)) > 0:
-            time.sleep(spare_s)
-        return bool(ready)
-
-    def _run_calls(self) -> None:
-        self._wake_read.recv(4096)
-        while not self._calls.empty():
-            self._calls.get()()
 
     def _tick(self) -> None:
         self._probes.tick()
+        self._socket.tick()
+        self._attendance.tick()
         if self._detached:
             self._streams.type(END_OF_INPUT)  # nobody is left to answer an `input()`
         if self._console.reader_gone and not self.hung_up:
@@ -328,14 +303,16 @@ class LiveRun:
         self._companions.guard([*script, *ranks.intersection(members)])
 
     def _react(self, record: Record) -> None:
+        self._pauses.observe(record)
         if isinstance(record, Finding):
             if record.severity in self.plan.stop_on and not record.withdrawn:
-                self._stop_unasked(f"--fail-fast, at {record.rule}")
+                reason = f"--fail-fast, at {record.rule}"
+                if not self._attendance.defers_stop(reason):
+                    self._stop_unasked(reason)
         elif isinstance(record, Stopping):
             if not (self._ending.probe_stop_reason or self.stop_reason):
                 self._shutdown_thread.post(self._shutdown.expect_end)
             self._ending.probe_stop_reason = record.reason
-        self._pauses.observe(record)
 
     def _run_started(self) -> RunStarted:
         plan = self.plan

@@ -6,12 +6,22 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ..records.base import Record
-from ..records.commands import Command, Go, Hold, Verdict, Welcome
-from ..records.run import AwaitingVerdict, Finding, Paused, Resumed
+from ..records.commands import Attend, Command, Go, Hold, Verdict, Welcome
+from ..records.loop import Step
+from ..records.run import AwaitingVerdict, Finding, Hello, Paused, Resumed
+from ..records.spikes import Spike
 
 # A rank that has not paused this long after another may be in a collective, waiting for it.
 STRAGGLER_S = 1.0
+# Before weights are spoilt to free a rank that may only be slow. NCCL's timeout is ten minutes.
+LAGGARD_S = 30.0
 MAX_QUEUED_KEYS = 20
+PAUSES_AT = {  # for each value of --pause-on
+    "never": (),
+    "error": ("error",),
+    "warning": ("error", "warning"),
+    "spike": ("error", "warning", "spike"),
+}
 
 
 class PauseCoordinator:
@@ -27,9 +37,14 @@ class PauseCoordinator:
         self.step = 0  # the latest that any rank has reached
         self.backward_calls = 0
         self.stopping = False
+        self.cause: Finding | Spike | None = None  # of this pause, unless a viewer has asked for it
         self._send = send
         self._clock = clock
-        self._interactive = first_go is not None
+        self._is_driven = first_go is not None
+        self._pause_on = "error" if self._is_driven else "never"
+        self._attend: Attend | None = None
+        self._unseen: set[int] = set()  # the job's ranks that have not joined us
+        self._stepped: dict[int, int] = {}  # by rank, the step of its latest update
         self._go = first_go or Go()
         self._ranks: set[int] = set()
         self._coupled = False  # by collectives
@@ -46,12 +61,37 @@ class PauseCoordinator:
         self._ranks.add(rank)
         self._coupled |= distributed
         self._send(rank, Welcome(rank=rank, go=self._go))
+        if self._attend:
+            self._send(rank, self._attend)
         if self._holding:
             self._send(rank, Hold())
 
     def left(self, rank: int) -> None:
         self._ranks.discard(rank)
         self.paused.pop(rank, None)
+        self._stepped.pop(rank, None)
+        if not self._ranks:
+            self._unseen.clear()
+
+    def attend(self, pause_on: str, is_driven: bool, command: Attend) -> None:
+        """Who is there has changed, and with it what pauses the run."""
+        self._pause_on, self._is_driven = pause_on, is_driven
+        if command != self._attend:
+            self._attend = command
+            for rank in self._ranks:
+                self._send(rank, command)
+
+    @property
+    def has_ranks_elsewhere(self) -> bool:
+        """Those of a job's other launchers, which no pause of ours reaches."""
+        return bool(self._unseen)
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether all ranks are paused, and will stay where they are."""
+        return self.paused.keys() == self._ranks and not (
+            self.has_ranks_elsewhere and self._is_short_of_the_update()
+        )
 
     def pause(self) -> None:
         self._holding, self._stepping = True, False
@@ -82,14 +122,15 @@ class PauseCoordinator:
         else:
             self._start(Go(step=self._next_step_end()), stepping=True)
 
-    def detach(self) -> None:
-        """Nobody is watching any more: never pause again."""
-        self._interactive = False
-        self.run(Go())
-
     def observe(self, record: Record) -> None:
-        if isinstance(record, Finding):
+        if isinstance(record, Step):
+            self._stepped[record.rank] = record.step
+        elif isinstance(record, Finding):
             self._found(record)
+        elif isinstance(record, Spike) and "spike" in PAUSES_AT[self._pause_on]:
+            self._alarm(record)
+        elif isinstance(record, Hello) and record.distributed:
+            self._unseen = set(range(record.world_size)) - self._ranks
         elif isinstance(record, AwaitingVerdict):
             self._give_verdict(record.rank)
         elif isinstance(record, Paused) and record.rank in self._ranks:
@@ -98,20 +139,43 @@ class PauseCoordinator:
             self.paused.pop(record.rank, None)
 
     def tick(self) -> None:
-        stragglers = self.paused and self.paused.keys() != self._ranks
-        if not stragglers or self._clock() - self._paused_at < STRAGGLER_S:
+        waited_s = self._clock() - self._paused_at
+        if not self.paused or self.is_settled or waited_s < STRAGGLER_S:
             return
-        if self._holding and self._coupled and not self._pinned:
+        step = max(paused.step for paused in self.paused.values())
+        if not (self._holding and self._coupled):
+            self._arrived()
+        elif self._is_short_of_the_update():
+            self._gather(step)
+        elif not self._pinned:
             # It may be past this step's end already, but not past the next one's.
-            step = max(paused.step for paused in self.paused.values())
+            cause = self.cause
             self._start(Go(step=step + 1), stepping=True)
+            self.cause = cause
+        elif not self._is_driven and (waited_s > LAGGARD_S or self._has_gone_past(step)):
+            self._gather(step + 1)  # unless it is freed, its collective times out and ends the job
         else:
             self._arrived()
+
+    def _is_short_of_the_update(self) -> bool:
+        """A rank that has an alarm to show can go on as far as that with its weights unharmed."""
+        return self._alarmed and any(p.point == "backward" for p in self.paused.values())
+
+    def _has_gone_past(self, step: int) -> bool:
+        return any(self._stepped.get(rank, -1) >= step for rank in self._ranks - self.paused.keys())
+
+    def _gather(self, step: int) -> None:
+        """Before an update, every collective that shares the step's gradients is over."""
+        if not self.stopping:
+            self.paused.clear()
+            for rank in self._ranks:
+                self._send(rank, Go(step=step, update=True))
 
     def _start(self, go: Go, stepping: bool = False) -> None:
         if self.stopping:
             return
-        self._go = replace(go, script_pauses=self._interactive)
+        self._go = replace(go, script_pauses=self._is_driven and self._pause_on != "never")
+        self.cause = None
         self._holding = self._alarmed = self._any_finding = False
         self._stepping = stepping
         self.paused.clear()
@@ -128,9 +192,13 @@ class PauseCoordinator:
         if finding.withdrawn or key in self._findings:
             return
         self._findings.add(key)
-        if self._interactive and (finding.severity == "error" or self._any_finding):
-            self._alarmed = True
-            self.pause()
+        if finding.severity in PAUSES_AT[self._pause_on] or self._any_finding:
+            self._alarm(finding)
+
+    def _alarm(self, cause: Finding | Spike) -> None:
+        self._alarmed = True
+        self.cause = self.cause or cause
+        self.pause()
 
     def _give_verdict(self, rank: int) -> None:
         if self.stopping:

@@ -1,45 +1,70 @@
-"""The runner's end of the Unix socket that probes connect to."""
+"""The runner's ends of the Unix sockets that probes and viewers connect to."""
 
 import os
 import shutil
 import socket
+import struct
 import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
 
 from ..records.base import Record
 from ..records.codec import build_record
-from ..records.commands import Command
+from ..records.plain import Plain
 from ..records.tail import read_ahead
 from ..records.wire import FrameReader, frame
 
 RECEIVE_BYTES = 2**18
 MAX_FOLDER_BYTES = 70  # a socket's whole path must fit in about 104
+_MACOS_PEERCRED = (0, 1, 76)  # SOL_LOCAL, LOCAL_PEERCRED, and the size of a `struct xucred`
 
 
-class ProbeConnection:
-    """The connection to one process."""
+class Connection:
+    """It never waits for the other end: what that has no room for is kept until a later `flush`."""
 
     def __init__(self, accepted: socket.socket) -> None:
         accepted.setblocking(False)
         self.socket = accepted
-        self.rank: int | None = None  # until its `Hello`
         self.closed = False
+        self.unsent = bytearray()
+
+    def read(self) -> bytes:
+        try:
+            chunk = self.socket.recv(RECEIVE_BYTES)
+        except BlockingIOError:
+            return b""
+        except OSError:
+            chunk = b""
+        self.closed = not chunk
+        return chunk
+
+    def send(self, message: Plain) -> None:
+        self.unsent += frame(message)
+        self.flush()
+
+    def flush(self) -> None:
+        try:
+            while self.unsent:
+                del self.unsent[: self.socket.send(self.unsent)]
+        except BlockingIOError:
+            pass
+        except OSError:  # it has gone, which `read` will report
+            self.unsent.clear()
+
+
+class ProbeConnection(Connection):
+    """The connection to one process."""
+
+    def __init__(self, accepted: socket.socket) -> None:
+        super().__init__(accepted)
+        self.rank: int | None = None  # until its `Hello`
         self._reader = FrameReader(build_record)
-        self._unsent = bytearray()
         self.tail_path: str | None = None  # known from its `Hello`
         self._socket_bytes = self._taken_bytes = 0  # of the stream; the tail can put us ahead
 
     def receive(self) -> Iterator[Record]:
         """Raises `UnreadableFrame` at a frame that is no record. `buffered` goes on."""
-        try:
-            chunk = self.socket.recv(RECEIVE_BYTES)
-        except BlockingIOError:
-            return self._read_ahead()
-        except OSError:
-            chunk = b""
-        self.closed = not chunk
-        if self.closed:
+        if not (chunk := self.read()):
             return self._read_ahead()
         known = self._taken_bytes - self._socket_bytes
         self._socket_bytes += len(chunk)
@@ -61,19 +86,6 @@ class ProbeConnection:
             with suppress(OSError):
                 os.unlink(self.tail_path)
 
-    def send(self, command: Command) -> None:
-        self._unsent += frame(command)
-        self.flush()
-
-    def flush(self) -> None:
-        try:
-            while self._unsent:
-                del self._unsent[: self.socket.send(self._unsent)]
-        except BlockingIOError:
-            pass
-        except OSError:  # it has gone, which `receive` will report
-            self._unsent.clear()
-
 
 class Listener:
     """Listens in a folder that only this user can enter."""
@@ -84,9 +96,7 @@ class Listener:
             parent = "/tmp"
         self.folder = tempfile.mkdtemp(prefix="torch-tui-", dir=parent)
         self.path = os.path.join(self.folder, "socket")
-        self.socket = socket.socket(socket.AF_UNIX)
-        self.socket.bind(self.path)
-        self.socket.listen()
+        self.socket = listen(self.path)
 
     def accept(self) -> ProbeConnection:
         return ProbeConnection(self.socket.accept()[0])
@@ -94,3 +104,19 @@ class Listener:
     def close(self) -> None:
         self.socket.close()
         shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def listen(path: str) -> socket.socket:
+    listening = socket.socket(socket.AF_UNIX)
+    listening.bind(path)
+    listening.listen()
+    return listening
+
+
+def is_own(peer: socket.socket) -> bool:
+    """Whether the process at the other end is this user's."""
+    if hasattr(socket, "SO_PEERCRED"):
+        _, uid, _ = struct.unpack("iII", peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    else:
+        _, uid = struct.unpack_from("II", peer.getsockopt(*_MACOS_PEERCRED))
+    return bool(uid == os.geteuid())

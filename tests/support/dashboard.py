@@ -171,7 +171,7 @@ def really_running(*argv, **planned):
     plan = RunPlan(argv=list(argv), seed=0, first_go=Go(step=0, script_pauses=True), **planned)
     run = LiveRun(plan, Streams.own_terminal(), Console(), print, print)
     run.history = History()
-    run.start([run.history.feed])
+    run.start([], run.history.feed)
     try:
         yield run
     finally:
@@ -182,7 +182,8 @@ def really_running(*argv, **planned):
 @asynccontextmanager
 async def watching(run, size=(120, 36), live=True, restarter=None, closing=None, **viewed):
     view = View(run.history, **viewed)
-    app = Dashboard(Session(view, run if live else None, restarter), closing)
+    controls = vars(run).get("controls", run) if live else None
+    app = Dashboard(Session(view, controls, restarter), closing)
     async with app.run_test(size=size) as pilot:
         user = User(app, pilot)
         await user.sees("quit", "step")

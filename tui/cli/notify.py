@@ -43,14 +43,20 @@ class Notifier:
         self._thread = threading.Thread(target=self._serve, name="notify", daemon=True)
         self._thread.start()
 
-    def sink(self, outcome: Outcome, exit_status: Callable[[], int]) -> Callable[[Record], None]:
-        """For one run. `outcome` must have each record first."""
+    def sink(
+        self,
+        outcome: Outcome,
+        exit_status: Callable[[], int],
+        whereabouts: Callable[[], dict[str, str | None]] = dict,
+    ) -> Callable[[Record], None]:
+        """For one run, which `whereabouts` help to find. `outcome` must have each record first."""
         told: defaultdict[str, set[int]] = defaultdict(set)  # ids, by severity
 
         def send(kind: str, text: str, fields: dict[str, Any]) -> None:
             argv = outcome.start.argv if outcome.start else []
             text = clean(f"{shlex.join(argv)}: {text}")
-            self._events.put({"type": kind, "text": text, "argv": plain(argv), **fields})
+            common = {"type": kind, "text": text, "argv": plain(argv), **plain(whereabouts())}
+            self._events.put(common | fields)
 
         def notify(record: Record) -> None:
             if isinstance(record, Finding) and not record.withdrawn:

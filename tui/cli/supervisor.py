@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import os
 import shlex
+import socket
 import threading
 import time
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
 from engine import recording
+from engine.recording.cards import CardWriter
 from engine.recording.comparison import Comparison
-from engine.recording.folders import state_folder
-from engine.records.base import Record
+from engine.recording.folders import capsule_folder, state_folder
 from engine.records.commands import Go
+from engine.records.gates import GateResult
 from engine.runner.console import Console
 from engine.runner.live import LiveRun
 from engine.runner.pipeline import Sink
@@ -23,40 +24,20 @@ from engine.runner.plan import RunPlan
 from engine.runner.streams import Streams
 from engine.runner.written_files import WrittenFiles
 
-from ..reports.gates import Gate, GateResult, Gates
-from ..reports.jsonl import JsonLines
-from ..reports.report import Report
-from ..reports.text import TextLog
 from .errors import Refusal
 from .notify import Notifier
+from .outputs import Outputs, Reports
 from .signals import Signals
 
 if TYPE_CHECKING:
     from engine.history import History
+    from engine.runner.controls import Controls
+
+    from ..reports.text import TextLog
 
 POLL_S = 0.2
 RECORDER_POLL_S = 0.01
 STALLED_READER_S = 5.0  # once we are told to end and the script has, before its output is dropped
-
-
-@dataclass(frozen=True, kw_only=True)
-class Outputs:
-    fail_on: str
-    gates: tuple[Gate, ...]
-    fail_fast: bool
-    notify: str | None
-    format: str | None
-    every: int | None
-    report: str | None
-    junit: str | None
-    record: str | None
-    force: bool
-
-
-class _Document(Protocol):
-    failed: bool
-
-    def __call__(self, record: Record) -> None: ...
 
 
 class Supervisor:
@@ -69,7 +50,8 @@ class Supervisor:
     _log: TextLog
     _recorder: recording.Recorder
     _history: History
-    _documents: list[_Document]
+    _reports: Reports
+    _card: CardWriter
 
     def __init__(self, plan: RunPlan, outputs: Outputs, notes: list[str]) -> None:
         self._outputs = outputs
@@ -90,6 +72,7 @@ class Supervisor:
             self._show_dashboard()
         self._signals.follow_the_terminal()
         self._wait()
+        self._card.close()
         self._recorder.close()
         self._close_log()
         if self._notifier:
@@ -105,26 +88,34 @@ class Supervisor:
 
     def _exit_status(self) -> int:
         lost = self._console.out.error or self._console.err.error
-        failed = any(document.failed for document in self._documents)
         unrecorded = self._outputs.record is not None and self._recorder.failed
-        all_was_written = not (lost or failed or unrecorded or self._run.sink_failed)
+        all_was_written = not (lost or self._reports.failed or unrecorded or self._run.sink_failed)
         return self._log.outcome.exit_status(self._outputs.fail_on, all_was_written)
 
     def _launch(self, plan: RunPlan, force: bool) -> None:
         try:
             recorder = recording.Recorder(self._outputs.record, force, self._warn)
-            if plan.interactive and not self._written:
+            if not plan.replay:
+                plan = replace(plan, capsule_folder=str(capsule_folder(recorder.id)))
+            if plan.interactive and not (self._written or plan.replay):
                 self._written = WrittenFiles(plan.argv[1:])
             streams, writes_log = self._streams(), self._written.log if self._written else None
             run = LiveRun(
-                plan, streams, self._console, self._warn, self._tell_of_waiting, writes_log
+                plan,
+                streams,
+                self._console,
+                self._warn,
+                self._tell_of_waiting,
+                writes_log,
+                self._held,
             )
         except recording.RecordingError as error:
             raise Refusal(str(error)) from None
         except OSError as error:
             raise Refusal(f"cannot start the script: {error}") from None
         self._run, self._recorder = run, recorder
-        run.start(self._sinks(streams), self._screen())
+        self._card = CardWriter(recorder.id, run.viewers_socket)
+        run.start(self._sinks(streams), self._screen(), recorder.so_far)
         self._signals.direct_to(run)
 
     def _streams(self) -> Streams:
@@ -135,41 +126,27 @@ class Supervisor:
         return Streams.passed_through(self._console)
 
     def _sinks(self, streams: Streams) -> list[Sink]:
-        outputs, out, err = self._outputs, self._console.out, self._console.err
-        jsonl = outputs.format == "jsonl"
-        colour = err.is_terminal and not os.environ.get("NO_COLOR") and not _dumb_terminal()
-        gates = Gates(outputs.gates)
-        gates.on_failure = self._gate_failed
-        self._log = TextLog(err.write_line, outputs.every or (0 if jsonl else None), colour, gates)
+        recorders = [] if self._plan.replay else [self._recorder.feed, self._card.feed]
+        self._reports = Reports(self._outputs, self._console, streams, self._warn, recorders)
+        self._reports.gates.on_failure = self._gate_failed
+        self._log = self._reports.log
         self._log.quiet = self._plan.interactive
         self._log.notes = self._notes
-        sinks: list[Sink] = [gates, self._log, self._recorder.feed]
-        documents: list[_Document] = []
-        if jsonl:
-            sinks.append(JsonLines(lambda text: out.write(text.encode())))
-        if outputs.format == "github":
-            from ..reports.github import GitHub
-
-            github = GitHub(lambda text: out.write_line(text.removesuffix("\n")), self._warn, gates)
-            for channel in streams.channels:
-                channel.rewrite = github.mask_gate()
-            documents.append(github)
-        if outputs.junit:
-            from ..reports.junit import JUnit
-
-            documents.append(JUnit(Path(outputs.junit), outputs.fail_on, self._warn, gates))
-        if outputs.report:
-            documents.append(Report(Path(outputs.report), self._warn, gates))
-        self._documents = documents
-        sinks += documents
+        sinks = self._reports.sinks
         if self._notifier:  # last, so that its command finds the reports written
-            sinks.append(self._notifier.sink(self._log.outcome, self._exit_status))
+            sinks.append(
+                self._notifier.sink(self._log.outcome, self._exit_status, self._whereabouts)
+            )
         return sinks
+
+    def _whereabouts(self) -> dict[str, str | None]:
+        path = self._recorder.path
+        where = {"run_id": self._recorder.id, "host": socket.gethostname()}
+        return {**where, "recording": str(path) if path else None}
 
     def _gate_failed(self, result: GateResult) -> None:
         self._log.gate_failed(result)
-        if self._dashboard_open:
-            self._history.add_notice(result.line)
+        self._notice(result.line)
         run = self._run
         is_ending = run.stop_reason or run.exited or self._signals.asked_to_end
         if self._outputs.fail_fast and not is_ending:
@@ -191,21 +168,35 @@ class Supervisor:
         if not self._dashboard_open:
             self._log.say(text)
 
+    def _held(self, text: str) -> None:
+        if not self._dashboard_open:
+            self._log.say(text, "warning")
+            self._say_how_to_attach()
+
+    def _say_how_to_attach(self) -> None:
+        name = self._recorder.id if self._card.is_listed else shlex.quote(self._run.viewers_socket)
+        self._log.say(f"to look into it, on {socket.gethostname()}: tui attach {name}")
+
     def _warn(self, text: str) -> None:
+        self._notice(text)
         if self._dashboard_open:
             self._notes.append(text)
-            self._history.add_notice(text)
         else:
             self._log.say(text, "warning")
 
+    def _notice(self, text: str) -> None:
+        self._run.tell_viewers(text)
+        if self._dashboard_open:  # it outlasts the run
+            self._history.add_notice(text)
+
     def _show_dashboard(self) -> None:
-        signals, why = self._signals, ""
+        signals, why, detached = self._signals, "", False
         try:
             from ..dashboard import show
 
-            show(
+            detached = show(
                 self._history,
-                self._run,
+                self._run.controls,
                 restarter=self,
                 closing=lambda: signals.hung_up or signals.asked_to_end,
             )
@@ -221,8 +212,11 @@ class Supervisor:
             self._log.say(why if self._run.finished else f"{why}; going on headless")
             self._log.wake()
             self._run.detach(why)
-        elif not self._run.stop_reason:
-            self._run.stop()
+        elif detached:
+            self._log.say("detached; going on headless, also if this terminal closes")
+            self._say_how_to_attach()
+            self._log.wake()
+            self._run.detach()
 
     def files_at_risk(self) -> list[str]:
         outputs = self._outputs
@@ -230,17 +224,20 @@ class Supervisor:
         found = self._written.find(filter(None, ours)) if self._written else []
         return [path for path in found if not recording.is_recording(Path(path))]
 
-    def restart(self, step: int | None) -> tuple[History, LiveRun, Comparison | None]:
+    def restart(self, step: int | None) -> tuple[History, Controls, Comparison | None]:
         self._run.wait()
         with self._restarting:
             if self._dashboard_open:
                 earlier = self._recorder
                 earlier.close()
                 earlier.make_way()
-                go = self._plan.first_go if step is None else Go(step=step, script_pauses=True)
+                go = self._plan.first_go
+                if go and step is not None and not self._plan.replay:
+                    go = Go(step=step, script_pauses=go.script_pauses)
                 self._launch(replace(self._plan, first_go=go), force=True)
                 self._compare_with(earlier.path)
-            return self._history, self._run, self._comparison.found if self._comparison else None
+            found = self._comparison.found if self._comparison else None
+            return self._history, self._run.controls, found
 
     def _compare_with(self, earlier: Path | None) -> None:
         if self._comparison:
@@ -276,7 +273,3 @@ class Supervisor:
         named = self._outputs.record is not None
         where = f" {shlex.quote(str(self._recorder.run_path))}" if named else ""
         log.say(f"to look again: tui open{where}")
-
-
-def _dumb_terminal() -> bool:
-    return os.environ.get("TERM") == "dumb"

@@ -27,11 +27,12 @@ def show(
     at_step: int | None = None,
     notice: str = "",
     closing: Callable[[], bool] | None = None,
-) -> None:
-    """Runs until the user quits, `closing` is true or the terminal is lost.
+) -> bool:
+    """Runs until the user quits or detaches, `closing` is true or the terminal is lost.
 
-    Only a quit stops the script. An exception in the dashboard is raised here, once the terminal
-    is restored. `overlay` is a second run to draw over the first, and `labels` name the two.
+    Returns whether the user has detached. Only a quit stops the script. An exception in the
+    dashboard is raised here, once the terminal is restored. `overlay` is a second run to draw over
+    the first, and `labels` name the two.
     """
     gc.disable()  # imports make no garbage, and looking for it would delay the first paint
     try:
@@ -44,7 +45,8 @@ def show(
 
     view = View(history, overlay, labels, notice)
     view.cursor = at_step
-    app = Dashboard(Session(view, controls, restarter), closing)
+    session = Session(view, controls, restarter)
+    app = Dashboard(session, closing)
     interval_s = sys.getswitchinterval()
     sys.setswitchinterval(SWITCH_INTERVAL_S)
     try:
@@ -55,3 +57,4 @@ def show(
         raise app.failure
     if app.return_code:
         raise RuntimeError("the dashboard could not read from the terminal")
+    return session.detached

@@ -11,7 +11,7 @@ from textual import events
 from textual.app import App, ComposeResult
 from textual.binding import Binding
 
-from . import keys, theme
+from . import keys, questions, theme
 from .actions import Actions
 from .pacing import Pacer
 from .session import Session
@@ -165,11 +165,34 @@ class Dashboard(App[None]):
             self.theme = theme.LIGHT if self.theme == theme.DARK else theme.DARK
 
     def action_interrupt(self) -> None:
+        """Those who follow a log end that with Ctrl-C, and do not mean to end the job."""
+        if self.session.seat.is_attached and not self.session.stopping:
+            self.detach()
+        else:
+            self.leave()
+
+    async def action_quit(self) -> None:
         self.leave()
 
     def leave(self) -> None:
+        session = self.session
+        if session.is_over or session.stopping:
+            self._quit()
+        elif not session.seat.drives:
+            self.detach()
+        elif session.seat.is_attached and self.view.history.state().pause is None:
+            self.ask(questions.stop_job(self._quit))
+            self.repaint()
+        else:
+            self._quit()
+
+    def _quit(self) -> None:
         self._expect_news()
         if self.session.quit():
+            self.exit()
+
+    def detach(self) -> None:
+        if self.session.detach():
             self.exit()
 
     def _lose_terminal(self) -> None:

@@ -50,10 +50,13 @@ def _restart(d: Actions) -> None:
             d.ask(questions.risk_files(d.session, files, lambda: d.start(attempt(step, files))))
             d.repaint()
 
-    if d.session.restarter:
-        d.ask(questions.restart(d.session, lambda step: d.start(attempt(step, []))))
-    else:
+    session = d.session
+    if session.seat.is_attached:
+        d.view.say("Only the dashboard of `tui run` can restart a script.")
+    elif session.restarter is None:
         d.view.say("There is no script to restart.")
+    elif session.view.ended or session.live():
+        d.ask(questions.restart(session, lambda step: d.start(attempt(step, []))))
 
 
 def _python(d: Actions) -> None:
@@ -63,7 +66,9 @@ def _python(d: Actions) -> None:
 
 
 def _input(d: Actions) -> None:
-    if d.session.live():
+    if d.session.seat.is_attached:
+        d.view.say("Only the dashboard of `tui run` can type to a script.")
+    elif d.session.live():
         d.panes.show_tab(d.panes.output)
         d.view.go_to(None)
         d.ask(questions.script_input(d.session))
@@ -86,6 +91,7 @@ SECTIONS = {
         Command("r", "r", "restart, and run to a step", _restart, True),
         Command("p,colon", "p", "Python in the paused frame", _python, True),
         Command("i", "i", "type to input() or pdb", _input, True),
+        Command("D", "D", "detach: the script goes on", lambda d: d.detach(), True),
         Command("q", "q  ^c", "quit", lambda d: d.leave()),
     ),
     "History and charts": (
@@ -182,7 +188,7 @@ def _hints(d: Actions) -> list[tuple[str, str]]:
     several = [("k", "rank")] * (len(view.ranks) > 1)
     several += [("t", "track")] * (len(view.history.tracks(view.table_rank)) > 1)
     extra = [] if session.is_over else [("p", "Python"), ("u", "until")]
-    own = [hint for hint in panes.front.HINTS if hint[0] != "i" or not session.is_over]
+    own = [hint for hint in panes.front.HINTS if hint[0] != "i" or session.has_input]
     first = [("esc", "back")] if panes.alone else []
     first += [("i", "type to the script")] * (session.question is not None)
     if any(panel.has_focus for panel in panes.charts.panels):
@@ -201,6 +207,8 @@ def footer(d: Actions, width: int) -> tuple[list[Item], list[Item]]:
         return line, partial(d.perform, command.run) if command else None
 
     left, right = [], [item("?", "help"), item("q", "quit")]
+    if d.session.seat.is_attached and not d.session.is_over:
+        right.insert(0, item("D", "detach"))
     room = width - sum(width_of(line) for line, _ in right)
     for hint in _hints(d):
         entry = item(*hint)

@@ -48,7 +48,7 @@ def risk_files(session: Session, files: list[str], go_on: Callable[[], object]) 
         session.view.say("Not restarted. The files are as they were.", "muted")
 
     def answer(text: str) -> None:
-        if text.strip().lower() in ("y", "yes"):
+        if _is_yes(text):
             session.files_at_risk = []
             go_on()
         else:
@@ -56,6 +56,15 @@ def risk_files(session: Session, files: list[str], go_on: Callable[[], object]) 
 
     label = f"restart and risk {counted(len(files), 'file')}? [y/N]"
     return Question(label, answer, "Enter alone means no", cancel=decline)
+
+
+def stop_job(stop: Callable[[], object]) -> Question:
+    hint = "Enter alone means no; then D leaves it running"
+    return Question("stop the running job? [y/N]", lambda text: _is_yes(text) and stop(), hint)
+
+
+def _is_yes(text: str) -> bool:
+    return text.strip().lower() in ("y", "yes")
 
 
 def filter_table(table: TablePane[Any]) -> Question:

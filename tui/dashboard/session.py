@@ -9,6 +9,7 @@ from engine.conditions import ConditionError
 from engine.history import History
 from engine.recording.comparison import Comparison
 from engine.records.inspection import Evaluation
+from engine.records.viewers import Seat
 from engine.runner.controls import Controls
 
 from .spans import Span
@@ -37,6 +38,7 @@ class Session:
         self.controls = controls
         self.restarter = restarter
         self.quitting = False
+        self.detached = False  # the dashboard has closed, or is about to, and the script goes on
         self.stopping = False
         self.restarting = False
         self.question: str | None = None  # the line on which the script seems to wait for input
@@ -52,6 +54,15 @@ class Session:
         """No script is left to wait for."""
         return not self.restarting and (self.controls is None or self.view.ended)
 
+    @property
+    def seat(self) -> Seat:
+        return self.view.history.seat()
+
+    @property
+    def has_input(self) -> bool:
+        """Whether the script's stdin is the dashboard's to type to."""
+        return not (self.is_over or self.seat.is_attached)
+
     def live(self) -> Controls | None:
         """The controls; or else None, and the user is told why."""
         if self.controls is None:
@@ -60,6 +71,8 @@ class Session:
             self.view.say("The script is restarting.")
         elif self.view.ended:
             self.view.say("The script has ended" + (": r restarts it." if self.restarter else "."))
+        elif self.seat.other_driver:
+            self.view.say("Another viewer drives the script: you can take over once it has gone.")
         else:
             return self.controls
         return None
@@ -116,6 +129,17 @@ class Session:
         if self.controls and not self.view.ended and (insisting or not self.stopping):
             self.stop()
         return self.is_over or insisting
+
+    def detach(self) -> bool:
+        """Whether to close now."""
+        if self.restarting:
+            self.view.say("The script is restarting.")
+        elif self.controls is None:
+            self.view.say("This is a recording: q closes it.")
+        else:
+            self.detached = not self.view.ended
+            return True
+        return False
 
     def restart_target(self, text: str) -> int | None:
         return _step_in(text) if text.strip() else None
@@ -177,7 +201,7 @@ class Session:
         state, before = self.view.state, (self.question, self.is_quiet, self.repeat_note)
         if self._comparison and (state.pause or self.view.ended):
             self.repeat_note = _repeat_note(self._comparison)
-        silence_s = 0.0 if self.is_over or state.pause else now - self._heard[1]
+        silence_s = 0.0 if state.pause or not self.has_input else now - self._heard[1]
         self.question = history.open_line() if silence_s >= SILENCE_S else None
         step_s = 1 / state.steps_per_s if state.steps_per_s else 0.0
         self.is_quiet = silence_s >= max(QUIET_S, QUIET_STEPS * step_s)

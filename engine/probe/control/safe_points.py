@@ -19,7 +19,7 @@ from .connection import Connection
 from .questions import Questions
 
 QUICK_LOOP_S = 0.02
-UNATTENDED_LOOP_S = 0.2  # with no dashboard, no key waits for an answer
+UNATTENDED_LOOP_S = 0.2  # with no viewer, no key waits for an answer
 MAX_SOURCE_CHARS = 500_000
 
 
@@ -37,6 +37,7 @@ class SafePoints:
         self._settings, self._on_runner_gone = settings, on_runner_gone
         self._on_resume = on_resume
         self._drain = unobserved(state.readback.drain)
+        self._verdicts = "alarms" if settings.await_verdicts else "never"
         self._batch_s = QUICK_LOOP_S if settings.await_verdicts else UNATTENDED_LOOP_S
         self.reset()
 
@@ -49,6 +50,7 @@ class SafePoints:
         self._awaited: list[str] = []
         self._reason: str | None = None  # to pause at the next chance
         self._stop_reason: str | None = None
+        self._last_words: str | None = None  # the reason of a last pause, and of the end after it
         self._contact_at = 0.0
         self._sent_sources: set[str] = set()
 
@@ -69,6 +71,11 @@ class SafePoints:
         if self._go.script_pauses:
             self._reason = reason
 
+    def end_soon(self, reason: str) -> None:
+        """At the next chance the script pauses if a viewer drives it, and after that it ends."""
+        self._last_words = reason
+        self._contact_at = 0.0
+
     def reach(self, point: Point) -> None:
         """It may block for a long time, or raise SystemExit."""
         if self._connection.first_go:
@@ -80,20 +87,28 @@ class SafePoints:
         if point == "next-step":
             self._before_next_step()
             return
-        if self._is_alarmed:
+        is_update = point == "before-update"
+        if self._is_alarmed or (is_update and self._verdicts == "updates"):
             self._await_verdict()
-        elif point == "before-update" and self._reason is None:
-            return
+        if is_update:
+            if self._go.update:
+                self._reason = self._reason or ""
+            elif self._reason is None and not self._stop_reason:
+                return
         if point == "script" or not (self._can_wait() and self._connection.link.hold()):
             self._look_for_commands(point)
 
     @property
     def _is_alarmed(self) -> bool:
-        return self._connection.is_alarmed and self._settings.await_verdicts
+        return self._connection.is_alarmed and self._verdicts != "never"
 
     def _before_next_step(self) -> None:
         """The current step has certainly ended."""
         clock, limit = self._state.clock, self._settings.max_steps
+        if self._verdicts != "never" and self._connection.world_size > 1 and clock.started:
+            self._obey_all()  # the last chance to join a paused rank before a backward's collective
+            if self._reason is not None:
+                self._pause("step", self._reason)
         if clock.started and self._met_at is not None and self._met_at <= clock.step:
             self._pause("step", self._reason or "")  # for what was logged after its update
         if clock.started and self._go.step is not None and clock.step >= self._go.step:
@@ -106,6 +121,10 @@ class SafePoints:
     def _look_for_commands(self, point: Point) -> None:
         self._obey_all()
         go, clock, self._contact_at = self._go, self._state.clock, wall_s()
+        if self._last_words and point != "before-update" and not self._stop_reason:
+            if go.script_pauses:
+                self._pause("step", self._last_words)
+            self._stop_reason = self._last_words
         if self._stop_reason:
             self._stop()
         elif self._reason is not None:
@@ -158,6 +177,10 @@ class SafePoints:
             self._tell_awaited()
         elif isinstance(command, commands.Hold):
             self._reason = self._reason or ""
+        elif isinstance(command, commands.Attend):
+            self._verdicts, stops_at_faults = command.verdicts, command.verdicts != "never"
+            self._batch_s = QUICK_LOOP_S if command.keeps_step else UNATTENDED_LOOP_S
+            self._state.attend(stops_at_faults, command.keeps_step)
         elif isinstance(command, commands.Stop):
             self._stop_reason = command.reason
         elif isinstance(command, commands.Question):

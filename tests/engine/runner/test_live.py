@@ -46,7 +46,7 @@ class Watched:
             self.said.append,
             self.said.append,
         )
-        self.run.start([self.records.append])
+        self.run.start([self.records.append], screen=lambda record: None)
         self._pauses = 0
 
     def of(self, kind):
@@ -84,15 +84,15 @@ def watch(tmp_path, monkeypatch):
 def test_stepping_then_running_to_the_end(watch):
     watched = watch(TRAINS)
     assert watched.pause() == (0, "step", 3)
-    watched.run.next_microbatch()
+    watched.run.controls.next_microbatch()
     assert watched.pause() == (1, "backward", 1)
-    watched.run.next_step()
+    watched.run.controls.next_step()
     assert watched.pause() == (1, "step", 3)
-    watched.run.run_to(20)
+    watched.run.controls.run_to(20)
     assert watched.pause() == (20, "step", 3)
     with pytest.raises(ConditionError):
-        watched.run.run_until("loss >")
-    watched.run.resume()
+        watched.run.controls.run_until("loss >")
+    watched.run.controls.resume()
     end = watched.end()
     assert (end.status, end.backward_calls, end.optimizer_steps) == ("completed", 150, 50)
     assert isinstance(watched.records[0], RunStarted)
@@ -164,9 +164,9 @@ def test_a_paused_script_gets_a_signal_and_then_runs_on_to_act_on_it(watch):
 def test_input_and_breakpoint_are_answered_through_the_terminal(watch):
     watched = watch("name = input('name? ')\nbreakpoint()\nprint('bye', sys.stdout.isatty())")
     wait_until(lambda: "name? " in watched.output())
-    watched.run.send_input("ada\n")
+    watched.run.controls.send_input("ada\n")
     wait_until(lambda: "(Pdb)" in watched.output())
-    watched.run.send_input("p name * 2\nc\n")
+    watched.run.controls.send_input("p name * 2\nc\n")
     assert watched.end().status == "completed"
     assert "'adaada'" in watched.output() and "bye True" in watched.output()
 
@@ -187,7 +187,7 @@ def test_losing_the_dashboard_drops_breakpoints_and_ends_input(watch):
 
 def test_a_question_for_a_rank_that_is_not_there_is_answered(watch):
     watched = watch("time.sleep(600)")
-    requests = watched.run.evaluate("1"), watched.run.inspect(0, rank=5)
+    requests = watched.run.controls.evaluate("1"), watched.run.controls.inspect(0, rank=5)
     inspection = wait_until(lambda: watched.of(Inspection))[0]
     (evaluation,) = watched.of(Evaluation)
     assert (evaluation.request, inspection.request) == requests
@@ -209,8 +209,8 @@ def test_a_dead_rank_is_named_and_the_rest_are_left_to_their_launcher(watch, mon
     os.kill(pids[1], signal.SIGKILL)
     fate = f"at step 2, rank 1 (pid {pids[1]}) was killed by SIGKILL"
     assert wait_until(lambda: watched.said)[0].startswith(fate)
-    watched.run.run_to(30)
+    watched.run.controls.run_to(30)
     assert watched.pause() == (30, "step", 1)
     Path("enough").touch()
-    watched.run.resume()
+    watched.run.controls.resume()
     assert (watched.end().status, watched.end().message) == ("failed", fate)

@@ -5,7 +5,7 @@ from collections import deque
 
 import pytest
 
-from engine.records.commands import Go, Hold, Verdict, Welcome
+from engine.records.commands import Attend, Go, Hold, Verdict, Welcome
 from engine.records.run import AwaitingVerdict, Finding, Paused, Resumed
 from engine.runner.stepping import STRAGGLER_S, PauseCoordinator
 
@@ -141,9 +141,9 @@ def test_running_to_a_finding_pauses_at_a_warning_too():
 
 def test_without_a_dashboard_nothing_pauses():
     assert answers(None, finding(), AwaitingVerdict()) == [Verdict(action="continue")]
-    assert answers(Go(), PauseCoordinator.detach, finding(), AwaitingVerdict()) == [
-        Verdict(action="continue")
-    ]
+    nobody = Attend(verdicts="never", keeps_step=False)
+    events = lambda pauses: pauses.attend("never", False, nobody), finding(), AwaitingVerdict()
+    assert answers(Go(), *events) == [nobody, Verdict(action="continue")]
 
 
 def test_a_rank_that_shows_an_error_is_never_moved_on_to_join_the_others():

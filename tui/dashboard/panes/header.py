@@ -171,7 +171,10 @@ class Header(Panel):
         }
         texts = [points[pause.point], pause.reason]
         if pause.reason == "finding":
-            texts = ["On a finding" + f", {texts[0].lower()}" * (pause.point != "script")]
+            is_spike = any(spike.step == pause.step for spike in view.spikes)
+            is_spike &= all(finding.step != pause.step for finding in view.findings)
+            cause = "On a spike" if is_spike else "On a finding"
+            texts = [cause + f", {texts[0].lower()}" * (pause.point != "script")]
         parts = [[(text, "")] for text in texts if text]
         backwards = view.history.microbatches(pause.rank)
         if pause.point == "backward" and backwards:
@@ -197,6 +200,8 @@ class Header(Panel):
     def _notes(self) -> list[Span]:
         view, state = self._view, self._view.state
         notes = [(view.notice, "accent")] if view.notice else []
+        if not (view.ended or (seat := self._session.seat).drives):
+            notes.append((_looking(seat.other_driver), "accent"))
         asked = state.run.device if state.run else None
         if asked and not all(_is_on(device, asked) for device in state.devices):
             weights = ", ".join(state.devices)
@@ -212,6 +217,12 @@ class Header(Panel):
         guess = "".join(f" Is it {near}?" for near in difflib.get_close_matches(name, known, 1))
         when = "never logged" if view.ended else "has not logged so far"
         return f"The condition names {name}, which the script {when}.{guess}"
+
+
+def _looking(driver: str) -> str:
+    if driver:
+        return f"You are only looking: {driver} drives."
+    return "Nobody drives now. A key that drives the script, such as space or p, takes over."
 
 
 def _of(total: int | None) -> str:

@@ -69,6 +69,6 @@ def register_oracle(optimizer_class: type, rule: Callable[..., Any]) -> None:
     """Check each step of an optimizer class against `rule(weight, grad, state, group)`.
 
     The rule returns the new weight and a dict of the new state. It is given float64 samples that
-    take numpy's element-wise operations and work out their own tolerance.
+    take element-wise operations, numpy's among them, and work out their own tolerance.
     """
     _api().register_oracle(optimizer_class, rule)

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ...records.batches import BatchContents, BatchRow, Field, Picture, Piece
+from ..script.arguments import IGNORED_LABEL
 from ..training.batches import Rows
 from ..training.rows import Feed, Named, Part
 from .decoders import Decoder, decoded, find_decoder
@@ -20,7 +21,6 @@ MAX_PIXELS = 32  # along a side
 MIN_PIXELS = 8
 MIN_RUN = 5  # of one token, such as padding, that is shown once with its count
 CONTEXT_TOKENS = 4  # a tokenizer drops the space before the first word that it is given
-IGNORED_LABEL = -100
 _FLAT_PICTURES = {784: (1, 28, 28), 3072: (3, 32, 32)}  # as MNIST and CIFAR are given to an MLP
 _NOT_TEXT = ("mask", "position", "type_ids", "segment")
 

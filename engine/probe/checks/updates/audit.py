@@ -18,7 +18,8 @@ from ....records.updates import GroupCheck, UpdateMismatch, UpdatesLost
 from ...tensors.sampling import Stride
 from . import lost
 from .budget import FULL_FIRST_STEPS
-from .step_sample import Batch, Row, StepSample
+from .rows import Batch, Row
+from .step_sample import StepSample
 
 
 @dataclass(frozen=True)

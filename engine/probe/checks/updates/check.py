@@ -55,6 +55,7 @@ class UpdateCheck(Check):
         self._small_models = context.pace(share=0.0, allowance=RUN_ALLOWANCE)
         self._first_updates: dict[str | None, Pace] = {}  # of the running test alone
         self._chance = random.Random(0)
+        self._last_sampled = -1  # a step
 
     def step_began(self, step: LiveStep) -> None:
         watches, key = step.facts.track.state(_Watches), _key(step)
@@ -93,7 +94,7 @@ class UpdateCheck(Check):
             sample.before(optimizer, index, group, step.tensors[index], self._chance)
         sample.close_before()
         watch.checked_updates += len(chosen)
-        watch.sample = sample
+        watch.sample, self._last_sampled = sample, max(self._last_sampled, step.facts.step)
 
     def _refuse_races(self, step: LiveStep, watch: _Watch) -> None:
         """In Hogwild training, another thread's step lands between our two readings."""
@@ -108,6 +109,8 @@ class UpdateCheck(Check):
         watch.thread = thread
 
     def step_ended(self, step: LiveStep) -> None:
+        if step.facts.step > self._last_sampled:  # as on most steps
+            return
         watch = step.facts.track.state(_Watches)[_key(step)]
         sample, watch.sample = watch.sample, None
         if sample is None:

@@ -1,12 +1,9 @@
 """Reads an optimizer before and after one step, and turns that into what an oracle takes."""
 
 import functools
-import itertools
-import numbers
 import random
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -18,16 +15,16 @@ from ....oracles.rounding import PRECISIONS, Precision, Rounded, coarsest
 from ...compat.tensors import local_shard
 from ...tensors.host import joined
 from ...tensors.memory_order import dims_by_memory
-from ...tensors.readable import dtype_name, scalar
+from ...tensors.readable import dtype_name
 from ...tensors.sampling import (
     SAMPLE_ELEMENTS,
     Gather,
     Rows,
-    SparseTickets,
     Stride,
     Ticket,
     local_real,
 )
+from .rows import Batch, Number, Row, Side, noted, resolved
 
 _SCALAR_STATE = ("step", "eta", "mu", "mu_product")  # a 0-dim weight's moments look just like them
 _SELF_UPDATING = ("k", "weight_sum", "lr_max")  # settings that schedule-free steps advance
@@ -35,77 +32,6 @@ _BORROWED = ("lr", "weight_decay", "momentum", "betas", "eps")
 MAX_ELEMENTS = 24_000  # of all samples together: the oracle needs about 250 bytes for each
 FEWEST_ELEMENTS = 16  # of one parameter
 MAX_OTHER_GROUPS = 16  # each is a few trials of the oracle
-
-
-class Number(NamedTuple):
-    """A one-element tensor on its way from an accelerator."""
-
-    ticket: Ticket
-
-
-def noted(value: Any, gather: Gather) -> Any:
-    """A setting or count as it is now. A scheduler changes a tensor lr in place."""
-    if type(value) in (float, bool, int):
-        return value
-    if (tensor := scalar(value)) is not None:
-        return float(tensor) if tensor.is_cpu else Number(gather.add(tensor.reshape(1).float()))
-    if type(value) in (tuple, list):
-        return tuple(noted(item, gather) for item in value)
-    if isinstance(value, numbers.Real):  # numpy's, whose arithmetic may warn
-        return int(value) if isinstance(value, numbers.Integral) else float(value)
-    return value
-
-
-def resolved(value: Any, arrays: Sequence[Array]) -> Any:
-    if isinstance(value, Number):
-        return float(value.ticket.read(arrays)[0])
-    return tuple(resolved(item, arrays) for item in value) if type(value) is tuple else value
-
-
-@dataclass
-class Side:
-    """One parameter, before or after the step."""
-
-    samples: dict[str, Ticket | SparseTickets] = field(default_factory=dict)
-    numbers: dict[str, Any] = field(default_factory=dict)
-
-
-@dataclass
-class Row:
-    """One sampled parameter. It holds no tensor of the script's."""
-
-    param: int  # its position among the optimizer's
-    group: int
-    address: int
-    shape: tuple[int, ...]
-    is_matrix: bool
-    dtype: str
-    device: str
-    precision: Precision
-    selection: Stride | Rows
-    dims: tuple[int, ...] | None  # a `Stride` runs over this permutation, if there is one
-    before: Side = field(default_factory=Side)
-    after: Side = field(default_factory=Side)
-
-
-@dataclass(frozen=True)
-class Batch:
-    rows: list[Row]
-    observed: Observed  # each of its arrays holds the rows' elements end to end
-
-    @functools.cached_property
-    def starts(self) -> list[int]:
-        return [0, *itertools.accumulate(row.selection.size for row in self.rows[:-1])]
-
-    @functools.cached_property
-    def row_numbers(self) -> torch.Tensor:
-        """For each element, the position of its row."""
-        marks = torch.zeros_like(self.observed.before.weight.value, dtype=torch.int64)
-        return marks.index_fill_(0, marks.new_tensor(self.starts), 1).cumsum(0) - 1
-
-    def sums(self, values: torch.Tensor) -> list[float]:
-        """One for each row."""
-        return self.row_numbers.bincount(values.double()).tolist()
 
 
 class StepSample:
@@ -155,12 +81,13 @@ class StepSample:
             tensor.dim() > 1,
             dtype_name(weight.dtype),
             weight.device.type,
-            _precision(weight),
+            _precision(weight.dtype),
             selection,
             dims,
         )
         self._sample(row, row.before, GRAD, grad)
-        self._read(optimizer, row, row.before, tensor)
+        self._sample(row, row.before, WEIGHT, weight)
+        self._read_state(optimizer, row, row.before, tensor)
         self.rows.append(row)
 
     def close_before(self) -> None:
@@ -168,7 +95,8 @@ class StepSample:
         self._before_buckets = len(self._before)
 
     def after(self, optimizer: Any, row: Row, tensor: torch.Tensor) -> None:
-        self._read(optimizer, row, row.after, tensor)
+        self._sample(row, row.after, WEIGHT, _elements(tensor))
+        self._read_state(optimizer, row, row.after, tensor)
         if self._watch_meddling:
             if tensor.grad is not None:
                 self._sample(row, row.after, GRAD, _elements(tensor.grad))
@@ -199,8 +127,7 @@ class StepSample:
             self._tensor_betas.add(group)
         return {key: noted(value, self._gather) for key, value in settings.items()}
 
-    def _read(self, optimizer: Any, row: Row, side: Side, tensor: torch.Tensor) -> None:
-        self._sample(row, side, WEIGHT, _elements(tensor))
+    def _read_state(self, optimizer: Any, row: Row, side: Side, tensor: torch.Tensor) -> None:
         match = self.match
         state = optimizer.state.get(tensor)
         if state and not isinstance(state, Mapping):
@@ -224,7 +151,7 @@ class StepSample:
     def _sample(self, row: Row, side: Side, key: str, tensor: torch.Tensor) -> None:
         if tensor.shape != row.shape:
             raise Unmatched(f"the shape of a {key} is not its parameter's")
-        if (precision := _precision(tensor)) is not row.precision:
+        if (precision := _precision(tensor.dtype)) is not row.precision:
             row.precision = coarsest((row.precision, precision))
         if not tensor.is_sparse:
             ordered = tensor.permute(row.dims) if row.dims else tensor
@@ -311,10 +238,11 @@ def _elements(tensor: torch.Tensor) -> torch.Tensor:
     return found
 
 
-def _precision(tensor: torch.Tensor) -> Precision:
-    if dtype_name(tensor.dtype) not in PRECISIONS:
-        raise Unmatched(f"there is no tolerance for {dtype_name(tensor.dtype)}")
-    return PRECISIONS[dtype_name(tensor.dtype)]
+@functools.cache
+def _precision(dtype: torch.dtype) -> Precision:
+    if dtype_name(dtype) not in PRECISIONS:
+        raise Unmatched(f"there is no tolerance for {dtype_name(dtype)}")
+    return PRECISIONS[dtype_name(dtype)]
 
 
 def _is_plain(value: Any) -> bool:

@@ -204,3 +204,13 @@ def test_an_average_without_buffers(kept, rules):
         Training(model, changed(raw)).epochs(2, validate)
     assert run.rules == rules
     assert all(finding.subjects[0] == "average" for finding in run.findings)
+
+
+@pytest.mark.parametrize("is_tokens", [False, True])
+def test_what_a_compiled_model_hides_is_listed(is_tokens):
+    first = nn.Embedding(2, 1) if is_tokens else nn.Identity()
+    model = torch.compile(nn.Sequential(first, nn.Flatten(), classifier()), backend="eager")
+    data = changed(lambda x: (x > 0).long() if is_tokens else x)
+    with watched() as run:
+        Training(model, data).epochs(1, lambda model: score(model.eval(), data))
+    assert any("eval-mismatch" in text for text in run.unchecked) != is_tokens

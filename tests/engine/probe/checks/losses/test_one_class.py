@@ -41,6 +41,14 @@ def test_one_pass_and_rare_events_are_quiet():
     assert classify(lambda step: (torch.arange(8) < (step == 33)).long(), 70).findings == []
 
 
+@pytest.mark.parametrize("others", [[], [0, 1]], ids=["all ignored", "two classes"])
+def test_ignored_labels_are_no_class_among_very_many(others):
+    model, inputs = nn.Linear(4, 3), X.repeat(600, 1)
+    labels = torch.tensor(others + [-100] * (len(inputs) - len(others)))
+    run = train(model, lambda _: F.cross_entropy(model(inputs), labels, reduction="sum"), 12)
+    assert run.of(ClassRun) == []
+
+
 def test_a_load_starts_the_classes_anew():
     model = nn.Linear(4, 2)
 

@@ -48,6 +48,7 @@ def test_a_registered_oracle(dtype):
     [
         (lambda w, g, state, group: (w - state["missing"], {}), "KeyError"),
         (lambda w, g, state, group: (w - np.mean(g), {}), "without numpy.mean"),
+        (lambda w, g, state, group: (w - (g == 0), {}), "not with =="),
         (lambda w, g, state, group: w, "returns (new_weight, new_state)"),
     ],
 )
@@ -60,3 +61,33 @@ def test_register_oracle_refuses_wrong_arguments():
         engine.register_oracle(optim.SGD(make_model().parameters()), signum)
     with pytest.raises(TypeError, match="takes a function"):
         engine.register_oracle(signum_class(), None)
+
+
+def by_numpy(weight, grad, state, group):
+    np.log(0.0)  # it would warn
+    size = np.clip(np.sqrt(np.square(grad)), 0.0, 1.0) + np.zeros_like(grad)
+    stride = np.maximum(np.minimum(size, 0.5), 0.01)
+    return weight - np.where(grad > 0, stride, -stride) * group["lr"], {}
+
+
+def by_methods(weight, grad, state, group):
+    stride = grad.square().sqrt().abs().clamp(max=1.0).minimum(0.5).maximum(0.01)
+    return weight - group["lr"] * stride.where(grad > 0, -stride), {}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("rule", [by_numpy, by_methods])
+def test_each_function_that_an_oracle_may_use(rule):
+    class Bounded(optim.SGD):
+        @torch.no_grad()
+        def step(self):
+            for p in each(self):
+                stride = p.grad.abs().clamp(0.01, 0.5)
+                p.sub_(stride.where(p.grad > 0, -stride), alpha=0.25)
+
+    def build(lr):
+        return lambda model: Bounded(model.parameters(), lr=np.float32(lr))
+
+    engine.register_oracle(Bounded, rule)
+    assert_checked(train(build(0.25)))
+    assert train(build(0.26)).rules == ["update-mismatch"]

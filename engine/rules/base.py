@@ -33,6 +33,9 @@ class Findings(Protocol):
     def soften(self, rule: str, key: Hashable, rank: int, test: str | None, why: str) -> None:
         """On this rank an error has turned out to be a warning. `why` is a line of evidence."""
 
+    def advise(self, rule: str, key: Hashable, rank: int, test: str | None, remedy: str) -> None:
+        """Replaces the remedy of a finding that this rank was the first to report."""
+
     def unchecked(self, key: str, text: str) -> None:
         """Says what a rule cannot judge. Only the first text with that key is shown."""
 

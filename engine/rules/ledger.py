@@ -204,6 +204,11 @@ class Ledger:
                 evidence = [*finding.evidence, why]
                 self._announce(replace(finding, severity="warning", evidence=evidence))
 
+    def advise(self, rule: str, key: Hashable, rank: int, test: str | None, remedy: str) -> None:
+        index = self._ids.get(rule, {}).get((key, test))
+        if index is not None and (old := self.by_id[index]).rank == rank and old.remedy != remedy:
+            self._announce(replace(old, remedy=remedy))
+
     def has(self, rule: str) -> bool:
         return any(finding.rule == rule and not finding.withdrawn for finding in self.by_id)
 

@@ -1,17 +1,18 @@
 """A NaN or Inf reached a loss, gradient, weight, buffer or optimizer state."""
 
 import math
-import shlex
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
 from ..records.autograd import NonFinite
+from ..records.capsules import Capsule
 from ..records.loop import Backward, ManualUpdate, SkippedStep, Step
 from ..records.run import Paused, RunEnded
 from .base import MAX_SUBJECTS, Context, Rule
+from .ledger import MAX_FINDINGS_A_RULE
 from .superseding import ALL, Explained
 from .weight_growth import WeightGrowth
-from .wording import origins, remedies
+from .wording import commands, origins, remedies
 
 # No gradient that float32 can train on needs so small a scale to fit float16.
 COLLAPSED_SCALE = 2.0**-10
@@ -23,7 +24,7 @@ STUCK_SKIPS = 100  # at one scale, after which the end is not waited for
 # script that only skips never does move on, so this many bad values end the wait too.
 MAX_HELD_BACK = 64
 _WITHOUT_BACKWARD = ("evaluation", "unused loss")
-Read = NonFinite | SkippedStep | Step | ManualUpdate | Backward | Paused
+Read = NonFinite | SkippedStep | Step | ManualUpdate | Backward | Paused | Capsule
 
 
 @dataclass
@@ -41,7 +42,7 @@ class NonFiniteRule(Rule):
     name = "non-finite"
     summary = "a NaN or Inf reached a loss, gradient, weight or buffer, and where it arose"
     severity = "error"
-    reads = (NonFinite, SkippedStep, Step, ManualUpdate, Backward, Paused)
+    reads = (NonFinite, SkippedStep, Step, ManualUpdate, Backward, Paused, Capsule)
     explanation = """\
 It is an error when the script trains on the value, dies of it, or ends with it in its weights or
 buffers. It is a warning when the script sets it aside itself (it skips the batch, or restores its
@@ -52,8 +53,9 @@ One finding names the first cause; the later steps that it spoils add to the cou
 line is that of the forward op.
 
 The origin is `exact` if the op was seen to take finite values and give bad ones, `inferred` if it
-is the only explanation that fits, and otherwise `unknown`. The finding then gives the
-`--trace-step` command that repeats the run and checks every op of that step.
+is the only explanation that fits, and otherwise `unknown`. The finding then gives a
+command that checks every op of that step: `tui replay` where the step was kept in a capsule, and
+otherwise a repeat of the run with `--trace-step`.
 
 Masks of -inf, NaN labels that are left out of the loss, and gradient overflows that a loss scale
 absorbs are healthy. Steps that keep being skipped until the scale collapses or sticks are reported.
@@ -70,6 +72,9 @@ absorbs are healthy. Steps that keep being skipped until the scale collapses or 
         self._growth = WeightGrowth(self.names)
         self._errors: set[tuple[Hashable, str | None]] = set()  # keys, each with its test
         self._held_back = 0  # bad values since the last release
+        self._capsules: dict[int, Capsule] = {}  # the full ones, by step
+        # For each finding that advises a trace: its step, and what the remedy says before that.
+        self._untraced: dict[tuple[Hashable, str | None], tuple[int, str]] = {}
 
     def observe(self, record: Read) -> None:
         if isinstance(record, Backward):
@@ -77,6 +82,8 @@ absorbs are healthy. Steps that keep being skipped until the scale collapses or 
                 self._release()
         elif isinstance(record, Paused):
             self._release()
+        elif isinstance(record, Capsule):
+            self._kept(record)
         elif isinstance(record, Step):
             self._growth.observe(record)
             self._stepped(record)
@@ -215,8 +222,10 @@ absorbs are healthy. Steps that keep being skipped until the scale collapses or 
         growth = self._growth.blown_up(step) if remedies.may_be_overflow(cause) else []
         remedy = remedies.remedy(cause, bool(growth))
         if cause.certainty == "unknown" and cause.can_trace and not cause.traced:
-            trace = f"To find the exact op, run: {self._trace_command(cause.step)}"
-            remedy = f"{remedy} {trace}" if growth else trace
+            advice = cause.step, remedy if growth else ""
+            if len(self._untraced) < MAX_FINDINGS_A_RULE:
+                self._untraced.setdefault((key, self.context.test), advice)
+            remedy = self._search_advice(*advice)
         self.report(
             key,
             step,
@@ -235,12 +244,22 @@ absorbs are healthy. Steps that keep being skipped until the scale collapses or 
             certainty=cause.certainty,
         )
 
-    def _trace_command(self, step: int) -> str:
-        run = self.context.run
-        words = list(run.command) if run and run.command else ["tui", "run", "SCRIPT"]
-        end = words.index("--") if "--" in words else len(words)
-        if "--trace-step" in words[:end]:
-            words[words.index("--trace-step") + 1] = str(step)
+    def _search_advice(self, step: int, before: str) -> str:
+        if capsule := self._capsules.get(step):
+            command = commands.replay_command(capsule)
         else:
-            words[end:end] = ["--trace-step", str(step)]
-        return shlex.join(words)
+            command = commands.trace_command(
+                self.context.run.command if self.context.run else [], step
+            )
+        return f"{before} To find the exact op, run: {command}".lstrip()
+
+    def _kept(self, capsule: Capsule) -> None:
+        """A capsule may come after its finding, and may make way for that of a later error."""
+        if capsule.kind == "full":
+            self._capsules[capsule.step] = capsule
+        elif capsule.cause == "error":
+            self._capsules.pop(capsule.step, None)
+        for (key, test), (step, before) in self._untraced.items():
+            if step == capsule.step:
+                remedy = self._search_advice(step, before)
+                self.context.findings.advise(self.name, key, self.context.rank, test, remedy)

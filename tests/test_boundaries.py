@@ -19,7 +19,7 @@ FORBIDDEN = {
     "engine/recording": TORCH | {"engine.runner"},
     "engine/runner": TORCH,
     "engine/probe": {"engine.runner", "engine.rules"},
-    "engine/oracles": {"torch", "engine.probe", "engine.rules", "engine.runner"},
+    "engine/oracles": {"torch.optim", "engine.probe", "engine.rules", "engine.runner"},
     "tui": TORCH,
     "tui/reports": {"textual", "plotext", "tui.dashboard"},
     "scenarios": VIEWS | {"engine.probe", "engine.records", "engine.rules", "engine.runner"},
@@ -98,8 +98,9 @@ def test_forbidden_imports(folder):
 
 
 def test_the_scripts_process_needs_only_torch_and_the_standard_library():
-    loaded = [pair[:2] for folder in ("probe", "records") for pair in imports(f"engine/{folder}")]
-    own = {"engine", "torch", "numpy", "typing_extensions", *sys.stdlib_module_names}
+    folders = ("probe", "oracles", "records")
+    loaded = [pair[:2] for folder in folders for pair in imports(f"engine/{folder}")]
+    own = {"engine", "torch", "typing_extensions", *sys.stdlib_module_names}
     assert {file.name for file, name in loaded if not is_within(name, own)} == {"codec.py"}
     assert [file for file, name in loaded if is_within(name, ["engine.records.codec"])] == []
 

@@ -2,6 +2,8 @@
 
 import shlex
 
+import json
+
 import pytest
 from click.testing import CliRunner
 
@@ -62,10 +64,14 @@ def test_fail_fast_stops_at_a_gate_and_the_options_add_to_the_table(work):
     work.write("[tool.tui]\nexpect = ['grad_norm == 2']\nfail-on = 'never'", "pyproject.toml")
     script = work.write_fake("FakeProbe().train_until('never')")
     options = ("--fail-when", "loss < 0.3", "--fail-fast", "--report", "report.json")
-    assert work.tui("run", script, *options).returncode == 1
+    assert work.tui("run", script, *options, "--record", "a.tui").returncode == 1
     report = work.report()
     assert report["message"] == "--fail-fast, at fail-when 'loss < 0.3'"
     assert [gate["status"] for gate in report["gates"]] == ["passed", "failed"]
+    *_, first, second, _ = work.tui("export", "a.tui", "--to", "jsonl").stdout.splitlines()
+    assert [json.loads(first), json.loads(second)] == [
+        {"type": "gate", **g} for g in report["gates"]
+    ]
 
 
 def test_the_dashboard_names_a_failed_gate_and_so_does_the_summary(work):

@@ -31,12 +31,13 @@ class Ending:
         else:
             message = self.probe_stop_reason
             status = "stopped" if message else "completed"
+        backward_calls, optimizer_steps = ranks.counts()
         return RunEnded(
             status=status,
             exit_code=code,
             signal=killer,
             message=message,
-            backward_calls=ranks.first.backward_calls if ranks.first else 0,
-            optimizer_steps=ranks.first.optimizer_steps if ranks.first else 0,
+            backward_calls=backward_calls,
+            optimizer_steps=optimizer_steps,
             duration_s=duration_s,
         )

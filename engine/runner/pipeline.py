@@ -3,18 +3,30 @@
 import os
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from ..records.base import Record
-from ..records.run import AwaitingVerdict, Finding, Output, Paused, RunEnded, Source, Unchecked
+from ..records.run import (
+    AwaitingVerdict,
+    Finding,
+    Hello,
+    Output,
+    Paused,
+    RunEnded,
+    Source,
+    Unchecked,
+)
 from ..records.shards import ShardCombiner
 from ..records.trends import Suspicion
-from ..rules.judge import Judge
 from ..rules.ledger import Ignore
-from .excerpts import Excerpts
+from ..rules.stages import StageJudges
+from .excerpts import Excerpts, read_source
+from .processes import surroundings
 from .redaction import OutputRedactor, Redactor
 
 Sink = Callable[[Record], None]
 MAX_HELD_S = 1.0  # a process that waits for us must not wait on another rank's shard for longer
+_OTHER_MACHINES = "the ranks on other machines: each machine needs a `tui run` of its own"
 
 
 class Pipeline:
@@ -25,8 +37,10 @@ class Pipeline:
         self._redactor = redactor
         self._output = OutputRedactor(redactor)
         self._excerpts = Excerpts(redactor)
-        self._combiner = ShardCombiner(elsewhere="LOCAL_RANK" in os.environ)  # under torchrun
-        self._judge = Judge(ignores)
+        self._is_one_rank = "LOCAL_RANK" in os.environ  # torchrun has started us
+        self._combiner = ShardCombiner(elsewhere=self._is_one_rank)
+        self._first_step: int | None = None  # of the scripts whose shards it combines
+        self._judges = StageJudges(ignores)
         self._held = 0
         self._held_since = 0.0
 
@@ -35,8 +49,27 @@ class Pipeline:
         if isinstance(record, AwaitingVerdict | Paused):
             self._held += 1
             self._held_since = time.monotonic()
+        elif isinstance(record, Hello):
+            record = self._meet(record)
         for whole in self._combiner.feed(record):
             self.judge(whole)
+
+    def end_stages(self, stages: Sequence[int]) -> None:
+        for stage in stages:
+            self._release_shards()
+            self._emit_news(self._judges.end(stage))
+
+    def _meet(self, hello: Hello) -> Hello:
+        """A launcher may give its script secrets that our own command line does not show."""
+        folder, variables = surroundings(hello.pid)
+        self._redactor.arguments([f"{n}={value}" for n, value in variables.items() if n != "PWD"])
+        self._redactor.text(read_source(os.path.join(folder, *hello.argv[:1])) or "")
+        if hello.first_step != self._first_step:
+            self._first_step = hello.first_step
+            self._combiner = ShardCombiner(elsewhere=self._is_one_rank or hello.spans_machines)
+        if hello.spans_machines and not self._is_one_rank:
+            self.emit(Unchecked(key="other machines", text=_OTHER_MACHINES))
+        return replace(hello, argv=self._redactor.arguments(hello.argv))
 
     def add_output(self, output: Output) -> None:
         for ready in self._output.feed(output):
@@ -66,16 +99,19 @@ class Pipeline:
             self._held -= 1
         if isinstance(record, Paused) and record.place:
             self._add_source(record.place.file, record.place.line)
-        news = self._judge.feed(record)
-        if not isinstance(record, RunEnded):
-            self.emit(record)
+        news = self._judges.feed(record)
+        if isinstance(record, RunEnded):
+            self._emit_news([*news, record])
+        else:
+            self.emit(self._judges.kept_apart(record) if isinstance(record, Unchecked) else record)
+            self._emit_news(news)
+
+    def _emit_news(self, news: Sequence[Record]) -> None:
         for item in news:
             finding = item.finding if isinstance(item, Suspicion) else item
             if isinstance(finding, Finding) and finding.file:
                 self._add_source(finding.file, finding.line or 1)
             self.emit(item)
-        if isinstance(record, RunEnded):
-            self.emit(record)
 
     def emit(self, record: Record) -> None:
         """Take a record that no rule reads."""

@@ -2,7 +2,9 @@
 
 import json
 import os
+import secrets
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -13,13 +15,25 @@ from ..rules.ledger import Ignore
 
 BOOT_FOLDER = Path(__file__).resolve().parent.parent / "probe" / "startup" / "boot"
 SEED_LIMIT = 2**32  # numpy and PYTHONHASHSEED take no more
+_PARENT_SEED = "_TORCH_TUI_PARENT_SEED"  # see `startup/seeds.py`
+
+
+def draw_seed(launched: bool) -> int:
+    """One from the upper half gives each of a launcher's scripts a seed of its own, so that
+    scripts which would have drawn different numbers still do."""
+    half = SEED_LIMIT // 2
+    return secrets.randbelow(half) + (half if launched else 0)
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunPlan:
-    argv: list[str]  # [script, ...] or ["-m", module, ...]
+    argv: list[str]  # [script, ...], ["-m", module, ...], or a launcher's words as they were typed
     seed: int
     python: str = sys.executable  # runs a script
+    launcher: list[str] | None = None  # the command line that starts `argv`, if that is no script
+    sources: tuple[str, ...] = ()  # the files that it is known to run
+    wrapper: tuple[str, ...] = ()  # a program that goes before all of it, and becomes it
+    variables: Mapping[str, str] | None = None  # in place of our own environment
     command: list[str] = field(default_factory=list)  # the `tui run ...` that repeats it
     device: str | None = None
     max_steps: int | None = None
@@ -46,6 +60,9 @@ class RunPlan:
         return self.interactive or bool(self.nproc)
 
     def command_line(self) -> list[str]:
+        return [*self.wrapper, *(self.launcher or self._python_line())]
+
+    def _python_line(self) -> list[str]:
         if self.nproc is None:
             return [self.python, *self.argv]
         torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
@@ -59,7 +76,8 @@ class RunPlan:
         pauses = self.pause_on not in (None, "never")
         settings = Settings(
             socket=socket,
-            runner_pid=os.getpid(),
+            launched=self.launcher is not None,
+            boot_path=[str(BOOT_FOLDER)],
             seed=self.seed,
             device=self.device,
             max_steps=self.max_steps,
@@ -71,12 +89,11 @@ class RunPlan:
             capsule_folder=self.capsule_folder,
             replay=self.replay,
         )
-        paths = [str(BOOT_FOLDER), os.environ.get("PYTHONPATH")]
-        # `startup/seeds.py` takes both out again before the script can see them.
-        hash_seed = {"PYTHONHASHSEED": str(self.seed), "_TORCH_TUI_HASH_SEED": "1"}
+        variables = os.environ if self.variables is None else self.variables
+        paths = [str(BOOT_FOLDER), variables.get("PYTHONPATH")]
         return {
-            **os.environ,
-            **({} if "PYTHONHASHSEED" in os.environ else hash_seed),
+            # It is there if this run is inside another, whose scripts' seeds are not ours.
+            **{name: value for name, value in variables.items() if name != _PARENT_SEED},
             "PYTHONPATH": os.pathsep.join(filter(None, paths)),
             SETTINGS_VARIABLE: json.dumps(settings.as_dict()),
         }

@@ -1,18 +1,27 @@
 """Serves the probes of a run: one for each process that has begun to train."""
 
+import os
+import select
 import selectors
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 from ..records.base import Record
 from ..records.batches import BatchContents
 from ..records.commands import Command, Evaluate, Go, Inspect, Question, Stop
 from ..records.inspection import Evaluation, Inspection
-from ..records.run import Hello, Unchecked
+from ..records.loads import SkippedKeys
+from ..records.run import Hello, Stopping, Unchecked
 from ..records.tail import tail_path
 from ..records.wire import UnreadableFrame
+from .launcher import Launcher
+from .numbering import Numbering
 from .pipeline import Pipeline
+from .plan import RunPlan
+from .processes import Job
 from .ranks import Ranks
 from .stepping import PauseCoordinator
 from .transport import Listener, ProbeConnection
@@ -38,11 +47,19 @@ class Probes:
         self._open: set[ProbeConnection] = set()
         self._by_rank: dict[int, ProbeConnection] = {}
         self._stop: Stop | None = None
+        self._launcher: Launcher | None = None
         self._unreadable = False
         selector.register(self.listener.socket, selectors.EVENT_READ, self._accept)
 
+    def follow(self, plan: RunPlan, job: Job) -> Launcher:
+        """The run's command has been started."""
+        self._launcher = Launcher(plan, job, self.ranks, self.listener.folder, self._pipeline.judge)
+        return self._launcher
+
     def stop(self, command: Stop) -> None:
         self._stop = command
+        if self._launcher:
+            self._launcher.go_no_further()
         for connection in self._by_rank.values():
             connection.send(command)
 
@@ -71,8 +88,12 @@ class Probes:
             connection.flush()
         self._pipeline.tick()
         self.pauses.tick()
+        if self._launcher:
+            self._launcher.tick()
 
     def close(self) -> None:
+        if self._launcher:
+            self._launcher.release()
         for connection in self._open:
             connection.socket.close()
         self._by_rank.clear()
@@ -80,7 +101,7 @@ class Probes:
 
     def _send(self, rank: int, command: Command) -> None:
         if connection := self._by_rank.get(rank):
-            connection.send(command)
+            connection.send(self.ranks.connected[rank].numbering.for_the_script(command))
 
     def _accept(self) -> None:
         connection = self.listener.accept()
@@ -90,17 +111,15 @@ class Probes:
         )
 
     def _read(self, connection: ProbeConnection) -> None:
-        pauses = self.pauses
+        if connection not in self._open:  # a hello has made us read it to its end
+            return
         for record in self._records(connection):
             if connection.rank is not None:
-                rank = self.ranks.count(connection.rank, record)
-                pauses.step = max(pauses.step, rank.step)
-                pauses.backward_calls = max(pauses.backward_calls, rank.backward_calls)
-                self._pipeline.feed(record)
+                self._take(connection.rank, record)
             elif isinstance(record, Hello):
                 self._welcome(connection, record)
-            else:  # from a process that has not trained, or whose probe could not start
-                self._pipeline.judge(record)
+            else:
+                self._take_without_hello(record)
         if connection.closed:
             self._selector.unregister(connection.socket)
             self._open.remove(connection)
@@ -108,8 +127,32 @@ class Probes:
             if connection.rank is not None:
                 del self._by_rank[connection.rank]
                 self.ranks.leave(connection.rank)
-                pauses.left(connection.rank)
+                self.pauses.left(connection.rank)
                 self._on_change()
+                self._tell_of_earlier_steps()
+
+    def _take(self, number: int, record: Record) -> None:
+        record = self.ranks.connected[number].numbering.for_the_run(record)
+        rank, pauses = self.ranks.count(number, record), self.pauses
+        backward_calls = rank.stage.offsets.backward_calls + rank.backward_calls
+        pauses.step = max(pauses.step, rank.step)
+        pauses.backward_calls = max(pauses.backward_calls, backward_calls)
+        if isinstance(record, Stopping) and self._launcher:
+            self._launcher.go_no_further()
+        self._pipeline.feed(record)
+
+    def _take_without_hello(self, record: Record) -> None:
+        """From a process that has not trained, or whose probe could not start."""
+        if isinstance(record, SkippedKeys) and not self.ranks.connected:
+            self._pipeline.end_stages(self.ranks.end_idle_stages())  # it is the next script's
+        self._pipeline.judge(Numbering(self.ranks.next_offsets()).for_the_run(record))
+
+    def _tell_of_earlier_steps(self) -> None:
+        """A script that imports torch from now on reads this, in `startup/bootstrap.py`."""
+        draft = Path(self.listener.folder, "draft")
+        with suppress(OSError):
+            draft.write_text(str(self.ranks.next_offsets().steps))
+            os.replace(draft, draft.with_name("earlier-steps"))
 
     def _records(self, connection: ProbeConnection) -> Iterator[Record]:
         records = connection.receive()
@@ -125,11 +168,24 @@ class Probes:
                     self._pipeline.emit(Unchecked(key="unreadable record", text=text))
 
     def _welcome(self, connection: ProbeConnection, hello: Hello) -> None:
-        connection.rank = self.ranks.join(hello).number
+        self._see_off_those_gone()
+        rank, ended = self.ranks.join(hello)
+        self._pipeline.end_stages(ended)
+        connection.rank, stage = rank.number, rank.stage
         self._by_rank[connection.rank] = connection
         connection.tail_path = tail_path(self.listener.path, hello.pid)
         self._on_change()
         self.pauses.joined(connection.rank, hello.distributed)
         if self._stop:
             connection.send(self._stop)
-        self._pipeline.feed(replace(hello, rank=connection.rank))
+        self._pipeline.feed(
+            replace(hello, rank=rank.number, stage=stage.number, first_step=stage.offsets.steps)
+        )
+
+    def _see_off_those_gone(self) -> None:
+        """Or a script whose last records are still unread would seem to be training."""
+        for connection in list(self._by_rank.values()):
+            hang_up = select.poll()
+            hang_up.register(connection.socket, select.POLLHUP)
+            while not connection.closed and hang_up.poll(0):
+                self._read(connection)

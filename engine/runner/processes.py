@@ -1,6 +1,8 @@
 """Finds and signals a script's processes, orphans and those in other process groups included."""
 
+import itertools
 import os
+import re
 import signal
 from collections.abc import Iterable
 from contextlib import suppress
@@ -70,6 +72,30 @@ def living(processes: Iterable[psutil.Process]) -> list[psutil.Process]:
             if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
                 alive.append(process)
     return alive
+
+
+def lineage(pid: int, root_pid: int) -> list[psutil.Process]:
+    """From the root down to this process; empty if it is no descendant of the root."""
+    with suppress(psutil.Error):
+        line = [process := psutil.Process(pid), *process.parents()][::-1]
+        return list(itertools.dropwhile(lambda ancestor: ancestor.pid != root_pid, line))
+    return []
+
+
+def surroundings(pid: int) -> tuple[str, dict[str, str]]:
+    """Its working folder and the environment that it started with, if it is there to be asked."""
+    with suppress(psutil.Error):
+        process = psutil.Process(pid)
+        return process.cwd(), process.environ()
+    return "", {}
+
+
+def has_handler(pid: int, number: int) -> bool:
+    """Whether it catches that signal; True where the system does not say."""
+    with suppress(OSError):
+        if mask := re.search(rb"^SigCgt:\s*(\w+)", Path(f"/proc/{pid}/status").read_bytes(), re.M):
+            return bool(int(mask[1], 16) >> (number - 1) & 1)
+    return True
 
 
 def send(number: int, pids: Iterable[int]) -> None:

@@ -19,9 +19,14 @@ class SignalRelay:
     """Works on a thread of its own. Its methods take no lock, since signal handlers call them."""
 
     def __init__(
-        self, job: Job, companions: Companions, ranks: Callable[[], list[int]] | None
+        self,
+        job: Job,
+        companions: Companions,
+        ranks: Callable[[], list[int]] | None = None,
+        receivers: Callable[[int], list[int] | None] | None = None,
     ) -> None:
-        """`ranks` gives their pids, if the process that we started is torchrun."""
+        """`receivers` gives the pids for a signal, or None for the script's process group."""
+        self._receivers = receivers or (lambda number: [job.script_pid])
         self._job = job
         self._companions = companions
         self._ranks = ranks
@@ -55,6 +60,7 @@ class SignalRelay:
         if self._ranks and number not in ENDING:  # torchrun would die of any other
             send(number, self._ranks())
         elif reach is Reach.RUNNER:
-            send(number, [script])
+            receivers = self._receivers(number)
+            self._job.signal_group(number) if receivers is None else send(number, receivers)
         elif group_of(script) != os.getpgrp():
             self._job.signal_group(number)

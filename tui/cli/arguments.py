@@ -9,6 +9,7 @@ import click
 from engine.runner.redaction import Redactor
 
 from .errors import Refusal, closest
+from .targets import launch_words
 
 COMMAND_LINE = "tui.command_line"  # a key of `Context.meta`
 
@@ -16,7 +17,7 @@ COMMAND_LINE = "tui.command_line"  # a key of `Context.meta`
 @dataclass(frozen=True)
 class CommandLine:
     leading: list[list[str]]  # our options before the script's name, each with its value
-    script: list[str]
+    script: list[str]  # its name, "-m" and a module, or a command with its own words
     trailing: list[list[str]]  # and those after it
     script_arguments: list[str] | None  # None if there is no `--`
 
@@ -47,7 +48,8 @@ class ScriptCommand(click.Command):
         if strays:
             raise Refusal(self._correction(ctx, line, strays))
         ctx.meta[COMMAND_LINE] = line
-        return super().parse_args(ctx, line.ours)
+        name = line.script[: 2 if line.script[:1] == ["-m"] else 1]
+        return super().parse_args(ctx, _joined([*line.leading, name, *line.trailing]))
 
     def _options(self, ctx: click.Context) -> dict[str, click.Option]:
         options = (param for param in self.get_params(ctx) if isinstance(param, click.Option))
@@ -69,6 +71,8 @@ class ScriptCommand(click.Command):
                     line.script.extend(given)
                 else:
                     (line.trailing if line.script else line.leading).append(given)
+            elif line.script and not strays and launch_words(line.script[0]):
+                line.script.append(word)
             elif line.script or word.startswith("-") or _is_value_of(strays, word):
                 strays.append(word)
             else:

@@ -6,6 +6,7 @@ a command line of its own.
 
 import ast
 import os
+import re
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
@@ -24,6 +25,7 @@ _TAKE_DEFINITIONS = (
 _PARSERS_OF_DEFINITIONS = ("HfArgumentParser", "TrlParser", "add_arguments")
 _DECORATORS = ("command", "wrap")  # typer's, and draccus's and pyrallis's
 _OF_TRAINING_ARGUMENTS = {"--seed", "--max-steps"}  # the fields of Hugging Face's that we have too
+_READS_ARGUMENTS = re.compile(r"\$\{?[@*1-9]|getopts")  # in a shell script
 
 Definition = ast.FunctionDef | ast.ClassDef
 
@@ -179,6 +181,19 @@ def declared_options(target: Sequence[str]) -> set[str]:
         script = script / "__main__.py" if script.is_dir() else script
         roots.insert(0, script.parent)
     return _Search(roots).run(script) if script else set()
+
+
+def options_of_command(words: Sequence[str], sources: Sequence[str]) -> set[str]:
+    """Those that the last words of a command may be meant for. `sources` are the files it runs."""
+    options = declared_options(words[words.index("-m") :]) if "-m" in words[:-1] else set()
+    for path in sources:
+        if path.endswith(".py"):
+            options |= declared_options([path])
+        elif _READS_ARGUMENTS.search(text := read_source(path) or ""):
+            options.update(re.findall(r"--[\w-]+", text))
+        elif text:
+            break  # nothing gets past this shell script
+    return options
 
 
 def _files(roots: Sequence[Path], parts: Sequence[str], of_a_package: str) -> Iterator[Path]:

@@ -3,20 +3,15 @@
 import os
 import re
 import subprocess
-import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from .errors import Refusal, closest
-from .scenarios import bundled
+from engine.runner.plan import BOOT_FOLDER
 
-_COUNT_DEVICES = """
-import sys
-sys.path[:] = filter(None, sys.path)  # a torch.py in the working folder is not torch
-import torch
-cuda = sys.argv[1] == "cuda"
-print(torch.cuda.device_count() if cuda else int(torch.backends.mps.is_available()))
-"""
+from .errors import Refusal
+
+_DEVICES = BOOT_FOLDER.parent / "devices.py"
 
 
 def working_folder() -> Path:
@@ -26,37 +21,8 @@ def working_folder() -> Path:
         raise Refusal("the working folder no longer exists") from None
 
 
-def find_script(target: str) -> str:
-    """A path as it was typed, or else that of the scenario of this name."""
-    if not _runnable(target):
-        scenarios = bundled()
-        if target in scenarios:
-            return str(scenarios[target])
-        raise Refusal(_not_found(target, list(scenarios)))
-    if not os.access(target, os.R_OK):
-        raise Refusal(f"cannot read {target}: permission denied")
-    return target
-
-
-def _runnable(path: str) -> bool:
-    return os.path.exists(os.path.join(path, "__main__.py") if os.path.isdir(path) else path)
-
-
-def _not_found(target: str, scenarios: list[str]) -> str:
-    if os.path.isdir(target):
-        return f"{target} is a folder with no __main__.py"
-    folder, name = os.path.split(target)
-    near = closest(name, (path.name for path in Path(folder).glob("*.py")))
-    near = os.path.join(folder, near) if near else closest(name.removesuffix(".py"), scenarios)
-    hint = f". Did you mean {near!r}?" if near else ""
-    if folder or "." in name:
-        return f"no such file: {target}{hint}"
-    return (
-        f"no file or scenario is called {target!r}{hint or '.'} Scenarios: {', '.join(scenarios)}"
-    )
-
-
-def check_device(device: str, nproc: int | None) -> None:
+def check_device(device: str, nproc: int | None, python: str | None) -> None:
+    """Asks the torch of the script's `python`. Under a launcher, each probe asks its own."""
     match = re.fullmatch(r"cpu|auto|mps|cuda(?::(0|[1-9][0-9]{0,3}))?", device)
     if not match:
         raise Refusal(f"--device {device}: choose cpu, cuda, cuda:N, mps or auto")
@@ -65,25 +31,20 @@ def check_device(device: str, nproc: int | None) -> None:
             f"--device {device} would put all {nproc} ranks on one GPU. Use --device cuda, and "
             "choose among the GPUs with CUDA_VISIBLE_DEVICES"
         )
-    kind = device.partition(":")[0]
-    if kind in ("cpu", "auto"):
+    if python is None or device in ("cpu", "auto"):
         return
-    # torch is asked in a process of its own: ours never imports it.
-    command = [sys.executable, "-c", _COUNT_DEVICES, kind]
+    command = [python, str(_DEVICES), device, str(nproc or 1)]
     asked = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
     if asked.returncode:
         why = asked.stderr.strip().rpartition("\n")[2]
         raise Refusal(f"--device {device}: torch could not look for it ({why})")
-    count = int(asked.stdout.split()[-1])
-    needed = int(match[1]) + 1 if match[1] else (nproc or 1) if kind == "cuda" else 1
-    if count < needed:
-        found = f"only {count}, and this run needs {needed}" if count else f"no {kind} device"
-        raise Refusal(f"--device {device} is not available: torch finds {found}. Try --device cpu")
+    if why := "".join(asked.stdout.splitlines()[-1:]):
+        raise Refusal(why)
 
 
-def check_outputs(outputs: dict[str, str | None], script: str | None) -> None:
+def check_outputs(outputs: dict[str, str | None], scripts: Sequence[str]) -> None:
     """Refuse now what would otherwise fail after a long run. `outputs` has a path by option."""
-    taken = {os.path.realpath(script): "the script"} if script else {}
+    taken = {os.path.realpath(script): "the script" for script in scripts}
     for option, path in outputs.items():
         if path is None:
             continue

@@ -1,7 +1,6 @@
 """`tui run`: its options, and the plan that they make."""
 
 import math
-import secrets
 import sys
 from pathlib import Path
 from typing import Any
@@ -10,15 +9,17 @@ import click
 
 from engine.conditions import ConditionError, parse_condition
 from engine.records.commands import Go
-from engine.runner.plan import SEED_LIMIT, RunPlan
+from engine.runner.plan import SEED_LIMIT, RunPlan, draw_seed
 
 from ..config import load_config, parse_gates, parse_ignore
 from ..reports.outcome import FAILING
 from . import preflight
 from .arguments import COMMAND_LINE, ScriptCommand
-from .declared_options import declared_options
+from .declared_options import declared_options, options_of_command
 from .errors import Refusal
+from .interpreter import python_with_torch
 from .supervisor import Outputs, Supervisor
+from .targets import Target, find_target
 
 MAX_COUNT = 2**62  # what a record can carry
 STEP = {"type": click.IntRange(0, MAX_COUNT), "metavar": "N"}
@@ -41,7 +42,9 @@ def option(*names: str, **settings: Any) -> Any:
 
 
 @click.command(cls=ScriptCommand, options_metavar="[OPTIONS]")
-@click.argument("script", required=False, metavar="SCRIPT|SCENARIO|-m MODULE [-- ARGUMENTS]")
+@click.argument(
+    "script", required=False, metavar="SCRIPT|SCENARIO|-m MODULE [-- ARGUMENTS] | -- COMMAND"
+)
 @option("-m", "module", metavar="MODULE", help="Run a module, as `python -m` does.")
 @option("--headless", is_flag=True, help="Log lines, no dashboard. Implied without a terminal.")
 @option("--device", metavar="cpu|cuda[:N]|mps|auto", help="Send the script's CUDA work there.")
@@ -69,25 +72,25 @@ def option(*names: str, **settings: Any) -> Any:
 @option("--notify", metavar="COMMAND", help="Run at each new finding and the end. JSON on stdin.")
 @option("--ignore", metavar="RULE[:GLOB]", multiple=True, help="Silence a rule. Repeatable.")
 @click.pass_context
-def command(ctx: click.Context, script: str | None, module: str | None, **options: Any) -> None:
+def command(ctx: click.Context, **options: Any) -> None:
     """Run a training script as it is, watch it, and say what is wrong.
 
     The script's own arguments go after --, as in: tui run train.py --play -- --lr 3e-4
+
+    So does any command that starts training: tui run --headless -- accelerate launch train.py
     """
     folder = preflight.working_folder()
-    if module is not None:
-        typed = target = ["-m", module]
-    elif script is not None:
-        typed, target = [script], [preflight.find_script(script)]
-    else:
-        raise Refusal("give a script, a scenario or -m MODULE. To try one: tui run accum")
-    line, declared = ctx.meta[COMMAND_LINE], set()
-    if not line.script_arguments:
-        declared = declared_options(target)
-        line.refuse_if_ambiguous(declared)
-    path = None if module is not None else target[0]
-    own_folder = [Path(script).resolve().parent] if script and typed == target else []
-    config = load_config(folder, *own_folder)
+    line = ctx.meta[COMMAND_LINE]
+    words = [*line.script, *(line.script_arguments or ())]
+    if not words:
+        raise Refusal("give a script, a scenario or a command. To try one: tui run accum")
+    target = find_target(words)
+    declared = _declared(target) if line.script and not line.script_arguments else set()
+    line.refuse_if_ambiguous(declared)
+    if target.launcher and options["nproc"]:
+        raise Refusal("--nproc needs a Python script. A command's own options go after --")
+    is_own_file = words[0] in target.sources
+    config = load_config(folder, *[Path(words[0]).resolve().parent] * is_own_file)
     ignores = [parse_ignore(text, "--ignore") for text in options["ignore"]]
     fail_on = options["fail_on"] or config.fail_on
     gates = parse_gates({"fail-when": options["fail_when"], "expect": options["expect"]})
@@ -96,13 +99,14 @@ def command(ctx: click.Context, script: str | None, module: str | None, **option
     if options["wait"] is not None and math.isnan(options["wait"]):
         raise Refusal("--wait needs a number of seconds")
     first_go = _first_go(options)
-    preflight.check_outputs({f"--{o}": options[o] for o in ("record", "report", "junit")}, path)
+    files = {f"--{name}": options[name] for name in ("record", "report", "junit")}
+    preflight.check_outputs(files, target.sources)
+    python = None if target.launcher else python_with_torch()
     if options["device"] is not None:
-        preflight.check_device(options["device"], options["nproc"])
+        preflight.check_device(options["device"], options["nproc"], python)
     if options["seed"] is None:  # as random as before, and repeatable
-        options["seed"] = secrets.randbelow(SEED_LIMIT // 2)
+        options["seed"] = draw_seed(launched=python is None)
 
-    arguments = line.script_arguments or []
     headless = (
         options["headless"]
         or options["format"] in ("jsonl", "github")
@@ -111,9 +115,10 @@ def command(ctx: click.Context, script: str | None, module: str | None, **option
     if headless and options["wait"] is not None and options["pause_on"] is None:
         raise Refusal("--wait needs --pause-on, as in: --pause-on error --wait 3600")
     plan = RunPlan(
-        argv=[*target, *arguments],
+        **vars(target),
+        python=python or sys.executable,
         seed=options["seed"],
-        command=_repeat_command(typed, options, arguments, declared),
+        command=_repeat_command(words, python is None, options, declared),
         device=options["device"],
         max_steps=options["max_steps"],
         trace_step=options["trace_step"],
@@ -151,10 +156,18 @@ def _first_go(options: dict[str, Any]) -> Go:
     return Go(step=step, condition=condition, script_pauses=pauses)
 
 
+def _declared(target: Target) -> set[str]:
+    if target.launcher:
+        return options_of_command(target.argv, target.sources)
+    return declared_options(target.argv)
+
+
 def _repeat_command(
-    typed: list[str], options: dict[str, Any], arguments: list[str], declared: set[str]
+    typed: list[str], is_command: bool, options: dict[str, Any], declared: set[str]
 ) -> list[str]:
-    words = ["tui", "run", *typed]
+    """More options can be put before its first `--`, or at its end if it has none."""
+    name_length = 0 if is_command else 2 if typed[0] == "-m" else 1
+    words, rest = ["tui", "run", *typed[:name_length]], typed[name_length:]
     words += [f"--{flag}" for flag in ("headless", "gradcheck") if options[flag]]
     for name in REPEATED_OPTIONS:
         if options[name] is not None:
@@ -162,4 +175,4 @@ def _repeat_command(
     for text in options["ignore"]:
         words += ["--ignore", text]
     is_ambiguous = not declared.isdisjoint(words)
-    return [*words, "--", *arguments] if arguments or is_ambiguous else words
+    return [*words, "--", *rest] if rest or is_ambiguous else words

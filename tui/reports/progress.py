@@ -1,5 +1,6 @@
 """What a headless log says of a run as it goes: setups, steps, evaluations and spikes."""
 
+import sys
 from collections.abc import Callable
 
 from engine.history.progress import Progress
@@ -8,9 +9,10 @@ from engine.records.evaluations import EvaluationPass
 from engine.records.logs import PlannedSteps
 from engine.records.loop import Backward, ManualUpdate, Params, Step, Track
 from engine.records.names import Names
-from engine.records.run import RunEnded, RunStarted
+from engine.records.run import Hello, RunEnded, RunStarted
 from engine.records.setup import Setup
 from engine.records.spikes import Spike
+from engine.rules.stages import script_name
 
 from .. import wording
 from ..text import byte_size, clipped_from, duration, number
@@ -20,6 +22,7 @@ MAX_MODELS = 3  # nor a model for each test
 MAX_SETUP_CHANGES = 5
 MAX_SPIKES = 5
 MAX_PASSES_A_STEP = 4
+MAX_SCRIPTS = 20  # a sweep's later trials are not announced
 FIRST_EVALUATIONS = 10  # these are all shown, and after them one for each line of progress
 _OF_ONE_RANK = (
     Backward | Step | ManualUpdate | Params | Track | Setup | EvaluationPass | PlannedSteps
@@ -33,6 +36,13 @@ class ProgressLog:
     def __init__(self, say: Callable[[str], None], every: int | None) -> None:
         self._say, self._every = say, every
         self._run: RunStarted | None = None
+        self._spikes = 0
+        self._stages: set[int] = set()  # of the scripts that have been announced
+        self._start_afresh(0)
+
+    def _start_afresh(self, first_step: int) -> None:
+        self._first_step = first_step
+        self._unannounced: dict[int, Hello] = {}  # by rank
         self._names = Names()
         self._progress = Progress()
         self._rank: int | None = None  # the first to be heard from stands for all
@@ -43,7 +53,6 @@ class ProgressLog:
         self._models: set[str] = set()  # that have been described
         self._batch_lines: list[tuple[str, str]] = []
         self._setup_changes = 0
-        self._spikes = 0
         self._evaluations = 0
         self._evaluation_is_due = self._shows_passes = False
         self._evaluated_at, self._passes = -1, 0
@@ -57,13 +66,39 @@ class ProgressLog:
         elif isinstance(record, RunEnded):
             self._close_step(last=True)
             self._show_evaluations()
+        elif isinstance(record, Hello):
+            self._meet(record)
         elif isinstance(record, Spike):
             self._spike(record)
         elif isinstance(record, _OF_ONE_RANK):
+            if hello := self._unannounced.pop(record.rank, None):
+                self._announce(hello)
             if self._rank is None:
                 self._rank = record.rank
             if record.rank == self._rank:
                 self._take(record)
+
+    def _meet(self, hello: Hello) -> None:
+        """A script that follows another is logged as if it ran alone, with the run's steps."""
+        if hello.first_step > self._first_step and len(self._stages) < MAX_SCRIPTS:
+            self._close_step(last=True)
+            self._show_evaluations()
+            self._start_afresh(hello.first_step)
+        self._unannounced[hello.rank] = hello
+
+    def _announce(self, hello: Hello) -> None:
+        if hello.stage in self._stages or len(self._stages) >= MAX_SCRIPTS:
+            return
+        self._stages.add(hello.stage)
+        is_elsewhere = hello.python != sys.executable
+        if hello.argv and (
+            hello.stage or is_elsewhere or (self._run and hello.argv != self._run.argv)
+        ):
+            parts = [f"watching {script_name(hello.argv)}"]
+            parts += [f"from step {hello.first_step}"] * (hello.first_step > 0)
+            parts += [f"as rank {hello.rank}"] * (hello.rank > 0 and not hello.distributed)
+            parts += [f"({hello.python}, torch {hello.torch_version})"] * is_elsewhere
+            self._say(" ".join(parts))
 
     def _take(self, record: Record) -> None:
         self._names.observe(record)
@@ -87,7 +122,7 @@ class ProgressLog:
     def _due(self) -> bool:
         if self._every:
             return self._step % self._every == 0
-        return str(self._step).rstrip("0") in ("", "1", "2", "5")
+        return str(self._step - self._first_step).rstrip("0") in ("", "1", "2", "5")
 
     def _close_step(self, last: bool) -> None:
         """A step without an optimizer is shown once it is over, and so is a run's last step."""
@@ -164,7 +199,10 @@ class ProgressLog:
             return
         self._models.add(setup.model)
         self._setup_changes += is_change
-        self._say(f"from step {setup.step}, " * (setup.step > 0) + wording.setup_heading(setup))
+        self._say(
+            f"from step {setup.step}, " * (setup.step > self._first_step)
+            + wording.setup_heading(setup)
+        )
         # Models that are trained together share a batch, and a change leaves it as it was.
         before, self._batch_lines = self._batch_lines, wording.batch_lines(setup)
         batch = [] if is_change or before == self._batch_lines else self._batch_lines

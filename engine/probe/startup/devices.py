@@ -1,6 +1,7 @@
-"""Which device a run uses."""
+"""Which device a run uses. As a program, it prints why a device is not available, if it is not."""
 
 import os
+import sys
 
 import torch
 
@@ -23,3 +24,20 @@ def chosen_device(request: str | None) -> torch.device:
         if local_rank.isdigit():
             return torch.device("cuda", int(local_rank) % max(torch.cuda.device_count(), 1))
     return device
+
+
+def absence(request: str | None, ranks: int = 1) -> str:
+    """Why this machine cannot give `--device` to that many ranks; empty if it can."""
+    kind, _, index = (request or "").partition(":")
+    if kind not in ("cuda", "mps"):
+        return ""
+    count = torch.cuda.device_count() if kind == "cuda" else int(torch.backends.mps.is_available())
+    needed = int(index) + 1 if index else ranks if kind == "cuda" else 1
+    if count >= needed:
+        return ""
+    found = f"only {count}, and this run needs {needed}" if count else f"no {kind} device"
+    return f"--device {request} is not available: torch finds {found}. Try --device cpu"
+
+
+if __name__ == "__main__":
+    print(absence(sys.argv[1], int(sys.argv[2])))

@@ -1,7 +1,8 @@
 """Seeds string hashes, Python, NumPy and torch, so that a run can be repeated.
 
 A script that sets its own seeds overrides these. A freshly drawn seed leaves an unseeded script as
-random as it was, provided that no two of its processes share one.
+random as it was, provided that no two of its processes share one. So an interpreter gets either the
+run's seed or one that is derived from it, and its rank is added to that.
 """
 
 import functools
@@ -13,44 +14,89 @@ from ..compat.imports import after_import
 
 _SEEDERS = {"random": "seed", "numpy.random": "seed", "torch": "manual_seed"}
 _NUMPY_SEEDS = 2**32
+_FIRST_SPREAD_SEED = 2**31  # a launcher's seed is drawn from here on, and no two scripts share it
 _CHILD_STRIDE = 1_000_003  # keeps the seeds of child processes clear of those of ranks
+_MAX_COUNTERS = 4_096
+# Where there is no RANK. A batch job sets some of these to 0 for all of its processes.
+_OTHER_RANKS = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID", "LOCAL_RANK")
 _HASH_SEED = "PYTHONHASHSEED"
-_HASH_SEED_IS_OURS = "_TORCH_TUI_HASH_SEED"
+_BEFORE_RESTART = "_TORCH_TUI_HASH_SEED"  # the seed that was chosen; the hash seed is then ours
+_OF_PARENT = "_TORCH_TUI_PARENT_SEED"
+
+script_seed: int | None = None  # the --seed that repeats this script when it is run alone
 
 
-def seed_process(seed: int, runner_pid: int) -> None:
+def seed_process(seed: int, launched: bool, folder: str) -> None:
+    """`launched`: by `tui run -- COMMAND`. `folder` is the run's private one."""
+    global script_seed
     pid = os.getpid()
     has_hash_seed = _HASH_SEED in os.environ
-    if os.environ.pop(_HASH_SEED_IS_OURS, None):
+    if chosen := os.environ.pop(_BEFORE_RESTART, None):
         os.environ.pop(_HASH_SEED, None)
-    if os.getppid() == runner_pid or _launched_as_rank():
-        seed += int(os.environ.get("RANK", "0")) if _launched_as_rank() else 0
-        if not has_hash_seed:
-            _start_again(seed)
-        for name in _SEEDERS:
-            after_import(name, functools.partial(_seed, name, seed, pid))
-    elif "--multiprocessing-fork" in sys.orig_argv:
+    if "--multiprocessing-fork" in sys.orig_argv:
+        script_seed = parents = int(os.environ.get(_OF_PARENT, seed))
         if not has_hash_seed:  # siblings differ in the pipes that their command lines name
-            _start_again(_child_seed(seed, " ".join(sys.orig_argv[1:])))
+            _start_again(_child_seed(parents, " ".join(sys.orig_argv[1:])), parents)
         # Such a child learns its name late, when the script may have seeded the other two.
-        after_import("torch", lambda: _seed_child(seed, pid))
+        after_import("torch", lambda: _seed_child(parents, pid))
+    elif not _script().startswith("from multiprocessing."):  # its fork server, and the like
+        script_seed = own = int(chosen) if chosen else _choose(seed, launched, folder)
+        if not has_hash_seed:
+            _start_again(own + _rank(), own)
+        if launched or own != seed:
+            os.environ[_OF_PARENT] = str(own)
+        for name in _SEEDERS:
+            after_import(name, functools.partial(_seed, name, own + _rank(), pid))
 
 
-def _start_again(hash_seed: int) -> None:
+def _choose(seed: int, launched: bool, folder: str) -> int:
+    """A script that is run directly keeps the seed, and so do its ranks. A launcher's scripts all
+    keep one that the user has chosen, except for the further copies of a Python parent's worker."""
+    from zlib import crc32
+
+    place = f"{os.environ.get('RANK')} {_rank()}"
+    if not launched and _turn(folder, place) == 0:
+        return seed
+    identity = f"{place} {_script()}"
+    turn = _turn(folder, identity)
+    if launched and seed < _FIRST_SPREAD_SEED and (turn == 0 or _OF_PARENT not in os.environ):
+        return seed
+    return crc32(os.fsencode(f"{identity} {turn} {seed}")) % _FIRST_SPREAD_SEED
+
+
+def _turn(folder: str, identity: str) -> int:
+    """How many interpreters of this identity have asked before. Each adds a byte to a file."""
+    from zlib import crc32
+
+    counter = os.path.join(folder, f"turns-{crc32(os.fsencode(identity)) % _MAX_COUNTERS}")
+    with suppress(OSError), open(counter, "ab", buffering=0) as file:
+        file.write(b".")
+        return file.tell() - 1
+    return 0  # on another machine
+
+
+def _script() -> str:
+    """Its path, its module or its text. Its arguments are left out: they may hold the time."""
+    return "".join(sys.orig_argv[-len(sys.argv) :][:1])
+
+
+def _rank() -> int:
+    names = ("RANK",) if os.environ.get("RANK", "").isdecimal() else _OTHER_RANKS
+    given = (os.environ.get(name, "") for name in names)
+    return next(filter(None, (int(text) for text in given if text.isdecimal())), 0)
+
+
+def _start_again(hash_seed: int, chosen: int) -> None:
     """Python reads the variable only as it starts, and the parent was not allowed to see it.
 
     None of the script has run yet, and the process keeps its pid and its descriptors.
     """
-    ours = {_HASH_SEED: str(hash_seed % _NUMPY_SEEDS), _HASH_SEED_IS_OURS: "1"}
-    with suppress(OSError):
-        os.execve(sys.executable, sys.orig_argv, {**os.environ, **ours})
-
-
-def _launched_as_rank() -> bool:
-    """True for torchrun's own children, but not for theirs, which inherit `_TORCH_TUI_RANKED`."""
-    if "TORCHELASTIC_RUN_ID" not in os.environ or not os.environ.get("RANK", "").isdigit():
-        return False
-    return os.environ.setdefault("_TORCH_TUI_RANKED", str(os.getpid())) == str(os.getpid())
+    # A program that embeds Python, such as gdb, must not be replaced by one.
+    is_python = "python" in os.path.basename("".join(sys.orig_argv[:1])).lower()
+    if is_python and not sys.flags.ignore_environment:
+        ours = {_HASH_SEED: str(hash_seed % _NUMPY_SEEDS), _BEFORE_RESTART: str(chosen)}
+        with suppress(OSError):
+            os.execve(sys.executable, sys.orig_argv, {**os.environ, **ours})
 
 
 def _seed_child(seed: int, pid: int) -> None:
@@ -62,9 +108,9 @@ def _seed_child(seed: int, pid: int) -> None:
 
 
 def _child_seed(seed: int, identity: str) -> int:
-    import zlib
+    from zlib import crc32
 
-    return seed + _CHILD_STRIDE * zlib.crc32(os.fsencode(f"{os.environ.get('RANK')} {identity}"))
+    return seed + _CHILD_STRIDE * crc32(os.fsencode(f"{os.environ.get('RANK')} {identity}"))
 
 
 def _seed(name: str, seed: int, pid: int) -> None:

@@ -13,25 +13,45 @@ def ranks(monkeypatch):
     return Ranks()
 
 
-def hello(rank=None):
-    return Hello(pid=NO_SUCH_PID, rank=rank or 0, distributed=rank is not None, world_size=2)
+def hello(rank=None, job=""):
+    distributed = rank is not None
+    return Hello(pid=NO_SUCH_PID, rank=rank or 0, distributed=distributed, world_size=2, job=job)
 
 
 def backward(step):
     return Backward(step=step, microbatch=0, loss=None, grad_norm=None, saved_bytes=None)
 
 
-def test_separate_processes_never_share_a_rank(ranks):
-    assert ranks.join(hello()).number == 0
+def place(ranks, hello):
+    """Its rank, its stage and its first step."""
+    rank, _ = ranks.join(hello)
+    return rank.number, rank.stage.number, rank.stage.offsets.steps
+
+
+def test_a_script_that_follows_counts_on_and_those_side_by_side_get_ranks(ranks):
+    assert place(ranks, hello(job="a")) == (0, 0, 0)
+    ranks.count(0, backward(4))
     ranks.leave(0)
-    assert [ranks.join(hello()).number for _ in range(2)] == [1, 2]
+    assert place(ranks, hello(job="b")) == (0, 1, 5)
+    ranks.count(0, backward(5))
+    assert [place(ranks, hello(job=job)) for job in "cc"] == [(1, 2, 5), (2, 2, 5)]
+    assert ranks.counts() == (2, 0)
 
 
 def test_distributed_processes_keep_their_ranks_and_the_lowest_is_counted(ranks):
-    assert [ranks.join(hello(rank)).number for rank in (1, 0, 0)] == [1, 0, 2]
+    assert [place(ranks, hello(rank))[:2] for rank in (1, 0, 0)] == [(1, 0), (0, 0), (2, 1)]
     for number in (0, 1, 1):
         ranks.count(number, backward(0))
-    assert ranks.first.backward_calls == 1
+    assert ranks.counts() == (1, 0)
+
+
+def test_a_rank_may_come_after_its_partner_has_left_but_a_restart_is_a_new_stage(ranks):
+    places = []
+    for number in (0, 1, 1, 0):
+        places.append(place(ranks, hello(number)))
+        ranks.count(number, backward(places[-1][2] + 2))
+        ranks.leave(number)
+    assert places == [(0, 0, 0), (1, 0, 0), (1, 1, 3), (0, 1, 3)]
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,8 @@ from .arguments import COMMAND_LINE, ScriptCommand
 from .declared_options import declared_options, options_of_command
 from .errors import Refusal
 from .interpreter import python_with_torch
-from .supervisor import Outputs, Supervisor
+from .outputs import Outputs
+from .supervisor import Supervisor
 from .targets import Target, find_target
 
 MAX_COUNT = 2**62  # what a record can carry

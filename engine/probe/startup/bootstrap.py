@@ -24,7 +24,9 @@ def start(settings: dict[str, Any], tell: Callable[..., None]) -> None:
     """
     sys.meta_path.insert(0, EngineFinder())
     if settings.get("seed") is not None:
-        seed_process(settings["seed"], settings["launched"], _run_folder(settings))
+        settings["seed"] = seed_process(
+            settings["seed"], settings["launched"], _run_folder(settings)
+        )
     from ..script import process_start  # noqa: F401  it notes what the script may yet change
 
     if settings.get("replay"):

@@ -23,30 +23,33 @@ _HASH_SEED = "PYTHONHASHSEED"
 _BEFORE_RESTART = "_TORCH_TUI_HASH_SEED"  # the seed that was chosen; the hash seed is then ours
 _OF_PARENT = "_TORCH_TUI_PARENT_SEED"
 
-script_seed: int | None = None  # the --seed that repeats this script when it is run alone
 
+def seed_process(seed: int, launched: bool, folder: str) -> int:
+    """`launched`: by `tui run -- COMMAND`. `folder` is the run's private one.
 
-def seed_process(seed: int, launched: bool, folder: str) -> None:
-    """`launched`: by `tui run -- COMMAND`. `folder` is the run's private one."""
-    global script_seed
+    Gives the --seed that repeats this script when it is run alone.
+    """
     pid = os.getpid()
     has_hash_seed = _HASH_SEED in os.environ
     if chosen := os.environ.pop(_BEFORE_RESTART, None):
         os.environ.pop(_HASH_SEED, None)
     if "--multiprocessing-fork" in sys.orig_argv:
-        script_seed = parents = int(os.environ.get(_OF_PARENT, seed))
+        own = int(os.environ.get(_OF_PARENT, seed))
         if not has_hash_seed:  # siblings differ in the pipes that their command lines name
-            _start_again(_child_seed(parents, " ".join(sys.orig_argv[1:])), parents)
+            _start_again(_child_seed(own, " ".join(sys.orig_argv[1:])), own)
         # Such a child learns its name late, when the script may have seeded the other two.
-        after_import("torch", lambda: _seed_child(parents, pid))
-    elif not _script().startswith("from multiprocessing."):  # its fork server, and the like
-        script_seed = own = int(chosen) if chosen else _choose(seed, launched, folder)
-        if not has_hash_seed:
-            _start_again(own + _rank(), own)
-        if launched or own != seed:
-            os.environ[_OF_PARENT] = str(own)
-        for name in _SEEDERS:
-            after_import(name, functools.partial(_seed, name, own + _rank(), pid))
+        after_import("torch", lambda: _seed_child(own, pid))
+        return own
+    if _script().startswith("from multiprocessing."):  # its fork server, and the like
+        return seed
+    own = int(chosen) if chosen else _choose(seed, launched, folder)
+    if not has_hash_seed:
+        _start_again(own + _rank(), own)
+    if launched or own != seed:
+        os.environ[_OF_PARENT] = str(own)
+    for name in _SEEDERS:
+        after_import(name, functools.partial(_seed, name, own + _rank(), pid))
+    return own
 
 
 def _choose(seed: int, launched: bool, folder: str) -> int:

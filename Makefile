@@ -1,23 +1,24 @@
 PYTHON ?= python3
-# The version that the project is developed on. See docs/limits.md for the others that it runs on.
+# The version that the project is developed on. docs/limits.md says how to test on others.
 TORCH ?= torch==2.13.0
-BIN := .venv/bin
+VENV ?= .venv
+BIN := $(VENV)/bin
 MARKS = not thorough
 
 .PHONY: demo test test-all check compare bench docs screenshots
 
-demo: .venv/.product
+demo: $(VENV)/.product
 	$(BIN)/tui run scenarios/accum.py
 
 # Under PYTHONDONTWRITEBYTECODE, each process of the tests would otherwise compile our code again.
-test: .venv/.dev
+test: $(VENV)/.dev
 	$(BIN)/python -m compileall -q engine tui
 	$(BIN)/pytest -n 2 --dist worksteal -m '$(MARKS)'
 
 test-all:
 	$(MAKE) test MARKS=
 
-check: .venv/.dev
+check: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -25,10 +26,10 @@ check: .venv/.dev
 
 # Shows what the working tree records and finds that a commit does not, and the reverse.
 OLD ?= HEAD
-compare: .venv/.dev
+compare: $(VENV)/.dev
 	$(BIN)/python -m tests.compare $(OLD) $(ARGS)
 
-bench: .venv/.dev
+bench: $(VENV)/.dev
 	$(BIN)/python -m tests.benchmarks.overhead
 	$(BIN)/python -m tests.benchmarks.update_checks
 	$(BIN)/python -m tests.benchmarks.origins
@@ -37,19 +38,19 @@ bench: .venv/.dev
 	$(BIN)/python -m tests.benchmarks.recordings
 	$(BIN)/python -m tests.benchmarks.long_run
 
-docs: .venv/.product
+docs: $(VENV)/.product
 	$(BIN)/python -m tui.cli.rules > docs/rules.md
 
-screenshots: .venv/.dev
+screenshots: $(VENV)/.dev
 	$(BIN)/python -m tests.screenshots
 
 $(BIN)/python:
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv $(VENV)
 
-.venv/.product: pyproject.toml | $(BIN)/python
+$(VENV)/.product: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet '$(TORCH)' --editable .
 	touch $@
 
-.venv/.dev: pyproject.toml | $(BIN)/python
+$(VENV)/.dev: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet '$(TORCH)' --editable '.[dev]'
-	touch $@ .venv/.product
+	touch $@ $(VENV)/.product

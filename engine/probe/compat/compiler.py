@@ -65,10 +65,16 @@ def never_compiled(function: Function) -> Function:
 
 
 def running_eagerly() -> contextlib.AbstractContextManager[Any]:
-    """In this block, compiled functions run as they were written. It needs torch 2.6."""
-    if not hasattr(torch.compiler, "set_stance"):
-        return contextlib.nullcontext()
-    return torch.compiler.set_stance("force_eager")
+    """In this block, compiled functions run as they were written."""
+    if hasattr(torch.compiler, "set_stance"):
+        return torch.compiler.set_stance("force_eager")
+    # Before torch 2.6, each of their calls switches Dynamo on through one of these two names.
+    undo = contextlib.ExitStack()
+    for module in (find(_FRAMES), find("_dynamo.eval_frame")):
+        if _set_callback and hasattr(module, "set_eval_frame"):
+            undo.callback(setattr, module, "set_eval_frame", module.set_eval_frame)
+            module.set_eval_frame = transparent(lambda _: _set_callback(None))
+    return undo
 
 
 def is_dynamo_loaded() -> bool:

@@ -52,6 +52,11 @@ def op(node: Node) -> str:
     return op_of_class(type(node).__name__)
 
 
+def fills_a_view(node: Node) -> bool:
+    """As `x[:, 2] = 0.0` does on later releases. Earlier ones copy a constant tensor instead."""
+    return op(getattr(node, "_wrapped_node", None)) == "fill"
+
+
 def is_leaf(node: Node) -> bool:
     return type(node).__name__ == _LEAF
 

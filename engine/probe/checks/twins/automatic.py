@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,9 +13,8 @@ import torch
 from torch import Tensor
 
 from ....records.updates import TensorDistance, Twin
-from ...tensors.host import joined
 from ...tensors.readable import FLOATING_TYPES
-from ...tensors.sampling import Gather, Stride, Ticket, dense_real
+from ...tensors.sampling import Stride, dense_real
 from ...training.check import Check
 from ...training.context import Context
 from ...training.events import LiveStep, StepFacts
@@ -25,6 +25,8 @@ SAMPLED_TENSORS = 8
 ELEMENTS_A_TENSOR = 32  # so a track's history is at most 2 MB
 MAX_FOLLOWED = 12  # tracks; the one that has waited longest for a step is dropped
 MAX_PAIRS = 32  # a sweep starts all its trials the same way, and nobody reads more charts
+
+_device_of = operator.attrgetter("device")
 
 
 @dataclass(eq=False)
@@ -82,18 +84,20 @@ class AutomaticTwins(Check):
             self._read(track, step.tensors, functools.partial(self._stepped, trail, step.facts))
 
     def _read(self, track: int, tensors: list[Tensor], done: Callable[[Tensor], None]) -> None:
-        trail, gather = self._trails[track], Gather()
-        tickets: list[Ticket] = []
+        trail, pieces = self._trails[track], []
         for index in trail.picks:
             is_same = index < len(tensors) and tensors[index].shape == trail.shapes[index]
             weight = dense_real(tensors[index]) if is_same else None
             if weight is None or weight.dtype not in FLOATING_TYPES:
                 self._drop(track)
                 return
-            tickets.append(gather.add(_stride_over(weight.shape).view(weight)))
-
-        trail.sizes = trail.sizes or [ticket.stop - ticket.start for ticket in tickets]
-        self.context.read_tensors(gather.tensors(), lambda arrays: done(joined(tickets, arrays)))
+            pieces.append(_stride_over(weight.shape).view(weight))
+        trail.sizes = trail.sizes or list(map(len, pieces))
+        if len(set(map(_device_of, pieces))) == 1:
+            self.context.read_tensors([torch.cat(pieces)], lambda read: done(read[0]))
+        else:
+            copies = list(map(Tensor.clone, pieces))
+            self.context.read_tensors(copies, lambda read: done(torch.cat(read)))
 
     def _drop(self, track: int) -> None:
         if trail := self._trails.pop(track, None):

@@ -32,29 +32,35 @@ class Budget:
     """Of one optimizer."""
 
     def __init__(self, pace: Pace, allowances: Allowances, chance: random.Random) -> None:
-        self.steps = 0
+        self._turn = 0
         self._pace, self._allowances, self._chance = pace, allowances, chance
         self._last_checked: dict[int, int] = {}
         self._early_checks: Counter[int] = Counter()
         self._settled: set[int] = set()  # their first updates are behind them
         self._margin = 0.0
+        # What was last refused, and the credit below which it would be refused again.
+        self._refused: Sequence[int] = ()
+        self._needed = 0.0
         self._payer = pace  # of the latest check
 
     def choose(self, active: Sequence[int], elements: int, regrouped: bool) -> Sequence[int]:
         """Positions in `active`, the ids of the parameters that have a gradient."""
-        self.steps += 1
         if regrouped:
             self._last_checked, self._settled = {}, set()
+        elif active == self._refused and self._pace.credit < self._needed:  # as on most steps
+            return ()
+        self._turn, self._refused = self._turn + 1, ()
         chosen: Sequence[int] = range(len(active))
         fresh = () if self._settled.issuperset(active) else self._fresh(active)
         full_cost, credit = CHECK_COST + len(active), self._pace.credit - self._margin
+        least_cost = min(full_cost, CHECK_COST + ROTATION_TENSORS)
         first_updates, small_models = self._allowances
         is_small = elements <= SMALL_MODEL_ELEMENTS and small_models.credit >= full_cost
         if fresh and first_updates.credit > 0 and (len(fresh) == len(active) or not is_small):
             chosen, self._payer = fresh, first_updates
         elif is_small:
             self._payer = small_models
-        elif credit >= min(full_cost, CHECK_COST + ROTATION_TENSORS):
+        elif credit >= least_cost:
             if credit < full_cost:
                 waiting = sorted(chosen, key=lambda at: self._last_checked.get(active[at], 0))
                 chosen = waiting[: int(self._pace.credit - CHECK_COST)]
@@ -62,9 +68,10 @@ class Budget:
             # A steady rhythm could stay out of phase with a fault on every n-th step.
             self._margin = self._chance.random() * 2 * self._pace.income.latest
         else:
+            self._refused, self._needed = () if fresh else active, least_cost + self._margin
             return ()
         self._payer.spend(CHECK_COST + len(chosen))
-        self._last_checked.update((active[at], self.steps) for at in chosen)
+        self._last_checked.update((active[at], self._turn) for at in chosen)
         return chosen
 
     def charge_batches(self, batches: int) -> None:

@@ -55,18 +55,25 @@ class UpdateCheck(Check):
         self._small_models = context.pace(share=0.0, allowance=RUN_ALLOWANCE)
         self._first_updates: dict[str | None, Pace] = {}  # of the running test alone
         self._chance = random.Random(0)
-        self._last_sampled = -1  # a step
+        self._open_samples = 0  # of steps that have begun and not ended
 
     def step_began(self, step: LiveStep) -> None:
-        watches, key = step.facts.track.state(_Watches), _key(step)
-        if key not in watches:
-            watches[key] = _Watch(self._new_budget(step))
-        watch = watches[key]
-        watch.sample = None
-        if watch.refused or not step.facts.active:
+        facts = step.facts
+        watches, key = facts.track.state(_Watches), _key(step)
+        watch = watches.get(key) or watches.setdefault(key, _Watch(self._new_budget(step)))
+        if watch.sample:  # its last step raised
+            watch.sample = None
+            self._open_samples -= 1
+        if watch.refused or not facts.active:
             return
         try:
-            self._read_before(step, watch)
+            if watch.thread != threading.get_ident() or len(facts.params[0].tracks) > 1:
+                _refuse_races(step, watch)
+            # A track gets a new list whenever its groups change.
+            regrouped = facts.params is not watch.params and _regroup(step, watch)
+            watch.updates += len(facts.active)
+            if chosen := watch.budget.choose(facts.active, watch.elements, regrouped):
+                self._read_before(step, watch, [facts.active[at] for at in chosen])
         except Unmatched as reason:
             self._refuse(watch, _moment(step), str(reason))
 
@@ -78,43 +85,25 @@ class UpdateCheck(Check):
         own = pace(step.facts.track, allowance=0.0 if step.is_one_of_many else TRACK_ALLOWANCE)
         return Budget(own, Allowances(self._first_updates[test], self._small_models), self._chance)
 
-    def _read_before(self, step: LiveStep, watch: _Watch) -> None:
-        self._refuse_races(step, watch)
-        optimizer, active = step.optimizer, step.facts.active
-        # A track gets a new list whenever its groups change.
-        regrouped = step.facts.params is not watch.params and _regroup(step, watch)
+    def _read_before(self, step: LiveStep, watch: _Watch, chosen: list[int]) -> None:
         assert watch.audit is not None
-        watch.updates += len(active)
-        chosen = watch.budget.choose(active, watch.elements, regrouped)
-        if not chosen:
-            return
-        sample = StepSample(optimizer, watch.audit.examiner.match, len(chosen))
-        for index in (active[position] for position in chosen):
+        sample = StepSample(step.optimizer, watch.audit.examiner.match, len(chosen))
+        for index in chosen:
             group = watch.group_of[index]
-            sample.before(optimizer, index, group, step.tensors[index], self._chance)
+            sample.before(step.optimizer, index, group, step.tensors[index], self._chance)
         sample.close_before()
         watch.checked_updates += len(chosen)
-        watch.sample, self._last_sampled = sample, max(self._last_sampled, step.facts.step)
-
-    def _refuse_races(self, step: LiveStep, watch: _Watch) -> None:
-        """In Hogwild training, another thread's step lands between our two readings."""
-        thread = threading.get_ident()
-        if thread == watch.thread and len(step.facts.params[0].tracks) <= 1:
-            return
-        for track in {step.facts.track, *step.facts.params[0].tracks}:
-            for other in track.state(_Watches).values():
-                if other.thread != thread and other.thread in sys._current_frames():
-                    other.refused = True
-                    raise Unmatched("several threads update the same weights")
-        watch.thread = thread
+        watch.sample = sample
+        self._open_samples += 1
 
     def step_ended(self, step: LiveStep) -> None:
-        if step.facts.step > self._last_sampled:  # as on most steps
+        if not self._open_samples:  # as on most steps
             return
         watch = step.facts.track.state(_Watches)[_key(step)]
         sample, watch.sample = watch.sample, None
         if sample is None:
             return
+        self._open_samples -= 1
         try:
             for row in sample.rows:
                 sample.after(step.optimizer, row, step.tensors[row.param])
@@ -179,6 +168,17 @@ class UpdateCheck(Check):
                 step=moment.step, track=moment.track, groups=groups, is_variant=is_variant
             )
         )
+
+
+def _refuse_races(step: LiveStep, watch: _Watch) -> None:
+    """In Hogwild training, another thread's step lands between our two readings."""
+    thread = threading.get_ident()
+    for track in {step.facts.track, *step.facts.params[0].tracks}:
+        for other in track.state(_Watches).values():
+            if other.thread != thread and other.thread in sys._current_frames():
+                other.refused = True
+                raise Unmatched("several threads update the same weights")
+    watch.thread = thread
 
 
 def _regroup(step: LiveStep, watch: _Watch) -> bool:

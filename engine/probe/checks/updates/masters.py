@@ -1,7 +1,7 @@
 """Sees whether a model keeps following the master weights that are optimized in its place."""
 
 import functools
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import Tensor
@@ -14,7 +14,6 @@ from ...tensors.sampling import Gather, Stride, Ticket, dense_real
 from ...training.check import Check
 from ...training.events import LiveStep
 from ...training.parameters import Param
-from ...training.scheduler import Pace
 
 FIRST_STEPS = 51  # of a track are all looked at; after them, every `LATER_INTERVAL`-th
 LATER_INTERVAL = 4
@@ -44,12 +43,8 @@ class _Pair:
     precision: Precision
 
 
-@dataclass
-class _Followed:
-    """One track's."""
-
-    pace: Pace | None = None
-    seen: dict[int, _Seen] = field(default_factory=dict)
+class _Followed(dict[int, _Seen]):
+    """One track's, by the id of the parameter."""
 
 
 class MasterWeightCheck(Check):
@@ -57,11 +52,8 @@ class MasterWeightCheck(Check):
 
     def step_began(self, step: LiveStep) -> None:
         """By now the model has had its chance to take over the last step."""
-        track_step, followed = step.calls, step.facts.track.state(_Followed)
-        followed.pace = followed.pace or self.context.pace(
-            step.facts.track, share=0.0, free_turns=FIRST_STEPS, at_least_every=LATER_INTERVAL
-        )
-        if not step.facts.is_main or not followed.pace.due(TENSORS_A_LOOK):
+        track_step = step.calls
+        if (track_step % LATER_INTERVAL and track_step >= FIRST_STEPS) or not step.facts.is_main:
             return
         linked = _linked(step)
         if not linked:
@@ -72,7 +64,7 @@ class MasterWeightCheck(Check):
         for link in linked[turn * TENSORS_A_LOOK :][:TENSORS_A_LOOK]:
             if pair := _pair(step, link, gather):
                 pairs.append(pair)
-        seen, now = followed.seen, (step.facts.step, track_step)
+        seen, now = step.facts.track.state(_Followed), (step.facts.step, track_step)
         arrived = functools.partial(
             self._judge, seen, pairs, step.facts.track.id, now, step.facts.place
         )

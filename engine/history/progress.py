@@ -7,7 +7,7 @@ from typing import Literal
 from ..records.base import Record
 from ..records.logs import AwaitedNames, PlannedSteps
 from ..records.loop import Backward, Params, SkippedStep, Step
-from ..records.run import Paused, Resumed, RunEnded, RunStarted, Stopping
+from ..records.run import Hello, Paused, Resumed, RunEnded, RunStarted, Stopping
 
 State = Literal["starting", "running", "paused", "finished", "failed", "stopped"]
 MAX_MICROBATCHES = 1_024
@@ -37,6 +37,7 @@ class RunState:
     stopping: str = ""  # why the probe has told the script to end
     awaited: tuple[str, ...] = ()  # names in the break condition that are not logged so far
     devices: tuple[str, ...] = ()  # where the weights are
+    argv: tuple[str, ...] = ()  # of the script that trains, which a launcher may have started
     run: RunStarted | None = None
     end: RunEnded | None = None
 
@@ -49,6 +50,7 @@ class Progress:
         self.first_step: int | None = None
         self.pause: Paused | None = None
         self.stopping = ""
+        self.argv: tuple[str, ...] = ()
         self.devices: dict[str, None] = {}
         self.backwards: deque[Backward] = deque(maxlen=MAX_MICROBATCHES)  # of this step
         self._plans: dict[str, PlannedSteps] = {}
@@ -73,6 +75,9 @@ class Progress:
             self.pause, self._microbatch = record, record.microbatch
         elif isinstance(record, Resumed):
             self.pause = None
+        elif isinstance(record, Hello):  # it may be a launcher's next script
+            self.argv, self.stopping = tuple(record.argv), ""
+            self._plans.clear()
         elif isinstance(record, Stopping):
             self.stopping = record.reason
         elif isinstance(record, PlannedSteps) and record.source in PLAN_SOURCES:
@@ -143,6 +148,7 @@ class Progress:
             stopping=self.stopping,
             awaited=self._awaited,
             devices=tuple(self.devices),
+            argv=self.argv or tuple(run.argv if run else ()),
             run=run,
             end=end,
         )

@@ -7,11 +7,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ..records.commands import Attend, Command, Go, Hold, Question, Stop
-from ..records.run import Finding
-from ..records.spikes import Spike
 from .controls import Ask, NextMicrobatch, NextStep, ToFinding, TypeInput
 from .plan import RunPlan
-from .stepping import STRAGGLER_S, PauseCoordinator
+from .stepping import NAN_RULE, STRAGGLER_S, Cause, PauseCoordinator
 
 LEFT_S = 600.0  # with no --wait: time enough to log in again after a dropped connection
 UNSETTLED_S = 5.0  # then a hold is told of, although a rank has yet to pause
@@ -44,10 +42,11 @@ class Attendance:
         self._levers = levers
         self._clock = clock
         self._is_viewed = self._is_driven = self._is_ending = False
-        self._seen: Finding | Spike | None = None  # the latest cause that a driver was there for
+        self._seen: Cause | None = None  # the latest cause that a driver was there for
         self._held_at: float | None = None
         self._is_announced = False
         self._deferred_stop = ""
+        pauses.awaits_first_nan = all(ignore.rule != NAN_RULE for ignore in plan.ignores)
         self.attend(is_viewed=plan.interactive, is_driven=plan.interactive)
 
     def attend(self, is_viewed: bool, is_driven: bool) -> None:
@@ -111,9 +110,9 @@ class Attendance:
         if self._held_at is None:
             self._held_at, self._is_announced = self._clock(), False
         waited_s, limit_s = self._clock() - self._held_at, self._limit_s()
-        if pauses.has_ranks_elsewhere and not _is_shared(cause):
+        if pauses.has_ranks_elsewhere and not cause.is_shared:
             if waited_s > STRAGGLER_S:  # one of our own may only have been late to join
-                self._go_on(f"a hold at {_name(cause)} would leave other launchers' ranks waiting")
+                self._go_on(f"a hold at {cause.name} would leave other launchers' ranks waiting")
         elif waited_s >= limit_s:
             self._go_on(f"nobody has attached in {limit_s:,.10g} s")
         elif not self._is_announced and (pauses.is_settled or waited_s > UNSETTLED_S):
@@ -125,12 +124,15 @@ class Attendance:
             return self._plan.wait_s
         return LEFT_S if self._seen is self.pauses.cause else math.inf
 
-    def _describe(self, cause: Finding | Spike, limit_s: float) -> str:
+    def _describe(self, cause: Cause, limit_s: float) -> str:
         paused = self.pauses.paused.values()
-        is_clean = all(one.point in ("backward", "before-update") for one in paused)
-        where = f"paused at step {max(one.step for one in paused)} on {_name(cause)}"
+        where = f"paused at step {max(one.step for one in paused)} on {cause.name}"
+        if self.pauses.is_late:
+            where += ", a step late since a rank had gone ahead into a collective"
+        elif all(one.point in ("backward", "before-update") for one in paused):
+            where += ", before the optimizer writes"
         until = "until you attach" if math.isinf(limit_s) else f"for up to {limit_s:,.10g} s"
-        return f"{where}{', before the optimizer writes' * is_clean}, {until}"
+        return f"{where}, {until}"
 
     def _go_on(self, why: str = "") -> None:
         self._held_at = None
@@ -140,12 +142,3 @@ class Attendance:
             self._levers.stop(self._deferred_stop)
         else:
             self.pauses.run(Go())
-
-
-def _is_shared(cause: Finding | Spike) -> bool:
-    """Gradients carry a NaN to every rank, so that each launcher holds at the same step."""
-    return isinstance(cause, Finding) and (cause.rule, cause.severity) == ("non-finite", "error")
-
-
-def _name(cause: Finding | Spike) -> str:
-    return cause.rule if isinstance(cause, Finding) else "a spike"

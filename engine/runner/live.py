@@ -75,7 +75,8 @@ class LiveRun:
         self._loop = Loop(self._read_output)
         self._selector, self._post = self._loop.selector, self._loop.post
         self._redactor = Redactor.for_run(plan.argv, os.environ)
-        self._redactor.text(read_source(plan.argv[0]) or "")  # it may print a key that it holds
+        for path in plan.sources:  # it may print a key that it holds
+            self._redactor.text(read_source(path) or "")
         self._pipeline = Pipeline(plan.ignores, self._redactor)
         self._probes = Probes(self._selector, self._pipeline, plan.first_go, self._guard_groups)
         self._pauses = self._probes.pauses
@@ -98,7 +99,8 @@ class LiveRun:
         self._guard_groups()
         self._job = Job(self._process.pid, environment[SETTINGS_VARIABLE])
         ranks = self._probes.ranks
-        self._relay = SignalRelay(self._job, self._companions, ranks.pids if plan.nproc else None)
+        self._launcher = self._probes.follow(plan, self._job)
+        self._relay = SignalRelay(self._job, self._companions, receivers=self._launcher.receivers)
         self._shutdown = Shutdown(
             self._job, partial(ranks.are_winding_down, self._process.pid), on_waiting
         )
@@ -253,9 +255,10 @@ class LiveRun:
 
     def _finish(self) -> None:
         try:
+            code = self._launcher.finish(self._process.returncode, bool(self.stop_reason))
             self._pipeline.flush()
             duration_s = time.time() - self._started_at
-            end = self._ending.record(self._process.returncode, self._probes.ranks, duration_s)
+            end = self._ending.record(code, self._probes.ranks, duration_s)
             self._pipeline.judge(end)
         finally:
             self._socket.close()

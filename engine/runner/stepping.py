@@ -3,8 +3,9 @@
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
+from ..records.autograd import NonFinite
 from ..records.base import Record
 from ..records.commands import Attend, Command, Go, Hold, Verdict, Welcome
 from ..records.loop import Step
@@ -16,12 +17,21 @@ STRAGGLER_S = 1.0
 # Before weights are spoilt to free a rank that may only be slow. NCCL's timeout is ten minutes.
 LAGGARD_S = 30.0
 MAX_QUEUED_KEYS = 20
+NAN_RULE = "non-finite"
 PAUSES_AT = {  # for each value of --pause-on
     "never": (),
     "error": ("error",),
     "warning": ("error", "warning"),
     "spike": ("error", "warning", "spike"),
 }
+
+
+@dataclass(eq=False)
+class Cause:
+    """Of a pause that no viewer has asked for."""
+
+    name: str
+    is_shared: bool = False  # gradients carry a NaN to every rank, also of other launchers
 
 
 class PauseCoordinator:
@@ -37,7 +47,9 @@ class PauseCoordinator:
         self.step = 0  # the latest that any rank has reached
         self.backward_calls = 0
         self.stopping = False
-        self.cause: Finding | Spike | None = None  # of this pause, unless a viewer has asked for it
+        self.cause: Cause | None = None
+        self.is_late = False  # the ranks could be gathered only a step after it
+        self.awaits_first_nan = True
         self._send = send
         self._clock = clock
         self._is_driven = first_go is not None
@@ -72,6 +84,7 @@ class PauseCoordinator:
         self._stepped.pop(rank, None)
         if not self._ranks:
             self._unseen.clear()
+            self._coupled = False  # the next script may be of another kind
 
     def attend(self, pause_on: str, is_driven: bool, command: Attend) -> None:
         """Who is there has changed, and with it what pauses the run."""
@@ -128,7 +141,9 @@ class PauseCoordinator:
         elif isinstance(record, Finding):
             self._found(record)
         elif isinstance(record, Spike) and "spike" in PAUSES_AT[self._pause_on]:
-            self._alarm(record)
+            self._alarm(Cause("a spike"))
+        elif isinstance(record, NonFinite):
+            self._saw_nan(record)
         elif isinstance(record, Hello) and record.distributed:
             self._unseen = set(range(record.world_size)) - self._ranks
         elif isinstance(record, AwaitingVerdict):
@@ -153,6 +168,7 @@ class PauseCoordinator:
             self._start(Go(step=step + 1), stepping=True)
             self.cause = cause
         elif not self._is_driven and (waited_s > LAGGARD_S or self._has_gone_past(step)):
+            self.is_late = True
             self._gather(step + 1)  # unless it is freed, its collective times out and ends the job
         else:
             self._arrived()
@@ -175,7 +191,7 @@ class PauseCoordinator:
         if self.stopping:
             return
         self._go = replace(go, script_pauses=self._is_driven and self._pause_on != "never")
-        self.cause = None
+        self.cause, self.is_late = None, False
         self._holding = self._alarmed = self._any_finding = False
         self._stepping = stepping
         self.paused.clear()
@@ -192,10 +208,19 @@ class PauseCoordinator:
         if finding.withdrawn or key in self._findings:
             return
         self._findings.add(key)
+        is_nan = (finding.rule, finding.severity) == (NAN_RULE, "error")
+        self.awaits_first_nan &= not is_nan
         if finding.severity in PAUSES_AT[self._pause_on] or self._any_finding:
-            self._alarm(finding)
+            self._alarm(Cause(finding.rule, is_shared=is_nan))
 
-    def _alarm(self, cause: Finding | Spike) -> None:
+    def _saw_nan(self, record: NonFinite) -> None:
+        """Only the rank on which a NaN arose reports it, and the others may be there before it."""
+        if self._coupled and record.outcome == "harm" and not record.scaled:
+            if self.awaits_first_nan and self._pause_on != "never":
+                self._alarm(Cause(NAN_RULE, is_shared=True))
+            self.awaits_first_nan = False
+
+    def _alarm(self, cause: Cause) -> None:
         self._alarmed = True
         self.cause = self.cause or cause
         self.pause()

@@ -6,6 +6,7 @@ import shlex
 import socket
 import threading
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -21,6 +22,7 @@ from engine.runner.console import Console
 from engine.runner.live import LiveRun
 from engine.runner.pipeline import Sink
 from engine.runner.plan import RunPlan
+from engine.runner.starts import StartKeeper
 from engine.runner.streams import Streams
 from engine.runner.written_files import WrittenFiles
 
@@ -53,8 +55,11 @@ class Supervisor:
     _reports: Reports
     _card: CardWriter
 
-    def __init__(self, plan: RunPlan, outputs: Outputs, notes: list[str]) -> None:
+    def __init__(
+        self, plan: RunPlan, outputs: Outputs, notes: list[str], sinks: Sequence[Sink] = ()
+    ) -> None:
         self._outputs = outputs
+        self._further_sinks = sinks
         self._notes = notes  # lines that wait until the terminal is ours
         self._console = Console()
         self._signals = Signals()
@@ -132,7 +137,7 @@ class Supervisor:
         self._log = self._reports.log
         self._log.quiet = self._plan.interactive
         self._log.notes = self._notes
-        sinks = self._reports.sinks
+        sinks = [StartKeeper(self._run.plan), *self._reports.sinks, *self._further_sinks]
         if self._notifier:  # last, so that its command finds the reports written
             sinks.append(
                 self._notifier.sink(self._log.outcome, self._exit_status, self._whereabouts)
@@ -213,7 +218,7 @@ class Supervisor:
             self._log.wake()
             self._run.detach(why)
         elif detached:
-            self._log.say("detached; going on headless, also if this terminal closes")
+            self._log.say("detached. The run goes on headless, even if this terminal closes")
             self._say_how_to_attach()
             self._log.wake()
             self._run.detach()

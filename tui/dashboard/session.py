@@ -20,6 +20,7 @@ QUIET_S = 10.0
 QUIET_STEPS = 3
 MAX_EXCHANGES = 200
 STOP_POLL_S = 0.05
+NOT_DRIVING: Span = ("You can take over once the other viewer has gone.", "warning")
 
 
 class Restarter(Protocol):
@@ -72,7 +73,7 @@ class Session:
         elif self.view.ended:
             self.view.say("The script has ended" + (": r restarts it." if self.restarter else "."))
         elif self.seat.other_driver:
-            self.view.say("Another viewer drives the script: you can take over once it has gone.")
+            self.view.say(*NOT_DRIVING)
         else:
             return self.controls
         return None
@@ -208,6 +209,8 @@ class Session:
         return (self.question, self.is_quiet, self.repeat_note) != before
 
     def advance(self) -> None:
+        if self.view.message == NOT_DRIVING and not self.seat.other_driver:
+            self.view.message = None
         self.view.advance()
         self._collect_answers()
 

@@ -1,11 +1,16 @@
 """The rows of the paused step's batch, worst first, beside the contents of the selected one."""
 
 from collections.abc import Hashable
+from functools import lru_cache
+from typing import cast
 
 from textual import events
 from textual.binding import Binding
 
 from engine.records.batches import BatchContents, BatchRow
+from engine.records.capsule_file import CapsuleError, read_header
+from engine.records.capsules import Capsule
+from engine.runner.redaction import Redactor
 
 from ...text import MISSING, counted
 from ...wording import indices
@@ -23,6 +28,17 @@ TABLE_SHARE = 0.55
 _SHOWS = "each row of the step's batch, worst first, with its loss, dataset index and contents"
 
 
+@lru_cache(maxsize=4)
+def _batch_in(capsule: Capsule) -> BatchContents | str:
+    try:
+        batch = read_header(capsule.path).batch
+    except CapsuleError as error:
+        return str(error)
+    if batch is None or not batch.rows:
+        return f"The capsule of step {capsule.step} holds no rows to show."
+    return cast(BatchContents, Redactor().record(batch))
+
+
 class BatchPane(Pane):
     TITLE = "Batch"
     HINTS = (("↑↓", "choose a row"), ("enter", "open or close it"), ("z", "full screen"))
@@ -38,7 +54,7 @@ class BatchPane(Pane):
         self._is_open = False  # the selected row fills the pane
 
     def inputs(self) -> Hashable:
-        return self.view.stamp, self._session.is_over
+        return self.view.stamp, self._session.is_over, self._capsule()
 
     def _fetch(self) -> None:
         """Asks at each new pause, and only while the pane is on the screen."""
@@ -49,9 +65,25 @@ class BatchPane(Pane):
             if pause and session.controls and not session.restarting:
                 self._request = session.controls.show_batch(rank)
 
+    def _capsule(self) -> Capsule | None:
+        """That of the step in view, unless the script is paused there and can be asked itself."""
+        view, pause = self.view, self.view.state.pause
+        step = view.cursor
+        if step is None and self._session.is_over:
+            step = view.selected.step if view.selected else view.last
+        if pause and step == pause.step:
+            return None
+        kept = [one for one in view.history.capsules() if one.step == step and one.kind]
+        wanted = view.selected.rank if view.rank is None and view.selected else view.table_rank
+        return next((one for one in kept if one.rank == wanted), None)
+
     def _contents(self) -> BatchContents | str:
         """Or else the reason why there are none."""
         session, cursor = self._session, self.view.cursor
+        if capsule := self._capsule():
+            if capsule != self._asked:
+                self._asked, self._index, self.top = capsule, 0, 0
+            return _batch_in(capsule)
         if session.is_over:
             again = (
                 "r restarts it" if session.restarter else "run it with the dashboard, and g goes"
@@ -68,6 +100,8 @@ class BatchPane(Pane):
                 f"Only the batch of step {answer.step} is held: Esc goes back to it, "
                 "and r restarts the script and runs to another."
             )
+        if answer.error and session.seat.is_attached:
+            return f"{answer.error} A batch is held only from when you attach: n runs to the next."
         return answer.error or answer
 
     def draw(self, width: int, height: int) -> list[Line]:

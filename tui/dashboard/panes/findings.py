@@ -169,6 +169,7 @@ class Findings(Scroller):
         facts = {
             f"{finding.severity}, seen {finding.count:,} times": finding.count > 1,
             f"rank{'s' * (len(finding.ranks) > 1)} {ranks}": bool(ranks),
+            f"in {finding.script}": bool(finding.script),
             f"in {finding.test}": bool(finding.test),
             f"phase {finding.phase}": (finding.phase or "") not in told,
             f"op {finding.op}": (finding.op or "") not in told,

@@ -171,10 +171,7 @@ class Header(Panel):
         }
         texts = [points[pause.point], pause.reason]
         if pause.reason == "finding":
-            is_spike = any(spike.step == pause.step for spike in view.spikes)
-            is_spike &= all(finding.step != pause.step for finding in view.findings)
-            cause = "On a spike" if is_spike else "On a finding"
-            texts = [cause + f", {texts[0].lower()}" * (pause.point != "script")]
+            texts = [self._cause(pause) + f", {texts[0].lower()}" * (pause.point != "script")]
         parts = [[(text, "")] for text in texts if text]
         backwards = view.history.microbatches(pause.rank)
         if pause.point == "backward" and backwards:
@@ -183,6 +180,13 @@ class Header(Panel):
         if pause.place:
             parts.append([(view.where(pause.place.file, pause.place.line), "muted")])
         return joined(parts, " · ")
+
+    def _cause(self, pause: Paused) -> str:
+        findings = self._view.findings
+        is_spike = any(spike.step == pause.step for spike in self._view.spikes)
+        if is_spike and all(finding.step != pause.step for finding in findings):
+            return "On a spike"
+        return "On a finding" if findings else "On a NaN or Inf from another rank"
 
     def _files_at_risk(self, width: int) -> list[Line]:
         files = self._session.files_at_risk
@@ -222,7 +226,7 @@ class Header(Panel):
 def _looking(driver: str) -> str:
     if driver:
         return f"You are only looking: {driver} drives."
-    return "Nobody drives now. A key that drives the script, such as space or p, takes over."
+    return "Nobody drives now. Space, n, p or any other such key takes over."
 
 
 def _of(total: int | None) -> str:
@@ -245,7 +249,7 @@ def _mid_step(state: RunState) -> bool:
 
 
 def _script(state: RunState) -> str:
-    argv = state.run.argv if state.run else []
+    argv = list(state.argv)
     return " ".join(argv[:2]) if argv[:1] == ["-m"] else "".join(argv[:1]).rpartition("/")[2]
 
 

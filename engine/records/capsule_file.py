@@ -36,6 +36,7 @@ class CapsuleHeader(Plain):
     world_size: int = 1
     device: str = "cpu"  # the type of the one that the step ran on, such as "cuda"
     torch_version: str = ""
+    seed: int | None = None
     body_bytes: int = 0
     batch: BatchContents | None = None  # for the Batch pane
 

@@ -1,0 +1,84 @@
+"""Learns which of the script's variables a step changes, so that a healthy step reads only those.
+
+All the others can wait until a step has gone bad, since they still hold what they held when it
+began. A survey looks at every slot as a model is called, and again before the update. A slot that
+differs, or whose frame has returned, is volatile.
+"""
+
+import random
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
+from types import FrameType
+from typing import Any
+
+from ..script.frames import user_frames
+from ..training.parameters import Track
+from .models import Model, optimizers_of
+from .slots import Path, follow, members, slots_in, token_of
+
+MAX_VOLATILE = 64
+MAX_ROOTS = 20_000  # whose first values are remembered
+MAX_OPTIMIZERS = 16  # whose settings are kept; some loops have one for each parameter
+GENERATORS = "generators"
+
+Tokens = dict[Path, Any]
+
+
+def frame_roots(frames: Iterable[FrameType]) -> dict[str, Any]:
+    """The user's frames, innermost first, with their modules' globals and the global generators."""
+    generators = {"random": getattr(random.getstate, "__self__", None)}
+    if numpy := sys.modules.get("numpy.random"):
+        generators["numpy"] = getattr(numpy.get_state, "__self__", None)
+    roots: dict[str, Any] = {GENERATORS: generators}
+    for frame in frames:
+        name, function = frame.f_globals.get("__name__"), frame.f_code.co_name
+        if function != "<module>":
+            roots.setdefault(f"{name}:{function}", frame)
+        roots.setdefault(f"{name}:", frame.f_globals)
+    roots.setdefault("__main__:", getattr(sys.modules.get("__main__"), "__dict__", {}))
+    return roots
+
+
+def optimizer_roots(tracks: Iterable[Track]) -> dict[str, Any]:
+    named = islice(optimizers_of(tracks).items(), MAX_OPTIMIZERS)
+    return {name: track.groups() for name, track in named}
+
+
+def roots_of(frames: Iterable[FrameType], models: Iterable[Model]) -> dict[str, Any]:
+    return frame_roots(frames) | {k: part for model in models for k, part in model.parts().items()}
+
+
+class Variables:
+    def __init__(self) -> None:
+        self.volatile: dict[Path, None] = {}
+        self._first: Tokens = {}  # of each slot, when its root was first seen
+        self._known_roots: set[str] = set()
+        self._wanted: dict[str, list[Path]] = {}  # the volatile ones, by root
+
+    def survey(self, roots: Mapping[str, Any]) -> Tokens:
+        tokens = {path: token_of(value) for path, value in slots_in(roots)}
+        if len(self._known_roots) < MAX_ROOTS and (new := roots.keys() - self._known_roots):
+            self._known_roots |= new
+            self._first |= {path: token for path, token in tokens.items() if path[0] in new}
+        return tokens
+
+    def learn(self, before: Tokens, after: Tokens, copied: set[Path]) -> None:
+        for path, token in before.items():
+            is_new = token is not None and path not in self.volatile and path not in copied
+            if is_new and token != after.get(path) and len(self.volatile) < MAX_VOLATILE:
+                self.volatile[path] = None
+                self._wanted.setdefault(path[0], []).append(path)
+
+    def read(self, parts: Mapping[str, Any]) -> Iterator[tuple[Path, Any]]:
+        """The volatile slots as they are now. `parts` are the roots within models."""
+        frames = frame_roots(user_frames())
+        for name, paths in self._wanted.items():
+            held = members(frames.get(name) or parts.get(name))
+            for path in paths:
+                if path[1] in held:
+                    yield path, follow(held[path[1]], path[2:])
+
+    def is_as_at_first(self, path: Path, value: Any) -> bool:
+        """The script will come to the same value by itself, or to the user's correction of it."""
+        return path in self._first and self._first[path] == token_of(value)

@@ -9,6 +9,7 @@ from types import TracebackType
 
 from ..records.commands import Settings
 from ..records.run import Leaving
+from .capsules.keeper import Keeper
 from .checks.registry import CHECKS
 from .compat import features, old_saved
 from .compat.compiler import never_compiled
@@ -106,6 +107,12 @@ class Probe:
         state.sites.stamper.install(patches)
         state.sites.set_stamping(features.has(Feature.BACKWARD))
         self._checks.start(checks)
+        if settings.replay:
+            from .capsules.replay import Replay
+
+            self._checks.start([Replay], state, self.connection, patches, self.safe_points)
+        elif settings.capsule_folder and settings.capsules != "off":
+            self._checks.start([Keeper], state, self.connection)
 
     def uninstall(self) -> None:
         global current

@@ -11,7 +11,6 @@ class Settings(Plain):
     """Reaches every process of the script as JSON in `SETTINGS_VARIABLE`."""
 
     socket: str
-    runner_pid: int = 0
     launched: bool = False  # by `tui run -- COMMAND`
     boot_path: list[str] = []  # what starts the probe when it is on `sys.path`
     seed: int | None = None

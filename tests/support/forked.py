@@ -89,7 +89,7 @@ class ForkServer:
         """`flags` are those of `tui run`."""
         argv = [str(script), *args]
         with selectors.DefaultSelector() as selector, SmallRunner(argv, flags, selector) as runner:
-            env = runner.environment(_users_environment(), parent_pid=self._server.pid)
+            env = runner.environment(_users_environment())
             run = self._run(argv, env, selector)
             run.records = runner.finish(run.returncode)
         return run

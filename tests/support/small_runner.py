@@ -49,10 +49,12 @@ class SmallRunner:
             connection.close()
         self._listener.close()
 
-    def environment(self, env, parent_pid):
+    def environment(self, env):
         """Adds to `env` what starts the probe, which takes the script's parent for the runner."""
         socket = self._listener.path
-        settings = Settings(socket=socket, runner_pid=parent_pid, seed=SEED, **self._settings)
+        settings = Settings(
+            socket=socket, boot_path=[str(BOOT_FOLDER)], seed=SEED, **self._settings
+        )
         return env | {
             "PYTHONPATH": os.pathsep.join(filter(None, [str(BOOT_FOLDER), env.get("PYTHONPATH")])),
             SETTINGS_VARIABLE: json.dumps(settings.as_dict()),

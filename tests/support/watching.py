@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import os
 import runpy
 import sys
 from collections import deque
@@ -91,7 +90,7 @@ def watching(*, go=None, on_pause=None, lagged=False, checks=CHECKS, strict=True
     run = Watched(go or Go(), on_pause)
     command = ["tui", "run", "train.py", "--seed", "1"]
     run.take(RunStarted(argv=["train.py"], cwd="/", started_at=0, seed=1, command=command))
-    probe = run.probe = Probe(Settings(socket="", runner_pid=os.getpid(), **settings), run)
+    probe = run.probe = Probe(Settings(socket="", **settings), run)
     probe.state.readback.lags_on_host = lagged
     probe.install(checks)
     try:

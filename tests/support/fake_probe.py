@@ -20,7 +20,8 @@ class FakeProbe:
         self.reader, self.inbox = FrameReader(build_command), []
         self.on, self.held, self.step, self.backwards = True, False, 0, 0
         self.rank, distributed = rank or 0, rank is not None
-        self.send(run.Hello, pid=os.getpid(), distributed=distributed, world_size=world_size)
+        place = {"distributed": distributed, "world_size": world_size}
+        self.send(run.Hello, pid=os.getpid(), argv=sys.argv, python=sys.executable, **place)
         welcome = self.receive(block=True)
         self.rank, self.go = welcome.rank, welcome.go
 

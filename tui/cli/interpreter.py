@@ -1,12 +1,12 @@
 """Which Python runs a script. Ours need not have torch, as after `pipx install`."""
 
-import importlib.util
 import os
 import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from importlib.util import find_spec
 
 from .errors import Refusal
 
@@ -17,7 +17,7 @@ _HAS_TORCH = "import importlib.util as u, sys; sys.exit(not u.find_spec('torch')
 
 def python_with_torch() -> str:
     """Our own if it has torch, or else that of the active environment."""
-    if (spec := importlib.util.find_spec("torch")) and spec.origin:
+    if (spec := find_spec("torch")) and spec.origin:
         return sys.executable
     tried = list(dict.fromkeys(_active_pythons()))
     if python := next(filter(_has_torch, tried), None):

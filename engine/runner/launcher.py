@@ -46,18 +46,19 @@ class Launcher:
         if self._plan.launcher:
             self._shells.hold(self._ranks.pids())
 
-    def receivers(self, number: int) -> list[int] | None:
-        """Who gets a signal that only we got. None stands for the command's process group.
+    def receivers(self, number: int, was_for_group: bool) -> list[int] | None:
+        """Who gets a signal that has not reached the command. None stands for its process group.
 
         A launcher that would only die of it is passed over, in favour of the scripts below it.
         """
         command, trainers = self._job.script_pid, self._ranks.pids()
-        if self._plan.nproc:
-            return [command] if number in ENDING else trainers
+        if self._plan.nproc and number not in ENDING:  # torchrun would die of any other
+            return trainers
+        # A shell catches SIGINT only to wait and see what its child does with its own.
+        if was_for_group or (self._plan.launcher and number == signal.SIGINT):
+            return None
         if not self._plan.launcher:
             return [command]
-        if number == signal.SIGINT:  # a shell catches it, only to wait for what its child does
-            return None
         lines = filter(None, (lineage(pid, command) for pid in trainers))
         handlers = {
             next((above.pid for above in line if has_handler(above.pid, number)), line[-1].pid)

@@ -19,17 +19,12 @@ class SignalRelay:
     """Works on a thread of its own. Its methods take no lock, since signal handlers call them."""
 
     def __init__(
-        self,
-        job: Job,
-        companions: Companions,
-        ranks: Callable[[], list[int]] | None = None,
-        receivers: Callable[[int], list[int] | None] | None = None,
+        self, job: Job, companions: Companions, receivers: Callable[[int, bool], list[int] | None]
     ) -> None:
-        """`receivers` gives the pids for a signal, or None for the script's process group."""
-        self._receivers = receivers or (lambda number: [job.script_pid])
+        """`receivers` is `Launcher.receivers`."""
         self._job = job
         self._companions = companions
-        self._ranks = ranks
+        self._receivers = receivers
         self._calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._closed = False
         threading.Thread(target=self._work, name="signals", daemon=True).start()
@@ -54,13 +49,12 @@ class SignalRelay:
     def _deliver(self, number: int, received_at: float) -> None:
         time.sleep(max(0.0, received_at + SPREAD_S - time.monotonic()))
         reach = self._companions.reach([number], since=received_at - LATENESS_S)
-        script = self._job.script_pid
         if self._closed or reach is Reach.EVERY_PROCESS:
             return
-        if self._ranks and number not in ENDING:  # torchrun would die of any other
-            send(number, self._ranks())
-        elif reach is Reach.RUNNER:
-            receivers = self._receivers(number)
-            self._job.signal_group(number) if receivers is None else send(number, receivers)
-        elif group_of(script) != os.getpgrp():
+        if reach is Reach.GROUP and group_of(self._job.script_pid) == os.getpgrp():
+            return
+        receivers = self._receivers(number, reach is Reach.GROUP)
+        if receivers is None:
             self._job.signal_group(number)
+        else:
+            send(number, receivers)

@@ -3,6 +3,7 @@
 from collections.abc import Hashable
 
 from engine.records.base import Record
+from engine.records.capsules import Capsule
 from engine.records.loop import Backward, Step
 from engine.records.run import UNWATCHED, Finding, RunEnded, RunStarted, Severity, Unchecked
 from engine.records.spikes import Spike
@@ -28,6 +29,7 @@ class Outcome:
         self.end: RunEnded | None = None
         self.unwatched = False  # in some process, or from some step on
         self.spike_count = 0
+        self.capsules: dict[Hashable, Capsule] = {}  # a probe keeps only a few
         self._trained = False
         self._spikes: dict[Hashable, Spike] = {}
         self._findings: dict[int, Finding] = {}
@@ -44,6 +46,8 @@ class Outcome:
             self.spike_count += not is_known
             if is_known or len(self._spikes) < MAX_SPIKES:
                 self._spikes[record.identity()] = record
+        elif isinstance(record, Capsule):
+            self.capsules[record.identity()] = record
         elif isinstance(record, Unchecked):
             key = (record.rank, record.key)
             self.unwatched |= record.key == UNWATCHED

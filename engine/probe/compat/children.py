@@ -12,7 +12,7 @@ from typing import Any
 from .imports import after_import
 from .tracebacks import hide_own_frame
 
-_ENV_POSITION = 6  # among the arguments of `Popen._execute_child`
+_ENV_POSITION = 7  # among the arguments of `Popen._execute_child`, with `self`
 
 
 def keep_on_childrens_path(folder: str) -> None:

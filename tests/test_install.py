@@ -1,5 +1,6 @@
 """The package, installed as a user would, works away from the checkout."""
 
+import importlib.metadata
 import shutil
 import site
 import subprocess
@@ -47,7 +48,7 @@ def git_address(project):
 def test_a_scenario_runs_from(source, tmp_path):
     home = tmp_path / "environment"
     venv.create(home, symlinks=True)
-    packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(home)}))
+    packages = Path(sysconfig.get_path("purelib", "posix_prefix", {"base": str(home)}))
     # Lends torch and the other dependencies, but not the editable install of the checkout.
     (packages / "dependencies.pth").write_text("\n".join(site.getsitepackages()))
     offline = ["--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed"]
@@ -62,3 +63,7 @@ def test_a_scenario_runs_from(source, tmp_path):
     assert work.report()["optimizer_steps"] >= 2
     assert Path(work.report()["argv"][0]).is_relative_to(packages.resolve())
     assert list(packages.glob("tui/dashboard/*.tcss"))
+    assert (packages / "torch_tui.pth").is_file()
+    (installed,) = importlib.metadata.distributions(name="torch-tui", path=[str(packages)])
+    always = [need for need in installed.requires if "extra ==" not in need]
+    assert always and not [need for need in always if need.startswith("torch")]

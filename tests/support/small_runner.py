@@ -50,7 +50,7 @@ class SmallRunner:
         self._listener.close()
 
     def environment(self, env):
-        """Adds to `env` what starts the probe, which takes the script's parent for the runner."""
+        """Adds to `env` what starts the probe."""
         socket = self._listener.path
         settings = Settings(
             socket=socket, boot_path=[str(BOOT_FOLDER)], seed=SEED, **self._settings

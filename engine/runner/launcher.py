@@ -85,9 +85,9 @@ class Launcher:
 
     def _account_for_the_end(self) -> None:
         has_trained = any(self._ranks.counts())
-        if self._ranks.connected or not has_trained:
-            why = self._lookout.left_behind()
-            self._unwatched([why or ("" if has_trained else self._lookout.why_nothing_trained())])
+        self._unwatched([self._lookout.left_behind(self._ranks.pids(), has_trained)])
+        if not (has_trained or self._reasons):
+            self._unwatched([self._lookout.why_nothing_trained()])
         if not (has_trained or self._reasons):
             seen = next(iter(self._boots.with_torch.values()), "")
             text = f"nothing trained in {seen}" if seen else "no Python of the run imported torch"

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 from ..records.commands import SETTINGS_VARIABLE
-from .plan import BOOT_FOLDER
+from .plan import BOOT_FOLDER, PARENT_SEED
 from .processes import Job
 
 _ELSEWHERE = {"ssh", "pdsh", "srun", "sbatch", "salloc", "qsub", "bsub", "docker", "podman"}
@@ -65,11 +65,11 @@ class Lookout:
                 if not is_helper and (why := _why_unseen(process)):
                     yield f"{_name(process)}: {why}"
 
-    def left_behind(self) -> str:
+    def left_behind(self, trainers: Collection[int], has_trained: bool) -> str:
         """After the command has ended, a reason why training may be going on without us."""
         for process in self._job.members():
             with suppress(psutil.Error):
-                if os.path.basename(process.exe()).lower().startswith("python"):
+                if process.pid in trainers or _may_come_to_train(process, has_trained):
                     why = "it runs on in the background after the command has ended"
                     return f"{_name(process)}: {why}. End the shell script with `wait`"
         return ""
@@ -94,6 +94,14 @@ def _name(process: psutil.Process) -> str:
     program, *words = process.cmdline() or ["?"]
     script = next((word for word in words if not word.startswith("-")), "")
     return f"{os.path.basename(program)} {script.partition(chr(10))[0][:100]}".strip()
+
+
+def _may_come_to_train(process: psutil.Process, has_trained: bool) -> bool:
+    """A script's own helpers do not count. Beside training, nor does a tool such as TensorBoard."""
+    is_python = os.path.basename(process.exe()).lower().startswith("python")
+    if not is_python or PARENT_SEED in process.environ():
+        return False
+    return not has_trained or any(word.endswith(".py") for word in process.cmdline())
 
 
 def _has_torch(process: psutil.Process) -> bool:

@@ -38,7 +38,8 @@ class Start(msgspec.Struct, frozen=True, kw_only=True):
 
     command: list[str]
     script: str  # its file; empty for a module or a launcher
-    is_launcher: bool  # the process cannot start alone, so this is the run's whole command
+    is_alone: bool  # or else the process cannot start alone, and this is the run's whole command
+    is_launcher: bool  # the command may be any program, and need not be Python
     cwd: str
     inherited: dict[str, str]  # variables that `tui run` had
     exported: dict[str, str]  # those that a launcher added or changed
@@ -81,6 +82,7 @@ class StartKeeper:
         return Start(
             command=command,
             script=process.script,
+            is_alone=alone,
             is_launcher=not alone and plan.launcher is not None,
             cwd=process.cwd if alone else os.getcwd(),
             inherited={name: text for name, text in kept.items() if os.environ.get(name) == text},

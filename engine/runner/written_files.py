@@ -4,6 +4,7 @@ The script's processes note the paths that they write. Native code and other pro
 so the folders where a script's files are likely to be are also searched for recent changes.
 """
 
+import itertools
 import os
 import stat
 import tempfile
@@ -13,6 +14,8 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 
 MAX_ENTRIES = 20_000  # that are looked at under one folder, so that a dataset does not take long
+MAX_HIDDEN = 500  # their paths must fit in one variable of the environment
+CLOCK_SLACK_S = 0.02  # files are stamped by a coarser clock
 _CACHES = ("__pycache__", ".pytest_cache", ".triton", "torchinductor_*")
 _EDITED_BY_THE_USER = (".py", ".ipynb", "~")
 
@@ -78,3 +81,50 @@ def _files_at(root: str, seen: set[str]) -> Iterator[str]:
                     folders.append(os.path.realpath(entry.path))
                 else:
                     yield entry.path
+
+
+def written_between(
+    start_s: float, end_s: float | None, arguments: Sequence[str], ours: Sequence[str]
+) -> list[str]:
+    """The files, and the folders with nothing else in them, that last changed in that time.
+
+    It looks in the working folder, and at what the `arguments` name. Times are Unix times.
+    """
+    left_out, room = set(map(os.path.realpath, ours)), MAX_ENTRIES
+
+    def search(path: str) -> list[str]:
+        nonlocal room
+        room -= 1
+        name = os.path.basename(path)
+        if (
+            room < 0
+            or path in left_out
+            or name.startswith(".")
+            or name.endswith(_EDITED_BY_THE_USER)
+        ):
+            return []
+        with suppress(OSError):
+            info = os.lstat(path)
+            is_new = start_s - CLOCK_SLACK_S <= info.st_mtime <= (end_s or float("inf"))
+            is_folder = stat.S_ISDIR(info.st_mode)
+            inside = _newest_first(path) if is_folder else []
+            found = [one for entry in inside for one in search(entry)]
+            return [path] if is_new and found == inside else found
+        return []
+
+    named = {os.path.realpath(word.rpartition("=")[2]) for word in arguments}
+    roots = [
+        *(path for path in named if not f"{os.getcwd()}/".startswith(path.rstrip("/") + "/")),
+        *_newest_first(os.getcwd()),
+    ]
+    return list(dict.fromkeys(one for root in roots for one in search(root)))[:MAX_HIDDEN]
+
+
+def _newest_first(folder: str) -> list[str]:
+    """So that a dataset does not use up the search before it has come to the outputs."""
+    with os.scandir(folder) as entries:
+        some = list(itertools.islice(entries, MAX_ENTRIES // 4))
+        return [
+            entry.path
+            for entry in sorted(some, key=lambda entry: -entry.stat(follow_symlinks=False).st_mtime)
+        ]

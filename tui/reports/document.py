@@ -49,6 +49,8 @@ def finding_lines(finding: Finding, cwd: str | None) -> list[str]:
         where.append(f"rank{'s' * (len(finding.ranks) > 1)} {', '.join(map(str, finding.ranks))}")
     if finding.file:
         where.append(location(finding.file, finding.line, cwd))
+    if finding.script:
+        where.append(f"in {finding.script}")
     if finding.test:
         where.append(f"in {finding.test}")
     lines = [finding.message, ", ".join(where), samples_line(finding)]

@@ -1,7 +1,6 @@
 """`--report FILE`: one JSON document about the whole run."""
 
 import json
-from dataclasses import asdict
 from typing import Any
 
 from engine.records.run import RunEnded
@@ -11,11 +10,15 @@ from .jsonl import finding_fields, plain
 from .outcome import Outcome
 
 VERSION = 1
+_OF_A_CAPSULE = ("step", "path", "kind", "cause", "rank", "size_bytes")
 
 
 class Report(Document):
     def _text(self, end: RunEnded) -> str:
-        return json.dumps(report_fields(self._outcome, end), indent=2, allow_nan=False) + "\n"
+        return json.dumps(self._fields(end), indent=2, allow_nan=False) + "\n"
+
+    def _fields(self, end: RunEnded) -> dict[str, Any]:
+        return report_fields(self._outcome, end)
 
 
 def report_fields(outcome: Outcome, end: RunEnded) -> dict[str, Any]:
@@ -36,8 +39,13 @@ def report_fields(outcome: Outcome, end: RunEnded) -> dict[str, Any]:
         "optimizer_steps": end.optimizer_steps,
         "watched": not outcome.unwatched,
         "findings": findings,
-        "gates": plain([asdict(result) for result in outcome.gates.results]),
+        "gates": plain(outcome.gates.results),
         "spikes": plain(outcome.spikes),
         "spike_count": outcome.spike_count,
+        "capsules": [
+            {name: plain(getattr(capsule, name)) for name in _OF_A_CAPSULE}
+            for capsule in outcome.capsules.values()
+            if capsule.kind
+        ],
         "unchecked": outcome.unchecked,
     }

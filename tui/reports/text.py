@@ -7,11 +7,14 @@ from collections.abc import Callable
 import click
 
 from engine.records.base import Record
+from engine.records.capsules import Capsule
+from engine.records.gates import GateResult
 from engine.records.run import UNWATCHED, Finding, Output, RunEnded, RunStarted, Unchecked
+from engine.rules.wording.commands import best_capsule, replay_command
 
-from ..text import clean, counted, duration, location
+from ..text import byte_size, clean, counted, duration, location
 from ..wording import samples_line
-from .gates import GateResult, Gates
+from .gates import Gates
 from .outcome import Outcome
 from .progress import ProgressLog
 
@@ -58,6 +61,8 @@ class TextLog:
             self.wake()
         elif isinstance(record, Finding):
             self._finding(record)
+        elif isinstance(record, Capsule):
+            self.say(_capsule_line(record))
         elif isinstance(record, Unchecked) and record.key == UNWATCHED and not was_unwatched:
             self.say(f"the script runs on, but is not watched: {record.text}", "warning")
         elif isinstance(record, RunEnded):
@@ -109,6 +114,10 @@ class TextLog:
         if findings and findings[0].id not in self._told and findings[0].remedy:
             self.say(f"  {findings[0].rule}: {findings[0].remedy}")
         self._list([f"not checked: {text}" for text in self.outcome.unchecked], "note")
+        kept = [capsule for capsule in self.outcome.capsules.values() if capsule.cause == "error"]
+        if findings and (capsule := best_capsule(kept, findings)) and capsule.kind == "full":
+            size = byte_size(capsule.size_bytes)
+            self.say(f"to replay step {capsule.step} ({size}): {replay_command(capsule)}")
 
     def _list(self, lines: list[str], noun: str) -> None:
         for line in lines[:MAX_SUMMARY_LINES]:
@@ -129,6 +138,8 @@ class TextLog:
         if finding.file:
             start = self.outcome.start
             parts.append(location(finding.file, finding.line, start.cwd if start else None))
+        if finding.script:
+            parts.append(f"in {finding.script}")
         if finding.test:
             parts.append(f"in {finding.test}")
         return ", ".join(parts)
@@ -145,6 +156,15 @@ class TextLog:
         lines = [finding.message, samples_line(finding), *finding.evidence, finding.remedy]
         for line in filter(None, lines):
             self.say(f"  {line}")
+
+
+def _capsule_line(capsule: Capsule) -> str:
+    step = f"step {capsule.step}" + f" of rank {capsule.rank}" * bool(capsule.rank)
+    why = f" ({capsule.why_not})" if capsule.why_not else ""
+    if capsule.kind is None:
+        return f"no capsule of {step}{why}"
+    what = step if capsule.kind == "full" else f"the batch of {step}"
+    return f"kept {what}{why} in a capsule of {byte_size(capsule.size_bytes)}: {capsule.path}"
 
 
 def headline(outcome: Outcome) -> str:

@@ -1,0 +1,12 @@
+"""Tells whether anything in a folder has changed."""
+
+
+def snapshot(folder, but=()):
+    """The bytes, times and mode of everything under it, except what has a name in `but` on its way."""
+    found = {}
+    for path in folder.rglob("*"):
+        if set(but).isdisjoint(path.relative_to(folder).parts):
+            info = path.lstat()
+            contents = path.is_file() and path.read_bytes()
+            found[path] = contents, info.st_mtime_ns, info.st_ctime_ns, info.st_mode
+    return found

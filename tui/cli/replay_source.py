@@ -1,0 +1,105 @@
+"""Finds the capsule that `tui replay` is to use, or says why there is none."""
+
+import contextlib
+import os
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+
+from engine.recording import Recording, RecordingError
+from engine.records.capsule_file import (
+    MAGIC,
+    SUFFIX,
+    CapsuleError,
+    CapsuleHeader,
+    read_capsule,
+    read_header,
+)
+from engine.records.capsules import Capsule
+from engine.records.run import Finding, RunStarted
+from engine.rules.wording.commands import best_capsule, trace_command
+
+from .errors import Refusal
+
+
+@dataclass(frozen=True)
+class Source:
+    path: str  # of a whole, full capsule
+    header: CapsuleHeader
+    run: RunStarted | None = None  # as a recording tells it, which may be anyone's
+    step: int | None = None  # as that run counts
+
+
+def find_source(path: Path | None, step: int | None) -> Source:
+    """`path` is a capsule, or else whatever `Recording` takes."""
+    if path and _is_capsule(path):
+        return Source(os.path.abspath(path), _header(os.path.abspath(path), ""))
+    try:
+        recording = Recording(path)
+        history = recording.load()
+        recording.stop.set()
+    except RecordingError as error:
+        raise Refusal(str(error)) from None
+    run = history.state().run
+    capsule = _chosen(history.capsules(), history.findings(), step, run)
+    beside = recording.paths[0].with_name(os.path.basename(capsule.path) or SUFFIX)
+    found = next(filter(os.path.exists, [capsule.path, str(beside.absolute())]), None)
+    instead = _instead(run, capsule.step)
+    if found is None:
+        raise Refusal(
+            f"the capsule of step {capsule.step} is gone, or on another machine: {capsule.path}. "
+            f"If you have a copy, put it beside the recording.{instead}"
+        )
+    return Source(found, _header(found, instead), run, capsule.step)
+
+
+def _is_capsule(path: Path) -> bool:
+    with contextlib.suppress(OSError):
+        if path.suffix != SUFFIX and path.is_file():
+            with open(path, "rb") as file:
+                return file.read(len(MAGIC)) == MAGIC
+    return path.suffix == SUFFIX
+
+
+def _header(path: str, instead: str) -> CapsuleHeader:
+    try:
+        header = read_header(path)
+        if header.kind == "full":
+            read_capsule(path)
+            return header
+    except CapsuleError as error:
+        raise Refusal(f"{error}{instead}") from None
+    raise Refusal(
+        f"{path} holds only a batch. A run with --capsules full keeps all that a replay needs.{instead}"
+    )
+
+
+def _chosen(
+    capsules: list[Capsule], findings: list[Finding], step: int | None, run: RunStarted | None
+) -> Capsule:
+    findings = [finding for finding in findings if not finding.withdrawn]
+    full = sorted({capsule.step for capsule in capsules if capsule.kind == "full"})
+    others = f" --step can replay: {', '.join(map(str, full))}." if full else ""
+    wanted = [
+        one for one in capsules if (one.cause == "error" if step is None else one.step == step)
+    ]
+    if capsule := best_capsule(wanted, findings):
+        if capsule.kind == "full":
+            return capsule
+        why = capsule.why_not or "a run with --capsules full keeps all"
+        what = "a capsule of only its batch" if capsule.kind else "no capsule"
+        raise Refusal(
+            f"step {capsule.step} has {what} ({why}).{others}{_instead(run, capsule.step)}"
+        )
+    if step is None:
+        bad = [f.step for f in findings if f.severity == "error" or f.rule == "non-finite"]
+        if (step := min(bad, default=None)) is None:
+            name = shlex.join(run.argv[:1]) if run else "the script"
+            raise Refusal(f"the run of {name} had no error, so no step is there to replay.{others}")
+    raise Refusal(f"step {step} was not kept in a capsule.{others}{_instead(run, step)}")
+
+
+def _instead(run: RunStarted | None, step: int) -> str:
+    if run and run.command[:2] == ["tui", "run"]:
+        return f" To trace that step in a repeat of the run: {trace_command(run.command, step)}"
+    return ""

@@ -61,6 +61,8 @@ class EvalModeCheck(Check):
         self._trained: BoundedDict[int, None] = BoundedDict(MAX_MODULES)  # ran in train mode
         self._fed_by: weakref.WeakKeyDictionary[PendingBackward, list[_EvalPeriod]]
         self._fed_by = weakref.WeakKeyDictionary()
+        # Until a model is called with grad in eval mode.
+        context.ignore("forward_ended", "backward_began", "gradients_measured")
 
     def loop_call(self, call: LoopCall) -> None:
         if isinstance(call, SwitchToEval):
@@ -82,7 +84,9 @@ class EvalModeCheck(Check):
             switch = self._switches.get(key, (None, None))
             period = _EvalPeriod(weakref.ref(module), _modal_layers(module), *switch)
             self._periods[key] = period
-        if not call.grad_enabled and not period.validated:
+        if call.grad_enabled:
+            self.context.ignore()
+        elif not period.validated:
             period.validated = True
             period.validated_in_code = any(f.f_code is period.code for f in user_frames())
 

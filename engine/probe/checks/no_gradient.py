@@ -1,15 +1,13 @@
 """Finds an optimizer's trainable parameters that no backward reaches."""
 
-import operator
-from collections.abc import Sequence, Set
+import itertools
+from collections.abc import Sequence
 
 from ...records.evidence import IdleParams
 from ..compat.tensors import is_in_flat_parameter
 from ..training.check import Check
 from ..training.events import BackwardFacts, LiveStep, StepFacts
-from ..training.parameters import Param
-
-_requires_grad = operator.attrgetter("requires_grad")
+from ..training.parameters import Param, ids_of
 
 
 class _Sent:
@@ -23,27 +21,22 @@ class NoGradientCheck(Check):
     def backward_measured(self, facts: BackwardFacts) -> None:
         self._reached = facts.params
 
-    def step_began(self, step: LiveStep) -> None:
-        if not step.calls and any(map(is_in_flat_parameter, step.tensors)):
+    def track_began(self, step: LiveStep) -> None:
+        if any(map(is_in_flat_parameter, step.tensors)):
             text = "idle parameters within an FSDP1 unit, which gets one gradient for them all"
             self.context.unchecked("fsdp1", text)
-        trainable = list(map(_requires_grad, step.tensors))
-        self.context.later(self._judge, step.facts, trainable, self.loop.called_modules())
 
-    def _judge(self, step: StepFacts, trainable: list[bool], modules: Set[int]) -> None:
-        if step.inputs is None:
-            return
+    def gradients_measured(self, step: StepFacts) -> None:
         idle = []
-        if len(step.active) < len(step.params) or 0 in step.grad_norms:
+        if step.inputs and (len(step.active) < len(step.params) or 0 in step.grad_norms):
             norms = dict(zip(step.active, step.grad_norms, strict=True))
-            reached = {param.id for param in self._reached}
+            reached = set(ids_of(self._reached))
             for backward in (*step.inputs.used, *step.inputs.dropped):
                 reached.update(backward.params or ())
             idle = [
                 param
-                for index, param in enumerate(step.params)
+                for index, param in itertools.compress(enumerate(step.params), step.trainable)
                 if param.id not in reached
-                and trainable[index]
                 and not param.is_flat
                 and norms.get(index, 0) == 0
                 and (index not in norms or step.track.reached)
@@ -51,7 +44,7 @@ class NoGradientCheck(Check):
         elif not step.track.state(_Sent).idle[0]:
             return
         ids = [param.id for param in idle]
-        called = [param.id for param in idle if id(param.module()) in modules]
+        called = [param.id for param in idle if id(param.module()) in step.called]
         sent = step.track.state(_Sent)
         if (ids, called) != sent.idle:
             sent.idle = (ids, called)

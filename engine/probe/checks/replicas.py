@@ -31,7 +31,10 @@ class ReplicaCheck(Check):
 
     def backward_measured(self, facts: BackwardFacts) -> None:
         last, self._latest = self._latest, facts
-        if self.loop.world_size == 1 or not last or last.step != facts.step:
+        if self.loop.world_size == 1:  # it is known from the first backward or step on
+            self.context.ignore(*self.hooks)
+            return
+        if not last or last.step != facts.step:
             return
         if not any(facts.held_norms or ()):
             return

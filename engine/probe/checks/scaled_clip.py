@@ -30,11 +30,14 @@ class ScaledClipCheck(Check):
         super().__init__(context)
         self._scaled: weakref.WeakSet[Track] = weakref.WeakSet()  # those that await a step
         self._scale_was_read = False
+        context.ignore("gradients_measured")  # until there is a scale
 
     def backward_measured(self, facts: BackwardFacts) -> None:
-        for track in facts.tracks if facts.scale else ():
-            self._scaled.add(track)
-            track.state(_SinceStep).latest = facts
+        if facts.scale:
+            self.context.ignore()
+            for track in facts.tracks:
+                self._scaled.add(track)
+                track.state(_SinceStep).latest = facts
 
     def loop_call(self, call: LoopCall) -> None:
         if isinstance(call, ScaleRead):
@@ -43,7 +46,7 @@ class ScaledClipCheck(Check):
     def clipped(self, clip: Clip) -> None:
         if clip.limit is not None:
             unscaled = self.loop.unscaled_tracks()
-            kept = clip._replace(tensors=None)  # they would keep a deleted model alive
+            kept = Clip(clip.limit, clip.place)  # its tensors would keep a deleted model alive
             self.context.later(self._clipped, kept, unscaled, self._scale_was_read)
 
     def _clipped(self, clip: Clip, unscaled: set[Track], scale_was_read: bool) -> None:

@@ -21,33 +21,40 @@ class ScheduleFreeCheck(Check):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._unreported: weakref.WeakSet[Track] = weakref.WeakSet()  # since their last step
+        self._reported: weakref.WeakKeyDictionary[Track, int]  # with their steps by then
+        self._reported = weakref.WeakKeyDictionary()
+        context.ignore("forward_began")
 
-    def step_ended(self, step: LiveStep) -> None:
-        if step.facts.is_main and _in_train_mode(step.facts.track):
-            self._unreported.add(step.facts.track)
+    def track_began(self, step: LiveStep) -> None:
+        if _train_mode(step.facts.track) is not None:
+            self._reported[step.facts.track] = 0
+            self.context.ignore()
+
+    def _suspects(self) -> list[Track]:
+        stepped = (track for track, steps in list(self._reported.items()) if track.steps > steps)
+        return [track for track in stepped if _train_mode(track) is True]
 
     def forward_began(self, call: ModuleCall) -> None:
-        if not call.grad_enabled and self._unreported and not call.module.training:
-            suspects = set(filter(_in_train_mode, self._unreported))
+        if not (call.grad_enabled or call.module.training):
+            suspects = set(self._suspects())
             for track in suspects and suspects & self.loop.tracks_of(call.module):
                 self._report(track, "evaluated")
 
     def loop_call(self, call: LoopCall) -> None:
-        if isinstance(call, Save) and self._unreported:
+        if isinstance(call, Save) and self._reported:
             self._saved(call.content)
 
     def _saved(self, content: Any) -> None:
         """With the optimizer's state beside the weights, it is a checkpoint to resume from."""
         saved = _addresses(content, MAX_DEPTH)
-        for track in list(filter(_in_train_mode, self._unreported)):
+        for track in self._suspects():
             holder = (track.wrapper or track.optimizer)()
             state = _addresses(dict(getattr(holder, "state", {})), MAX_DEPTH)
             if saved & _addresses(track.tensors(), 1) and not saved & state:
                 self._report(track, "saved")
 
     def _report(self, track: Track, use: Literal["evaluated", "saved"]) -> None:
-        self._unreported.discard(track)
+        self._reported[track] = track.steps
         self.context.emit(
             UsedInTrainMode(
                 step=self.loop.step,
@@ -59,11 +66,12 @@ class ScheduleFreeCheck(Check):
         )
 
 
-def _in_train_mode(track: Track) -> bool:
+def _train_mode(track: Track) -> Any:
+    """None for an optimizer that is not schedule-free."""
     if track.wrapper:
-        return getattr(track.wrapper(), "train_mode", None) is True
+        return getattr(track.wrapper(), "train_mode", None)
     groups = track.groups()
-    return bool(groups) and groups[0].get("train_mode") is True
+    return groups[0].get("train_mode") if groups else None
 
 
 def _addresses(content: Any, depth: int) -> set[int]:

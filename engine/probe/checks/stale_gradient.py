@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
+
+from torch import Tensor
 
 from ...records.base import Place
 from ...records.evidence import ReusedGradient
@@ -16,29 +18,24 @@ from ..training.parameters import Param, Track, gradients_of
 Mark = tuple[int, int]  # a gradient's id and version
 
 
-class _Marks(NamedTuple):
-    """As lists, since most are never looked at."""
-
-    params: Sequence[Param] = ()
-    ids: Sequence[int] = ()
-    versions: Sequence[int] = ()
-
-    def by_param(self) -> dict[Param, Mark]:
-        return dict(zip(self.params, zip(self.ids, self.versions, strict=True), strict=True))
-
-
-_NO_MARKS = _Marks()
-
-
 @dataclass(slots=True)
 class _LastStep:
     """What a track's last step left behind."""
 
-    marks: _Marks = _NO_MARKS  # until a backward reaches them
+    marks: tuple[Sequence[Param], list[int], list[int]] = ((), [], [])  # with ids and versions
+    unreached: set[Param] = field(default_factory=set)  # of those, by any backward since
     # These three lag, as the facts do.
     facts: StepFacts | None = None
     carried: set[Param] = field(default_factory=set)  # a backward has since added to these
     carried_at: Place | None = None
+
+    def untouched(self, tensors: dict[Param, Tensor]) -> dict[Param, bool]:
+        """For those that no backward has reached: whether the gradient is as the step left it."""
+        return {
+            param: (grad_id, writes) == _mark(tensors[param].grad)
+            for param, grad_id, writes in zip(*self.marks, strict=True)
+            if param in self.unreached and param in tensors
+        }
 
     def norms(self) -> dict[Param, float | None]:
         facts = self.facts
@@ -50,25 +47,25 @@ class StaleGradientCheck(Check):
     needs = (Feature.VERSIONS,)
 
     def backward_began(self, backward: LiveBackward) -> None:
-        facts = backward.facts
-        held = dict(zip(facts.params, backward.tensors, strict=True))
+        facts, adds = backward.facts, backward.adds_to_gradients
+        reached, found = set(facts.params), []
+        held = dict(zip(facts.params, backward.tensors, strict=True)) if adds else {}
         for track in facts.tracks:
             last = track.state(_LastStep)
-            untouched = {}  # for those that it is the first to reach
-            if not backward.adds_to_gradients and all(map(held.__contains__, last.marks.params)):
-                last.marks = _NO_MARKS
-            elif last.marks.params:
-                marks = last.marks.by_param()
-                for param in [param for param in marks if param in held]:
-                    untouched[param] = marks.pop(param) == _mark(held[param].grad)
-                last.marks = _Marks(list(marks), *zip(*marks.values(), strict=True))
-            self.context.later(self._note_held, last, facts, untouched)
+            found.append((last, last.untouched(held) if adds and last.unreached else {}))
+            last.unreached = last.unreached - reached
+        self.context.later(self._note_all, facts, found)
+
+    def _note_all(
+        self, backward: BackwardFacts, found: list[tuple[_LastStep, dict[Param, bool]]]
+    ) -> None:
+        for last, untouched in found:
+            if last.carried or (untouched and backward.held_norms):
+                self._note_held(last, backward, untouched)
 
     def _note_held(
         self, last: _LastStep, backward: BackwardFacts, untouched: dict[Param, bool]
     ) -> None:
-        if not (last.carried or (untouched and backward.held_norms)):
-            return
         applied = last.norms()
         held = backward.held_norms or [None] * len(backward.params)
         for param, norm in zip(backward.params, held, strict=False):
@@ -83,9 +80,9 @@ class StaleGradientCheck(Check):
         if facts.is_main:
             last = facts.track.state(_LastStep)
             untouched = set()
-            if last.marks.params:
-                marks, given = last.marks.by_param(), zip(facts.params, step.tensors, strict=True)
-                untouched = {p for p, t in given if p in marks and marks[p] == _mark(t.grad)}
+            if last.unreached and not last.unreached.isdisjoint(facts.active_params):
+                found = last.untouched(dict(zip(facts.params, step.tensors, strict=True)))
+                untouched = {param for param, is_untouched in found.items() if is_untouched}
             self.context.later(self._judge, last, facts, untouched)
 
     def _judge(self, last: _LastStep, step: StepFacts, untouched: set[Param]) -> None:
@@ -148,8 +145,9 @@ class StaleGradientCheck(Check):
                 versions = list(map(version, grads))
             except AttributeError:  # the step has set some to None
                 versions = [_mark(grad)[1] for grad in grads]
-            marks = _Marks(facts.active_params, list(map(id, grads)), versions)
-            facts.track.state(_LastStep).marks = marks
+            last = facts.track.state(_LastStep)
+            last.marks = facts.active_params, list(map(id, grads)), versions
+            last.unreached = set(facts.active_params)
 
 
 def _mark(grad: Any) -> Mark:

@@ -1,7 +1,6 @@
 """This process's conversation with the runner: its greeting, and its records in their order."""
 
 import multiprocessing.util
-import os
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -11,9 +10,10 @@ import torch
 from ...records.base import Record
 from ...records.commands import Go, Welcome
 from ...records.loads import SkippedKeys
-from ...records.run import UNWATCHED, Hello, Unchecked
+from ...records.run import UNWATCHED, Unchecked
 from ...records.schedules import UnusedOptimizer
 from ..tensors.readback import Readback
+from .hello import own_hello
 from .link import RunnerLink
 
 MAX_UNCHECKED = 500
@@ -42,7 +42,7 @@ class Connection:
         if torch.utils.data.get_worker_info():
             self.link.close()
             return
-        hello = _hello()
+        hello = own_hello()
         self.link.open()
         self.link.open_tail()
         self.link.send(hello)
@@ -57,7 +57,7 @@ class Connection:
     def emit(self, record: Record) -> None:
         if not self.is_connected:
             if isinstance(record, _WITHOUT_HELLO):
-                self._send_apart(replace(record, rank=_hello().rank))
+                self._send_apart(replace(record, rank=own_hello().rank))
                 return
             self.connect()
         if record.rank != self.rank:
@@ -96,18 +96,3 @@ class Connection:
     def start_again(self) -> None:
         self.link.close()
         self.link, self.is_connected, self.is_alarmed = self.link.another(), False, False
-
-
-def _hello() -> Hello:
-    rank, world_size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        rank = str(torch.distributed.get_rank())
-        world_size = str(torch.distributed.get_world_size())
-    distributed = rank.isdigit() and world_size.isdigit()
-    return Hello(
-        rank=int(rank) if distributed else 0,
-        pid=os.getpid(),
-        distributed=distributed,
-        world_size=int(world_size) if distributed else 1,
-        torch_version=str(torch.__version__),
-    )

@@ -66,6 +66,11 @@ class Layout:
         layout.order.sort(key=nodes.numbers(graph).__getitem__)
         return layout
 
+    def for_other(self, params: frozenset[Hashable]) -> "Layout":
+        """With no stamps, since other modules will have made its nodes."""
+        lists = self.classes, self.by_class, self.order, self.checkpoints, self.opaque
+        return Layout(self.call, params, *lists)
+
     def positions_of(self, ops: Set[str]) -> list[int]:
         named = (name for name in self.by_class if nodes.op_of_class(name) in ops)
         return [position for name in named for position in self.by_class[name]]

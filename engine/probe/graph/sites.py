@@ -7,7 +7,8 @@ others borrow from those.
 """
 
 import sys
-from collections.abc import Hashable, Iterable, Sequence
+import weakref
+from collections.abc import Hashable, Iterable, MutableMapping, Sequence
 from types import FrameType
 from typing import Any
 
@@ -62,6 +63,7 @@ class Sites:
         self._namer = namer
         self._layouts: dict[Hashable, Layout] = {}  # the one met longest ago comes first
         self._layout_nodes = 0
+        self._structures: MutableMapping[Hashable, Layout] = weakref.WeakValueDictionary()
         self._incomplete: set[Layout] = set()
         self._lenders: BoundedDict[Hashable, Layout] = BoundedDict(FEWEST_LAYOUTS)  # by call
         self._patience, self._credit, self._backwards = PATIENCE_BACKWARDS, MAX_CREDIT, 0
@@ -92,14 +94,24 @@ class Sites:
         """The layout of a graph whose pass is about to run. `part` tells nested passes apart."""
         self.stamper.hide_from_script(graph)
         reached = frozenset(params)
-        key = (call, part, hash(reached), hash(tuple(map(type, graph))))
+        structure = (call, part, hash(tuple(map(type, graph))))
+        key = (structure, hash(reached))
         known = self._layouts.pop(key, None)
-        layout = self._layouts[key] = known or Layout.of(call, reached, graph)
+        layout = self._layouts[key] = known or self._new_layout(structure, reached, graph)
         if not known:
             self._layout_nodes += len(graph)
             self._forget_old()
         if not layout.is_complete and layout.attempts < MAX_ATTEMPTS:
             self._meet(layout, graph)
+        return layout
+
+    def _new_layout(
+        self, structure: tuple[Hashable, ...], reached: frozenset[Hashable], graph: Sequence[Node]
+    ) -> Layout:
+        """The same ops may reach other parameters on each step, as in a mixture of experts."""
+        alike = self._structures.get(structure)
+        layout = alike.for_other(reached) if alike else Layout.of(structure[0], reached, graph)
+        self._structures[structure] = layout
         return layout
 
     def _meet(self, layout: Layout, graph: Sequence[Node]) -> None:

@@ -14,7 +14,7 @@ from ..compat.imports import after_import
 from ..compat.modes import is_recording, unobserved
 from ..compat.patches import Observer, Patches, argument
 from ..compat.training_calls import observe_clip_factors
-from ..script.frames import user_place
+from ..script.frames import PlaceFinder
 from ..script.variables import is_a
 from ..training.calls import Calls
 from ..training.clipping import Clipping
@@ -39,10 +39,10 @@ def _may_have_gradients(tensors: Sequence[Any]) -> bool:
 
 
 def install(patches: Patches, calls: Calls, clipping: Clipping) -> None:
-    explain = unobserved(clipping.explain)
+    explain, find_place = unobserved(clipping.explain), PlaceFinder().find
 
     def tell(limit: Any, tensors: Sequence[Any] | None) -> None:
-        calls.clipped(Clip(limit if isinstance(limit, _NUMBERS) else None, user_place(), tensors))
+        calls.clipped(Clip(limit if isinstance(limit, _NUMBERS) else None, find_place(), tensors))
 
     def by_norm(args: list[Any], kwargs: dict[str, Any]) -> None:
         limit = argument(args, kwargs, 1, "max_norm")

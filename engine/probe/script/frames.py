@@ -8,14 +8,17 @@ import sysconfig
 import threading
 import traceback
 from collections.abc import Iterator
-from types import FrameType, TracebackType
+from types import CodeType, FrameType, TracebackType
+from typing import Any
 
+from ...bounded import BoundedDict
 from ...records.base import Place
 from ..compat.patches import OUR_FOLDER
 
 Frames = list[tuple[FrameType, int]]  # innermost first, each with the line that it is at
 
 STACK_ROOM_FRAMES = 100
+MAX_KNOWN_CALLS = 64
 _SCENARIOS = os.path.normpath(os.path.join(OUR_FOLDER, os.pardir, "tui", "_scenarios")) + os.sep
 _STANDARD = os.path.join(sysconfig.get_path("stdlib"), "")
 _CONSOLE_SCRIPTS = sysconfig.get_path("scripts")
@@ -67,6 +70,32 @@ def user_place() -> Place | None:
     """The innermost line of the user's own code on this thread's stack."""
     frame = user_frame()
     return frame and place_at(frame.f_code.co_filename, frame.f_lineno or 0)
+
+
+class PlaceFinder:
+    """A quicker `user_place` for one function of ours that runs on every step. It goes straight to
+    the frame in which it last found the user, and searches only if that is at another call."""
+
+    def __init__(self) -> None:
+        self._depth = 0
+        # By the id of a code and the place in it. The code is held, so that its id is not reused.
+        self._known: BoundedDict[tuple[int, int, int], tuple[Place, CodeType]]
+        self._known = BoundedDict(MAX_KNOWN_CALLS)
+
+    def find(self) -> Place | None:
+        frame: Any
+        try:
+            frame = sys._getframe(self._depth)
+            return self._known[id(frame.f_code), frame.f_lasti, self._depth][0]
+        except (KeyError, ValueError):  # the latter if the stack is not that deep
+            frame, depth = sys._getframe(1), 1
+        while frame is not None and not is_user_file(frame.f_code.co_filename):
+            frame, depth = frame.f_back, depth + 1
+        if frame is None:
+            return None
+        place, self._depth = place_at(frame.f_code.co_filename, frame.f_lineno or 0), depth
+        self._known[id(frame.f_code), frame.f_lasti, depth] = place, frame.f_code
+        return place
 
 
 def has_stack_room() -> bool:

@@ -1,10 +1,13 @@
 """Views of a tensor in the order of its memory, and lists that one kernel can take at once."""
 
 import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
+
+_kind = operator.attrgetter("dtype", "device")
 
 
 @functools.lru_cache(maxsize=1024)
@@ -29,12 +32,13 @@ def flat_view(tensor: Tensor) -> Tensor | None:
     return tensor.as_strided((tensor.numel(),), (1,)) if dims_by_memory(tensor) else None
 
 
-def by_kind(tensors: Sequence[Any]) -> list[list[int]]:
-    """The indices of those that are not None, in groups. A foreach op takes a launch for each
-    tensor if its list mixes devices or dtypes, or has one with gaps."""
+def by_kind(tensors: Sequence[Tensor]) -> list[list[int]]:
+    """Their indices, in groups. A foreach op takes a launch for each tensor if its list mixes
+    devices or dtypes, or has one with gaps."""
+    if len(set(map(_kind, tensors))) == 1 and all(map(Tensor.is_contiguous, tensors)):
+        return [list(range(len(tensors)))]
     kinds: dict[tuple[Any, ...], list[int]] = {}
     for index, tensor in enumerate(tensors):
-        if tensor is not None:
-            is_dense = tensor.is_contiguous() or bool(dims_by_memory(tensor))
-            kinds.setdefault((tensor.dtype, tensor.device, is_dense), []).append(index)
+        is_dense = tensor.is_contiguous() or bool(dims_by_memory(tensor))
+        kinds.setdefault((_kind(tensor), is_dense), []).append(index)
     return list(kinds.values())

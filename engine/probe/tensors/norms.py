@@ -10,7 +10,7 @@ from torch import Tensor
 from ..compat.tensors import norm_of_each
 from .memory_order import by_kind, flat_view
 from .packing import pack
-from .readable import FLOATING_TYPES, HALF_TYPES, readable
+from .readable import FLOATING_TYPES, HALF_TYPES, readable_each
 from .readback import Readback
 
 Norms = list[float | None]
@@ -21,11 +21,12 @@ _LARGEST = 1.7e308
 
 def total(norms: Iterable[float | None]) -> float | None:
     known: Any = [*norms]
-    if None in known:
-        known = [norm for norm in known if norm is not None]
+    try:
+        combined = math.hypot(*known)
+    except TypeError:
+        return total(norm for norm in known if norm is not None) if None in known else None
     if not known:
         return None
-    combined = math.hypot(*known)
     return math.nan if combined == math.inf and any(map(math.isnan, known)) else combined
 
 
@@ -39,9 +40,11 @@ def measure_norms(
     unread: Sequence[int] = packed.plan.others if packed else range(len(tensors))
     if math.inf in norms:  # perhaps only their squares have overflowed
         unread = [index for index, norm in enumerate(norms) if norm is None or norm == math.inf]
+    if not unread:
+        readback.worked_out(done, norms)
+        return
     remote: dict[int, Tensor] = {}
-    for index in unread:
-        tensor = readable(tensors[index])
+    for index, tensor in zip(unread, readable_each([tensors[at] for at in unread]), strict=True):
         if tensor is not None and tensor.dtype in FLOATING_TYPES:
             if tensor.is_cpu:
                 norms[index] = norm_on_host(tensor)

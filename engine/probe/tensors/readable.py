@@ -4,6 +4,7 @@ A tensor may have none to read: it is on the meta device, under vmap, a subclass
 something else, or its storage was freed by `resize_(0)`. Reading the last is a segfault.
 """
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +17,11 @@ from .sparse import summed_entries
 PLAIN_CLASSES = frozenset({Tensor, torch.nn.Parameter})
 HALF_TYPES = (torch.float16, torch.bfloat16)
 FLOATING_TYPES = {*HALF_TYPES, torch.float32, torch.float64, torch.complex64, torch.complex128}
+# Once a storage is freed, a tensor's address is only its offset, times at most this many bytes.
+# That is quicker to ask for than the storage, which would get a Python object for good.
+_WIDEST_BYTES = 16
+
+_is_nested = operator.attrgetter("is_nested")
 
 
 def local(value: Any) -> Tensor | None:
@@ -29,6 +35,8 @@ def local(value: Any) -> Tensor | None:
         return None
     try:
         stored = value if value.layout is torch.strided else _entries(value)
+        if stored.is_cpu and stored.data_ptr() > _WIDEST_BYTES * stored.storage_offset():
+            return value
         return value if stored.untyped_storage().nbytes() or not stored.numel() else None
     except RuntimeError:  # it has no storage at all
         return None
@@ -40,6 +48,13 @@ def readable(value: Any) -> Tensor | None:
     if tensor is None or tensor.layout is torch.strided:
         return tensor
     return summed_entries(tensor) if tensor.is_sparse else tensor.values()
+
+
+def readable_each(values: Sequence[Any]) -> Sequence[Tensor | None]:
+    if values and PLAIN_CLASSES.issuperset(map(type, values)):
+        if not values[0].is_sparse and all_have_memory(values):
+            return values
+    return list(map(readable, values))
 
 
 def floating(value: Any) -> Tensor | None:
@@ -73,9 +88,12 @@ def _entries(sparse: Tensor) -> Tensor:
 
 
 def all_have_memory(tensors: Sequence[Tensor]) -> bool:
-    """A quicker `local` for many plain tensors that are not empty. False if one is sparse."""
+    """A quicker `local` for one or more plain tensors. False if one is sparse, or is in doubt."""
     try:
-        return all(map(torch.UntypedStorage.nbytes, map(Tensor.untyped_storage, tensors)))
+        if any(map(_is_nested, tensors)):
+            return False
+        offset = max(map(Tensor.storage_offset, tensors))
+        return bool(min(map(Tensor.data_ptr, tensors)) > _WIDEST_BYTES * offset)
     except RuntimeError:
         return False
 

@@ -61,7 +61,10 @@ class Readback:
                 kind = (_stream_of(tensor), tensor.device, tensor.dtype)
                 part = _Part(arrays, index, tensor.shape)
                 self._unsent.setdefault(kind, []).append((part, tensor))
-        self._call(callback, arrays, is_late=any(array is None for array in arrays))
+        if self.is_waiting or not all(map(self.is_at_hand, tensors)):
+            self._enqueue(functools.partial(callback, arrays))
+        else:
+            callback(arrays)
 
     def to_host(self, tensor: Tensor) -> Tensor:
         """Its values as they are now, in their own dtype. Only a callback that is given after this
@@ -77,7 +80,7 @@ class Readback:
     def numbers(self, scalars: Sequence[Tensor], callback: Callable[[list[Any]], None]) -> None:
         """`callback` gets the values that these tensors of one element have now."""
         if all(map(self.is_at_hand, scalars)):
-            self.then(callback, [scalar.item() for scalar in scalars])
+            self.then(callback, list(map(Tensor.item, scalars)))
         else:
             copies = [scalar.detach().clone() for scalar in scalars]
             self.later(copies, lambda arrays: callback([array.item() for array in arrays]))
@@ -91,10 +94,7 @@ class Readback:
 
     def worked_out(self, callback: Callable[[Any], None], values: Any) -> None:
         """As `then`, for values that were worked out from tensors on the CPU."""
-        self._call(callback, values, is_late=self.lags_on_host and not self.never_lags)
-
-    def _call(self, callback: Callable[[Any], None], values: Any, is_late: bool) -> None:
-        if is_late or self.is_waiting:
+        if self.is_waiting or (self.lags_on_host and not self.never_lags):
             self._enqueue(functools.partial(callback, values))
         else:
             callback(values)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from ..compat.tensors import clone_each, subtract_from_each
 from .memory_order import by_kind
 from .norms import Norms, measure_norms, norm_on_host
 from .packing import pack
-from .readable import readable
+from .readable import readable_each
 from .readback import Readback
 from .sampling import Gather, spread_sample
 from .sparse import NamedRows
@@ -23,14 +24,16 @@ MAX_GROWTH = 0.1
 # An exact delta needs a copy of the weight. Past this, ever smaller tensors are sampled instead.
 EXACT_BUDGET_ELEMENTS = 1 << 22
 
+_layout = operator.attrgetter("shape", "dtype", "device")
+
 Done = Callable[[list[float], list[float]], None]
 
 
 class Snapshot:
     """Copies of weights, or of samples of the large ones."""
 
-    def __init__(self, weights: Sequence[Tensor], sparse: Mapping[int, Tensor] = {}) -> None:
-        """`sparse` has, by index, the gradients of those that will move only in the rows named."""
+    def __init__(self, weights: Sequence[Tensor], by_rows: bool = False) -> None:
+        """`by_rows`: one with a sparse gradient will move only in the rows that it names."""
         self._packed = pack(weights)
         if self._packed:
             self._packed.keep()
@@ -43,21 +46,27 @@ class Snapshot:
         self._samples: list[Tensor] = []
         self._copies: dict[int, Tensor] = {}  # by index, as parts of the two above
         if self._others:
-            self._copy({index: readable(weights[index]) for index in self._others}, sparse)
+            self._copy(weights, by_rows)
 
-    def _copy(self, weights: dict[int, Any], sparse: Mapping[int, Tensor]) -> None:
+    def _unpacked(self, weights: Sequence[Tensor]) -> dict[int, Any]:
+        values = readable_each(list(map(weights.__getitem__, self._others)))
+        return dict(zip(self._others, values, strict=True))
+
+    def _copy(self, originals: Sequence[Tensor], by_rows: bool) -> None:
+        weights = self._unpacked(originals)
         self._layouts = _layouts_of(weights)
         if self._layouts is None:
             return
-        limit = _exact_limit(tuple(weight.numel() for weight in weights.values()))
-        self.sampled = [index for index, weight in weights.items() if weight.numel() > limit]
-        small = [None if weight.numel() > limit else weight for weight in weights.values()]
-        for group in by_kind(small):
-            indices = [self._others[at] for at in group]
+        limit = _exact_limit(sizes := tuple(map(Tensor.numel, weights.values())))
+        self.sampled = [index for index, size in zip(weights, sizes, strict=True) if size > limit]
+        small = [index for index, size in zip(weights, sizes, strict=True) if size <= limit]
+        for group in by_kind(list(map(weights.__getitem__, small))):
+            indices = list(map(small.__getitem__, group))
             self._exact.append((indices, clone_each([weights[index] for index in indices])))
             self._copies.update(zip(*self._exact[-1], strict=True))
-        for index in sparse.keys() & self.sampled:
-            self._rows[index] = NamedRows(sparse[index])
+        for index in self.sampled if by_rows else ():
+            if (grad := originals[index].grad) is not None and grad.is_sparse:
+                self._rows[index] = NamedRows(grad)
         self._samples, pieces = self._sample(weights)
         self._copies.update(zip(self.sampled, pieces, strict=True))
 
@@ -74,9 +83,9 @@ class Snapshot:
 
     def change(self, index: int) -> Tensor | None:
         """After `measure`: one weight's change, perhaps flattened or sampled."""
-        if self._packed and index in self._packed.plan.packed:
-            return -self._packed.piece(self._packed.plan.packed.index(index))
-        return -self._copies[index] if index in self._copies else None
+        piece = self._packed.piece(index) if self._packed else None
+        piece = self._copies.get(index, piece)
+        return None if piece is None else -piece
 
     def measure(
         self,
@@ -98,7 +107,7 @@ class Snapshot:
         # Each read: the list that it fills, the index, a factor, and the tensor.
         reads: list[Any] = []
         if self._others:
-            others: dict[int, Any] = {index: readable(weights[index]) for index in self._others}
+            others = self._unpacked(weights)
             if self._layouts is None or _layouts_of(others) != self._layouts:
                 readback.then(done, [], [])
                 return
@@ -122,12 +131,10 @@ class Snapshot:
         before = self._packed
         if before is None:
             return [None] * len(weights), [None] * len(weights)
-        now = pack(weights)
-        if now is None or type(now) is not type(before) or now.plan.sizes != before.plan.sizes:
+        if (now := pack(weights, before.plan)) is None:
             raise RuntimeError("the weights were resized or moved")
         before.subtract(now)
-        norms = now.norms()
-        return before.norms(), norms
+        return before.norms(), now.norms()
 
     def _subtract(
         self, weights: dict[int, Tensor], deltas: Any, norms: Any, known: Mapping[int, float]
@@ -168,9 +175,10 @@ def _scale_up(sample: Tensor, whole: Tensor) -> float:
 
 
 def _layouts_of(weights: dict[int, Any]) -> list[Any] | None:
-    if any(weight is None for weight in weights.values()):
+    try:
+        return list(map(_layout, weights.values()))
+    except AttributeError:  # one is None
         return None
-    return [(weight.shape, weight.dtype, weight.device) for weight in weights.values()]
 
 
 @functools.lru_cache(maxsize=32)

@@ -1,14 +1,28 @@
 """Reads sparse gradients without `coalesce`, which makes the host wait for an accelerator."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ...bounded import BoundedDict
 from ..compat.tensors import sparse_indices, sparse_values
 
 SAMPLED_ROWS = 256
 FEW_ROWS = 512
+# A step reads each gradient three times, so the repeats of the latest few on the CPU are kept.
+MAX_KEPT_TABLES = 16
+MAX_KEPT_ROWS = 1 << 15
+
+
+class _Repeats(NamedTuple):
+    numbers: Tensor
+    leaders: Tensor
+    places: Tensor  # of those that are not their own leaders
+
+
+_latest: BoundedDict[torch.Size, _Repeats] = BoundedDict(MAX_KEPT_TABLES)  # by the table's shape
 
 
 def row_numbers(sparse: Tensor) -> Tensor:
@@ -25,32 +39,46 @@ def summed_entries(sparse: Tensor) -> Tensor:
     values = sparse_values(sparse)
     if sparse.is_coalesced() or len(values) < 2 or not sparse.sparse_dim():
         return values
-    leaders = _leaders(row_numbers(sparse))
     if not values.is_cpu:
+        leaders = _leaders_by_sorting(row_numbers(sparse))
         return torch.zeros_like(values).index_add_(0, leaders, values)
-    # Here the repeats can be counted with no wait, and only they need to be moved.
-    repeats = (leaders != torch.arange(len(leaders), device="cpu")).nonzero().view(-1)
+    _, leaders, repeats = _repeats_on_host(sparse)
     if not len(repeats):
         return values
-    summed = values.index_add(0, leaders[repeats], values.index_select(0, repeats))
+    is_half = values.is_floating_point() and values.element_size() == 2
+    summed = values.float() if is_half else values.clone()  # a norm would widen it anyway
+    summed.index_add_(0, leaders.index_select(0, repeats), summed.index_select(0, repeats))
     return summed.index_fill_(0, repeats, 0)
 
 
-def _leaders(numbers: Tensor) -> Tensor:
-    """For each number, the place of one that is equal to it. Equal numbers get the same place."""
-    if not numbers.is_cpu or len(numbers) < FEW_ROWS:
-        return _leaders_by_sorting(numbers)
-    # On the CPU a hash table is several times as fast. Only those that collide in it are sorted.
-    size = 8 << len(numbers).bit_length()
-    slots, places = numbers & (size - 1), torch.arange(len(numbers), device="cpu")
-    leaders = numbers.new_empty(size).scatter_(0, slots, places).index_select(0, slots)
+def _repeats_on_host(sparse: Tensor) -> _Repeats:
+    """Here they can be counted with no wait, and only they need to be moved."""
+    numbers, known = row_numbers(sparse), _latest.get(sparse.shape)
+    if known and torch.equal(known.numbers, numbers):
+        return known
+    places = torch.arange(len(numbers), device="cpu")
+    is_few = len(numbers) < FEW_ROWS
+    leaders = _leaders_by_sorting(numbers) if is_few else _leaders_by_hashing(numbers, places)
+    found = _Repeats(numbers.clone(), leaders, (leaders != places).nonzero().view(-1))
+    if len(numbers) <= MAX_KEPT_ROWS:
+        _latest[sparse.shape] = found
+    return found
+
+
+def _leaders_by_hashing(numbers: Tensor, places: Tensor) -> Tensor:
+    """On the CPU that is several times as fast as sorting, which only those that collide need."""
+    size = 4 << len(numbers).bit_length()
+    slots, table = numbers & (size - 1), numbers.new_empty(size, dtype=torch.int32)
+    leaders = table.scatter_(0, slots, places.int()).index_select(0, slots).long()
     collided = (numbers.index_select(0, leaders) != numbers).nonzero().view(-1)
-    return leaders.index_copy_(0, collided, collided[_leaders_by_sorting(numbers[collided])])
+    among = _leaders_by_sorting(numbers.index_select(0, collided))
+    return leaders.index_copy_(0, collided, collided.index_select(0, among))
 
 
 def _leaders_by_sorting(numbers: Tensor) -> Tensor:
+    """For each number, the place of one that is equal to it. Equal numbers get the same place."""
     ordered, order = numbers.sort()
-    return order[torch.searchsorted(ordered, numbers)]
+    return order.index_select(0, torch.searchsorted(ordered, numbers))
 
 
 class NamedRows:
@@ -64,9 +92,9 @@ class NamedRows:
             stride += 1
         self._rows = rows = named[stride // 2 :: stride].contiguous()
         # A row that is named k times is k times as likely to be picked, and moves only once.
-        leaders = _leaders(named)
+        leaders = _repeats_on_host(grad).leaders if named.is_cpu else _leaders_by_sorting(named)
         counts = torch.zeros_like(leaders).index_add_(0, leaders, torch.ones_like(leaders))
-        mentions = counts[leaders[stride // 2 :: stride]]
+        mentions = counts.index_select(0, leaders[stride // 2 :: stride])
         self._factors = (mentions * (len(rows) / max(len(named), 1))).rsqrt()
 
     def view(self, table: Tensor) -> Tensor:

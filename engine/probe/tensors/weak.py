@@ -26,6 +26,10 @@ class WeakTensor:
         empty = torch.empty(0, dtype=self._dtype, device=storage.device)
         return empty.set_(storage, *self._geometry)
 
+    @property
+    def form(self) -> tuple[torch.dtype, torch.Size]:
+        return self._dtype, self._geometry[1]
+
     def shares_start(self, tensor: Tensor) -> bool:
         is_same = self._storage() is tensor.untyped_storage()
         return is_same and self._geometry[0] == tensor.storage_offset()

@@ -54,11 +54,7 @@ class StepInputs(NamedTuple):
     used: list[PendingBackward]
     dropped: list[PendingBackward]
     replaced: bool  # the gradients are not the tensors that the backwards left
-
-    @property
-    def loss(self) -> float | None:
-        first = [b.loss for b in self.used if not b.reevaluation and b.loss is not None]
-        return sum(first) if first else None
+    loss: float | None  # the sum of the used ones', without a closure's later evaluations
 
 
 def dropped_from(track: Track) -> list[PendingBackward]:
@@ -77,10 +73,14 @@ class Accumulator:
         held_norms: Norms | None,
     ) -> None:
         """`held_norms` are those of the gradients that it is about to add to."""
+        backward.tracks, backward.waiting = tracks, len(tracks)
         for track in tracks:
-            if track.state(Accumulation).pending:
+            accumulation = track.state(Accumulation)
+            if accumulation.pending:
                 _drop_cleared(track, params, held_norms or [None] * len(params))
-        self.extend(backward, tracks)
+                _append(accumulation.pending, backward)
+            else:
+                accumulation.pending.append(backward)
         if not tracks:
             if self._loose and self._loose[-1].step != backward.step:
                 self._loose.clear()
@@ -119,15 +119,19 @@ class Accumulator:
         step: int,
         params: list[Param],
         grad_ids: list[int],
-        norms: dict[int, float | None],
+        active: list[int],
+        norms: Norms,
     ) -> StepInputs:
-        """`norms` are those of the gradients that the step is given, by index."""
+        """`norms` are those of the gradients that the step is given, at the `active` indices."""
         accumulation = track.state(Accumulation)
         pending, dropped = accumulation.take()
-        if len(pending) == 1 and not dropped and len(norms) == len(params) and all(norms.values()):
-            pending[0].fed.append(track)  # the usual step
-            return StepInputs(pending, dropped, False)
-        given = {params[index].id for index, norm in norms.items() if norm != 0}
+        if len(pending) == 1 and not dropped:
+            (only,) = pending
+            is_whole = len(norms) == len(params) and all(norms)
+            if is_whole or (norms and norms[0] and params[active[0]].id in (only.params or ())):
+                only.fed.append(track)  # the usual step
+                return StepInputs(pending, dropped, False, None if only.reevaluation else only.loss)
+        given = {params[index].id for index, norm in zip(active, norms, strict=True) if norm != 0}
         held = {param.id for param in params}
         used: list[PendingBackward] = []
         for backward in pending:
@@ -146,7 +150,8 @@ class Accumulator:
             used = [backward for backward in self._loose if backward.step == step]
         for backward in used:
             backward.fed.append(track)
-        return StepInputs(used, dropped, replaced)
+        losses = [b.loss for b in used if not b.reevaluation and b.loss is not None]
+        return StepInputs(used, dropped, replaced, sum(losses) if losses else None)
 
     def skip(self, track: Track) -> None:
         """Forgets the backwards of a skipped step, or of a closure's later evaluations."""

@@ -1,6 +1,5 @@
 """Measures each backward pass, and turns it into events."""
 
-import contextlib
 import functools
 import itertools
 import math
@@ -16,9 +15,9 @@ from ...records.base import Place
 from ...records.loop import Backward
 from ..compat import nodes, saved
 from ..compat.modes import unobserved
-from ..graph.saved_bytes import Held, SavedBytes, count_saved, weight_bytes
+from ..graph.saved_bytes import Held, SavedBytes, SavedCounter, weight_bytes
 from ..graph.walk import Graph, walk
-from ..script.frames import user_place
+from ..script.frames import PlaceFinder
 from ..tensors.norms import Norms, measure_norms, total
 from . import bypass
 from .accumulation import PendingBackward
@@ -31,7 +30,6 @@ from .state import LoopState
 # of them, weights aside, are held until the loss arrives. A pass that saves more is heavy enough to
 # wait for its loss on entry.
 MAX_HELD_BYTES = 64 << 20
-_NO_CONTEXT = contextlib.nullcontext()
 
 
 class Reach(NamedTuple):
@@ -53,6 +51,8 @@ class Backwards:
         self.running: dict[int, LiveBackward] = {}  # by the thread that called it
         self._awaiting_loss: list[tuple[LiveBackward, Held | None]] = []
         self._may_write_weights = False
+        self._find_place = PlaceFinder().find
+        self._counter = SavedCounter()
         self._last: tuple[list[int], list[Param], list[Track]] = ([], [], [])
 
     @unobserved
@@ -77,7 +77,7 @@ class Backwards:
                 self._last = (key, params, tracks)
         live = [track for track in tracks if not track.bypassed]
         reaches_inputs = len(tensors) < len(leaves)
-        return Reach(roots, graph, [*params], [*tensors], live, reaches_inputs, user_place())
+        return Reach(roots, graph, [*params], [*tensors], live, reaches_inputs, self._find_place())
 
     def _parameters_among(self, leaves: list[Tensor]) -> list[Tensor]:
         find = self._state.catalog.find
@@ -127,7 +127,7 @@ class Backwards:
             state.income.add_step(len(reach.tensors), sum(map(Tensor.numel, reach.tensors)))
         layout = state.sites.learn((place,), reach.params, graph.nodes)
         is_late = readback.is_waiting  # the loss is
-        saved_bytes, held = count_saved(graph.nodes, holds=is_late)
+        saved_bytes, held = self._counter.count(graph.nodes, layout, state.feed.shapes, is_late)
         thread = threading.get_ident()
         backward = self.running[thread] = LiveBackward(
             facts, thread, reach.roots, graph, layout, saved_bytes, reach.tensors, adds
@@ -160,9 +160,15 @@ class Backwards:
         self._state.readback.collect()
         while self._awaiting_loss:
             backward, held = self._awaiting_loss.pop(0)
-            with saved.standing_in(held) if held else _NO_CONTEXT:
-                self._state.feed.loss_measured(backward)
-                self._notify("loss_measured", backward)
+            if held is None:
+                self._tell_loss(backward)
+            else:
+                with saved.standing_in(held):
+                    self._tell_loss(backward)
+
+    def _tell_loss(self, backward: LiveBackward) -> None:
+        self._state.feed.loss_measured(backward)
+        self._notify("loss_measured", backward)
 
     @unobserved
     def nest(self, outer: LiveBackward, roots: Sequence[Any]) -> NestedBackward:
@@ -216,6 +222,7 @@ class Backwards:
     def _report(self, facts: BackwardFacts, kept: SavedBytes, time_s: float, norms: Norms) -> None:
         norms = self._state.scaling.unscaled_norms(facts, norms)
         grad_norm, ids = total(norms), ids_of(facts.params)
+        facts.grad_norm = grad_norm
         self._state.scaling.send(
             facts,
             Backward(
@@ -225,6 +232,7 @@ class Backwards:
                 grad_norm=grad_norm,
                 saved_bytes=kept.total,
                 saved_at_least=bool(kept.blind_spots),
+                saved_estimated=kept.is_estimate,
                 tracks=ids_of(facts.tracks),
                 loss_scale=facts.scale,
                 time_s=time_s,

@@ -5,6 +5,7 @@ compiled step. Or another optimizer has taken over, and they only live on in the
 """
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..tensors.norms import Norms, measure_norms
@@ -20,7 +21,7 @@ ROUNDING = 2e-7  # of a float32 norm
 
 @dataclass(slots=True)
 class _LastSeen:
-    weights: tuple[list[Param], Norms] = ([], [])
+    weights: tuple[list[Param], Sequence[float | None]] = ([], [])
     steps: int | None = None  # its own, when a rival last looked
     steps_at_backward: int | None = None
 
@@ -30,23 +31,24 @@ def backward_began(state: LoopState, tracks: list[Track], were_cleared: bool) ->
     for track in tracks:
         seen = track.state(_LastSeen)
         before, seen.steps_at_backward = seen.steps_at_backward, track.steps
-        may_be_dropped = were_cleared or track.state(Accumulation).has_dropped
-        if before is None or (before == track.steps and may_be_dropped):
+        if before is None or (
+            before == track.steps and (were_cleared or track.state(Accumulation).has_dropped)
+        ):
             weighed = functools.partial(_weighed, state, track, track.params)
             measure_norms(state.readback, track.tensors(), weighed)
 
 
-def step_ended(state: LoopState, track: Track, params: list[Param]) -> None:
-    if track.steps % RETIRED_AFTER == 0:
-        for rival in {other for param in params for other in param.tracks} - {track}:
-            seen = rival.state(_LastSeen)
-            if rival.steps and seen.steps == rival.steps and track.steps:
-                rival.bypassed = True
-                state.readback.then(state.accumulator.skip, rival)
-            seen.steps = rival.steps
+def look_for_rivals(state: LoopState, track: Track, params: list[Param]) -> None:
+    """Call it after every `RETIRED_AFTER`-th step of the track."""
+    for rival in {other for param in params for other in param.tracks} - {track}:
+        seen = rival.state(_LastSeen)
+        if rival.steps and seen.steps == rival.steps and track.steps:
+            rival.bypassed = True
+            state.readback.then(state.accumulator.skip, rival)
+        seen.steps = rival.steps
 
 
-def step_measured(track: Track, params: list[Param], weight_norms: Norms) -> None:
+def step_measured(track: Track, params: list[Param], weight_norms: list[float]) -> None:
     track.state(_LastSeen).weights = (params, weight_norms)
 
 

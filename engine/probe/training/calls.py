@@ -10,7 +10,7 @@ from torch.nn import Module
 from ...records.base import Place
 from ..compat import modules, nodes
 from ..compat.modes import is_recording, unobserved
-from ..script.frames import user_place
+from ..script.frames import PlaceFinder, user_place
 from .accumulation import PendingBackward
 from .batches import Pass
 from .events import Clip, LayerCall, LoopCall, LossCall, ModuleCall
@@ -24,6 +24,7 @@ class Calls:
         self._notify, self._notify_plainly = unobserved(notify), notify
         self.models: set[int] = set()  # the ids of the live modules that were called outermost
         self._is_evaluating = False
+        self._find_loss = PlaceFinder().find
 
     @unobserved
     def batch_loaded(
@@ -83,7 +84,7 @@ class Calls:
             self._state.logbook.release()
 
     def loss_computed(self, function: str, arguments: Mapping[str, Any], loss: Any) -> None:
-        self._notify("loss_computed", LossCall(function, arguments, loss, user_place()))
+        self._notify("loss_computed", LossCall(function, arguments, loss, self._find_loss()))
 
     def model_deleted(self, model: Module) -> None:
         self.models.discard(id(model))

@@ -87,6 +87,9 @@ class Check:
 
     def gradient_call_measured(self, call: GradientCall) -> None: ...
 
+    def track_began(self, step: LiveStep) -> None:
+        """Just before `step_began`, for the first main step of each track."""
+
     def step_began(self, step: LiveStep) -> None:
         """After the closure's first return, if there is one. The weights have not been written."""
 
@@ -125,4 +128,4 @@ class Check:
 HOOKS = tuple(name for name, value in vars(Check).items() if callable(value) and name[0] != "_")
 # A check gets these even while it rests.
 RARE_HOOKS = {"evaluation_began", "evaluation_ended", "model_deleted", "loop_call", "step_skipped"}
-RARE_HOOKS |= {"resumed", "script_ended", "process_ended", "close"}
+RARE_HOOKS |= {"track_began", "resumed", "script_ended", "process_ended", "close"}

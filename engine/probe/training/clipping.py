@@ -98,7 +98,7 @@ class Clipping:
 
 def _undone(clips: list[_ByNorm | None], step: StepFacts) -> float | None:
     if len(set(clips)) == 1:
-        return clips[0].undo(total(step.grad_norms)) if clips[0] else None
+        return clips[0].undo(step.grad_norm) if clips[0] else None
     pairs = zip(clips, step.grad_norms, strict=True)
     return total(clip.undo(norm) if clip else norm for clip, norm in pairs)
 

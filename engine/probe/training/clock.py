@@ -103,4 +103,6 @@ class Clock:
         if not (self._stepped or self._by_hand) or self._comparisons < self._expected_comparisons:
             return False
         expected = self._tracks if self._expected is None else self._expected
+        if self._stepped == expected:
+            return True
         return all(t in self._stepped or t.bypassed or t.optimizer() is None for t in expected)

@@ -1,7 +1,7 @@
 """All that a check may use, beside its events."""
 
 import functools
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -30,6 +30,7 @@ class LoopView:
         self.find, self.model_of, self.tracks_of = catalog.find, catalog.model_of, catalog.tracks_of
         self.modules_by_id = catalog.modules_by_id
         self.is_at_hand = state.readback.is_at_hand
+        self.called_modules = state.called_modules
         self.sites_in = state.sites.map_of
 
     @property
@@ -74,11 +75,6 @@ class LoopView:
         """Those whose gradients GradScaler has unscaled since the latest backward."""
         return set(self._state.scaling.unscaled)
 
-    def called_modules(self) -> Set[int]:
-        """The ids of those that have been called in this step."""
-        state = self._state
-        return state.called_earlier | state.called if state.called else state.called_earlier
-
     def dropped(self, track: Track) -> Sequence[PendingBackward]:
         """The backwards whose gradients were cleared since the track's last step."""
         return dropped_from(track)
@@ -96,9 +92,10 @@ class Attention(NamedTuple):
     tell: Callable[..., None]  # calls one of its hooks, by name
     rest: Callable[[int], None]  # until that step is over
     wake: Callable[[], None]
+    ignore: Callable[[tuple[str, ...]], None]
 
 
-_NO_CHECK = Attention(*[lambda *_: None] * 3)
+_NO_CHECK = Attention(*[lambda *_: None] * 4)
 
 
 class Context:
@@ -125,6 +122,10 @@ class Context:
         if steps is None:
             steps = min(step // 2, MAX_REST_STEPS)
         self._attention.rest(step + steps)
+
+    def ignore(self, *hooks: str) -> None:
+        """The check gets none of these hooks until it calls this again, with others or none."""
+        self._attention.ignore(hooks)
 
     def wake(self) -> None:
         """Ends a rest at once, as for an evaluation or after a load."""

@@ -1,5 +1,7 @@
 """Weighs parameters before and after optimizer steps, and gives each step its own part."""
 
+import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,7 +10,7 @@ from torch import Tensor
 
 from ..tensors.readback import Readback
 from ..tensors.snapshot import Snapshot
-from .parameters import Param, gradients_of, with_gradient
+from .parameters import Param
 
 # A CPU is slow to read more weights than this. Between whole reads, a norm follows its sample's.
 MAX_WHOLE_ELEMENTS = 1 << 24
@@ -25,7 +27,7 @@ class Deltas(NamedTuple):
 
     def of(self, params: list[Param]) -> tuple[list[float], list[float]]:
         """The two norms of each, or empty lists unless all were measured."""
-        if params == self.params or not self.delta_norms:
+        if params is self.params or params == self.params or not self.delta_norms:
             return self.delta_norms, self.weight_norms
         position = {param: at for at, param in enumerate(self.params)}
         places = [position[param] for param in params] if position.keys() >= set(params) else []
@@ -36,39 +38,27 @@ Report = Callable[[Deltas], None]
 
 
 class Weighing:
-    def __init__(
-        self, params: list[Param], tensors: list[Tensor], sparse: dict[int, Tensor] | None = None
-    ) -> None:
+    def __init__(self, params: list[Param], tensors: list[Tensor], by_rows: bool = False) -> None:
         self.params, self._tensors = params, tensors
-        self.snapshot = Snapshot(tensors, sparse or {})
-        self._unclaimed: set[Param] | None = None
+        self.snapshot = Snapshot(tensors, by_rows)
+        self.is_shared = False
+        self._unclaimed: dict[Param, bool] = {}
         self._askers: list[tuple[list[Param], Report]] = []
 
     def admits(self, params: list[Param]) -> bool:
         """For a weighing that steps share: it has these, and no other step has moved them."""
-        if self._unclaimed is None:
-            self._unclaimed = set(self.params)
-        is_admitted = self._unclaimed.issuperset(params)
-        self._unclaimed.difference_update(params)
-        return is_admitted
+        if not self.is_shared:
+            self.is_shared, self._unclaimed = True, dict.fromkeys(self.params, True)
+        return all(list(map(self._unclaimed.pop, params, itertools.repeat(False))))
 
     def ask(self, params: list[Param], report: Report) -> None:
         self._askers.append((params, report))
 
     def finish(self, readback: Readback) -> None:
-        params, askers, is_shared = self.params, self._askers, self._unclaimed is not None
         large, skimmed = self.snapshot.sampled, self.snapshot.skimmed
-        sampled = [params[index].id for index in large]
-
-        def arrived(deltas: list[float], norms: list[float]) -> None:
-            for index in large if norms else ():
-                param = params[index]
-                param.norm, param.skims = norms[index], param.skims + 1 if index in skimmed else 0
-            whole = Deltas(params, deltas, norms, sampled if deltas else [])
-            position = {param: at for at, param in enumerate(params)} if is_shared else {}
-            for own, report in askers:
-                report(_part(whole, own, position) if is_shared and deltas else whole)
-
+        arrived = functools.partial(
+            _arrived, self.params, self._askers, self.is_shared, large, skimmed
+        )
         self.snapshot.measure(readback, self._tensors, arrived, self._known() if large else {})
 
     def _known(self) -> dict[int, float]:
@@ -82,28 +72,41 @@ class Weighing:
         }
 
 
-def _part(whole: Deltas, params: list[Param], position: dict[Param, int]) -> Deltas:
-    return Deltas(
-        params,
-        [whole.delta_norms[position[param]] for param in params],
-        [whole.weight_norms[position[param]] for param in params],
-        [param.id for param in params if param.id in whole.estimated],
+def _arrived(
+    params: list[Param],
+    askers: list[tuple[list[Param], Report]],
+    is_shared: bool,
+    large: list[int],
+    skimmed: set[int],
+    deltas: list[float],
+    norms: list[float],
+) -> None:
+    estimated = []
+    for index in large if norms else ():
+        param = params[index]
+        param.norm, param.skims = norms[index], param.skims + 1 if index in skimmed else 0
+        estimated.append(param.id)
+    if not (is_shared and deltas):
+        for _, report in askers:
+            report(Deltas(params, deltas, norms, estimated))
+        return
+    delta_of, norm_of = (
+        dict(zip(params, each, strict=True)).__getitem__ for each in (deltas, norms)
     )
+    for own, report in askers:
+        sampled = [param.id for param in own if param.id in estimated] if estimated else []
+        report(Deltas(own, list(map(delta_of, own)), list(map(norm_of, own)), sampled))
 
 
-def weighing_of(
-    optimizer: Any, params: list[Param], tensors: list[Tensor], has_closure: bool
-) -> Weighing:
-    """Of those that the optimizer is about to move."""
-    grads = gradients_of(tensors)
-    moving = with_gradient(grads)
-    if has_closure:
-        moving = sorted({*moving, *(at for at, t in enumerate(tensors) if t.requires_grad)})
-    if len(moving) < len(tensors):
-        params, tensors = [params[i] for i in moving], [tensors[i] for i in moving]
-        grads = [grads[i] for i in moving]
-    sparse = {at: grad for at, grad in enumerate(grads) if grad is not None and grad.is_sparse}
-    # Momentum goes on moving the rows that earlier gradients named.
-    if sparse and (has_closure or any(group.get("momentum") for group in optimizer.param_groups)):
-        sparse = {}
-    return Weighing(params, tensors, sparse)
+def weighing_of(optimizer: Any, params: list[Param], tensors: list[Tensor]) -> Weighing:
+    """Of these, which the optimizer is about to move by the gradients that they have."""
+    for group in optimizer.param_groups:
+        if group.get("momentum"):  # it goes on moving the rows that earlier gradients named
+            return Weighing(params, tensors)
+    return Weighing(params, tensors, by_rows=True)
+
+
+def weighing_for_closure(params: list[Param], tensors: list[Tensor]) -> Weighing:
+    """Of those that may get a gradient."""
+    flags = [tensor.requires_grad or tensor.grad is not None for tensor in tensors]
+    return Weighing(*(list(itertools.compress(each, flags)) for each in (params, tensors)))

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from ...records.commands import Settings
@@ -24,6 +24,7 @@ class Dispatcher:
         # A change makes a new list, since it may come while the old one is being gone through.
         self._listeners: dict[str, list[Listener]] = {hook: [] for hook in HOOKS}
         self._resting: dict[type[Check], int] = {}  # each with the last step that it misses
+        self._ignored: dict[type[Check], Collection[str]] = {}
         self._earliest_waking: float = math.inf
 
     def start(self, kinds: Sequence[type[Check]], *given: Any) -> None:
@@ -36,7 +37,10 @@ class Dispatcher:
             self._checks[kind] = None
             run = functools.partial(self._run, kind)
             attention = Attention(
-                *(functools.partial(call, kind) for call in (self._tell, self._rest, self._wake))
+                *(
+                    functools.partial(call, kind)
+                    for call in (self._tell, self._rest, self._wake, self._ignore)
+                )
             )
             context = Context(self._state, self._settings, run, self._guard.suspended, attention)
             if check := run(kind, context, *given):
@@ -72,6 +76,11 @@ class Dispatcher:
             self._earliest_waking = min(self._resting.values(), default=math.inf)
             self._index(kind)
 
+    def _ignore(self, kind: type[Check], hooks: Collection[str]) -> None:
+        if hooks != self._ignored.get(kind, ()):
+            self._ignored[kind] = hooks
+            self._index(kind)
+
     def _wake_those_due(self, hook: str) -> None:
         """A step is counted from its first backward, but a check wants to see its forward too."""
         clock = self._state.clock
@@ -105,6 +114,7 @@ class Dispatcher:
         check = self._checks.get(kind)
         for hook in kind.hooks:
             listeners = [listener for listener in self._listeners[hook] if listener[0] is not kind]
-            if check and (hook in RARE_HOOKS or kind not in self._resting):
+            is_awake = hook in RARE_HOOKS or kind not in self._resting
+            if check and is_awake and hook not in self._ignored.get(kind, ()):
                 listeners.append((kind, getattr(check, hook)))
             self._listeners[hook] = listeners

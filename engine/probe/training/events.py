@@ -6,7 +6,7 @@ the CPU, and from an accelerator by the end of the next backward.
 """
 
 import weakref
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from types import CodeType, TracebackType
 from typing import Any, NamedTuple
@@ -68,6 +68,7 @@ class BackwardFacts:
     held_norms: Norms | None = None  # of `.grad` on entry; None if there was none at all
     # After the pass:
     grad_norms: Norms = field(default_factory=list)  # free of the scale
+    grad_norm: float | None = None  # their total
 
 
 class LiveBackward(NamedTuple):
@@ -105,16 +106,22 @@ class StepFacts:
     active: list[int]  # the indices of those that have a gradient
     active_params: list[Param]
     is_main: bool  # False for an optimizer inside another, which shares its track
+    trainable: list[bool]  # for each of `params`
+    called: Set[int]  # the ids of the modules that have been called in this step
     # With the gradients:
     track_step: int = 0
     is_skipped: bool = False  # by a fused optimizer, to which GradScaler has handed an overflow
     grad_scale: float | None = None  # if a fused optimizer is given gradients that are still scaled
     grad_norms: Norms = field(default_factory=list)  # free of the scale
-    norm_before_clip: float | None = None  # their total; None if nothing was clipped
-    inputs: StepInputs | None = None  # only for a main step that is not skipped
+    # These three are only for a main step that is not skipped.
+    grad_norm: float | None = None  # their total
+    norm_before_clip: float | None = None  # None if nothing was clipped
+    inputs: StepInputs | None = None
     # After the outermost step. They stay empty if the weights cannot be read.
     delta_norms: list[float] = field(default_factory=list)
     weight_norms: list[float] = field(default_factory=list)
+    delta_norm: float | None = None  # the totals, which may cover idle parameters too
+    weight_norm: float | None = None
 
 
 class LiveStep(NamedTuple):

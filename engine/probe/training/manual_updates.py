@@ -1,5 +1,6 @@
 """Measures how far parameters move that get gradients, but that no optimizer steps."""
 
+import operator
 from typing import NamedTuple
 
 from torch import Tensor
@@ -15,6 +16,7 @@ from .parameters import Param
 from .state import LoopState
 
 MAX_SETS = 8  # different sets of parameters followed at once
+_tracks, _bypassed = operator.attrgetter("tracks"), operator.attrgetter("bypassed")
 
 
 class _Before(NamedTuple):
@@ -30,14 +32,17 @@ class ManualUpdates:
 
     def backward_ended(self, backward: LiveBackward) -> None:
         facts = backward.facts
+        if self._before:
+            for known in [known for known in self._before if _is_deleted(known[0])]:
+                del self._before[known]
+        if all(map(_tracks, facts.params)) and not any(map(_bypassed, self._state.tracks)):
+            return
         loose = {
             param: weight
             for param, tensor in zip(facts.params, backward.tensors, strict=True)
             if not param.tracks or (param.tracks[0].bypassed and _all_bypassed(param))
             if (weight := readable(tensor)) is not None
         }
-        for known in [known for known in self._before if _is_deleted(known[0])]:
-            del self._before[known]
         if not loose:
             return
         params, weights = tuple(loose), list(loose.values())

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
 import operator
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from torch import Tensor, nn
 
@@ -81,6 +80,15 @@ class Param:
         return next((t for n, t, _ in naming.own_parameters(module) if n == self.attribute), None)
 
 
+class _StateGetter(Protocol):
+    def __call__(self, make: Callable[[], State], /) -> State: ...
+
+
+class _States(dict[Any, Any]):
+    def __missing__(self, make: Callable[[], Any]) -> Any:
+        return self.setdefault(make, make())
+
+
 @dataclass(eq=False)
 class Track:
     """One optimizer with its parameters."""
@@ -102,7 +110,8 @@ class Track:
     bypassed: bool = False  # no step is expected of it: see `bypass.py`
     announced: bool = False
     wrapper: weakref.ref[Any] | None = None  # what steps it, where that is no optimizer
-    _states: dict[Any, Any] = field(default_factory=dict)
+    # `state(make)` is what `make` gave when it was first passed here. It dies with the track.
+    state: _StateGetter = field(default_factory=lambda: _States().__getitem__)
 
     def groups(self) -> list[dict[str, Any]]:
         if self.turn is None:
@@ -114,13 +123,6 @@ class Track:
     def tensors(self) -> list[Tensor]:
         return tensors_of(self.groups())
 
-    def state(self, make: Callable[[], State]) -> State:
-        """What `make` gave when it was first passed here. It dies with the track."""
-        try:
-            return self._states[make]
-        except KeyError:
-            return self._states.setdefault(make, make())
-
 
 def tensors_of(groups: Sequence[dict[str, Any]]) -> list[Tensor]:
     tensors: list[Tensor] = []
@@ -131,12 +133,6 @@ def tensors_of(groups: Sequence[dict[str, Any]]) -> list[Tensor]:
 
 def gradients_of(tensors: Iterable[Tensor]) -> list[Any]:
     return list(map(_grad, tensors))
-
-
-def with_gradient(gradients: list[Any]) -> list[int]:
-    """The indices of those that are not None."""
-    is_there = map(operator.is_not, gradients, itertools.repeat(None))
-    return list(itertools.compress(itertools.count(), is_there))
 
 
 def ids_of(items: Iterable[Param | Track]) -> list[int]:

@@ -26,8 +26,11 @@ class Income:
         """It is not whole if it is that of one optimizer among many."""
         earned = INCOME_A_STEP * is_whole + INCOME_A_TENSOR * tensors
         earned += INCOME_AN_ELEMENT * min(elements, MAX_PAYING_ELEMENTS)
-        self.latest = min(earned, MAX_INCOME)
-        self.total += self.latest
+        self.add(earned if earned < MAX_INCOME else MAX_INCOME)
+
+    def add(self, earned: float) -> None:
+        self.latest = earned
+        self.total += earned
 
 
 class Pace:

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from typing import Protocol
 
 from torch.nn import Module
@@ -75,7 +75,7 @@ class LoopState:
         self.timing = Timing(self.clock, outbox.unchecked)
         self.logbook = Logbook(self.clock, readback, outbox.emit, outbox.unchecked)
         self.plans = Plans(outbox.emit)
-        self._always_stops = getattr(settings, "capsules", None) == "full"
+        self._always_stops = settings.capsules == "full"
         self.attend(settings.await_verdicts, settings.await_verdicts)
 
     def attend(self, stops_at_faults: bool, keeps_step: bool) -> None:
@@ -101,6 +101,10 @@ class LoopState:
                 unobserved(self.readback.drain)()
         self.called_earlier = set(self.called)
         self.called.clear()
+
+    def called_modules(self) -> Set[int]:
+        """The ids of those that have been called in this step."""
+        return self.called_earlier | self.called if self.called else self.called_earlier
 
     def name_model(self, model: Module, name: str) -> None:
         self.catalog.watch(model, name)

@@ -18,7 +18,6 @@ from .clock import Clock
 # The time before a forward is a `GAP`. It counts as data where no DataLoader shows the wait itself.
 DATA, FORWARD, BACKWARD, OPTIMIZER, GAP, OTHER = range(6)
 MAX_EVENTS = 8_192  # between two optimizer steps: some 1,500 microbatches
-UNTIMED: list[float | None] = [None] * GAP
 
 
 class Stretch(NamedTuple):
@@ -86,13 +85,16 @@ class Timing:
         self._begin_stretch()
         return stretch
 
-    def seconds(self, stretch: Stretch | None) -> list[float | None]:
-        """By phase. Call it once a value that was asked for after the stretch has arrived."""
-        if stretch is None:
-            return UNTIMED
+    def seconds(self, stretch: Stretch) -> dict[str, float | None]:
+        """As in `Step`. Call it once a value that was asked for after the stretch has arrived."""
         spent_s = (stretch.events and self._on_device(stretch)) or stretch.host_s
         data_s, forward_s, backward_s, optimizer_s, gap_s, _ = spent_s
-        return [data_s or gap_s or None, forward_s or None, backward_s or None, optimizer_s or None]
+        return {
+            "data_s": data_s or gap_s or None,
+            "forward_s": forward_s or None,
+            "backward_s": backward_s or None,
+            "optimizer_s": optimizer_s or None,
+        }
 
     def _on_device(self, stretch: Stretch) -> list[float] | None:
         """None for a step that was the first, or held a pause or a graph capture."""

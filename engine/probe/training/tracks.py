@@ -75,7 +75,7 @@ class Tracks:
             outer := self._wrapped[id(optimizer)](), optimizer
         ):
             optimizer = outer
-        track = self.register(optimizer, None)
+        track = self._by_optimizer.get(id(optimizer)) or self.register(optimizer, None)
         self._refresh(track)
         return track
 

@@ -65,6 +65,8 @@ class NonFiniteCheck(Check):
         if (step := context.settings.trace_step) is not None and features.has(Feature.TRACE):
             self._window = reporter.window = TraceWindow(self.loop, step, reporter.failed)
             self._window.entering()
+        else:
+            context.ignore("step_began", "step_ended")
 
     def close(self) -> None:
         self._unused.forget()
@@ -179,8 +181,8 @@ class NonFiniteCheck(Check):
 
     def backward_measured(self, facts: BackwardFacts) -> None:
         reporter, watch = self._reporter, self._passes.pop(facts.pending)
-        bad = bad_positions(facts.grad_norms)
-        params = [facts.params[position].id for position in bad]
+        bad = [] if math.isfinite(facts.grad_norm or 0.0) else bad_positions(facts.grad_norms)
+        params = [facts.params[position].id for position in bad] if bad else []
         reporter.backward_place, reporter.backward_step = facts.place, facts.step
         if not bad and is_bad_but_taken_away(facts, watch):
             bad = [0]
@@ -252,10 +254,12 @@ class NonFiniteCheck(Check):
             reporter.ongoing = False
             self._recovery.healthy_gradient_call()
 
+    def track_began(self, step: LiveStep) -> None:
+        self._steps.began(step)
+
     def step_began(self, step: LiveStep) -> None:
         if self._window:
             self._window.entering()
-        self._steps.began(step)
 
     def gradients_measured(self, facts: StepFacts) -> None:
         self._steps.given(facts)
@@ -265,8 +269,10 @@ class NonFiniteCheck(Check):
             self._window.advance(updated=True)
 
     def step_measured(self, facts: StepFacts) -> None:
-        self._steps.measured(facts)
-        self._recovery.stepped(facts, is_bad=self._steps.bad_step is facts)
+        if not self._steps.is_sound(facts):
+            self._steps.measured(facts)
+        if self._reporter.is_harmed:
+            self._recovery.stepped(facts, is_bad=self._steps.bad_step is facts)
 
     def step_skipped(self, track: Track) -> None:
         reporter = self._reporter

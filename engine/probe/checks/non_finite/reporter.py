@@ -16,7 +16,6 @@ from ...compat.features import Feature
 from ...compat.nodes import Node
 from ...graph.layouts import Layout
 from ...script.frames import Frames, live_frames
-from ...tensors.readable import local
 from ...training.context import Context
 from ...training.guard import describe_failure
 from ...training.parameters import Param
@@ -35,9 +34,11 @@ class RecentStorages(deque[weakref.ref[Any]]):
         super().__init__(maxlen=RECENT_TENSORS)
 
     def note(self, value: Any) -> None:
-        if type(value) is Tensor and not value.requires_grad and local(value) is not None:
-            if value.layout is torch.strided:
+        if type(value) is Tensor and not value.requires_grad and value.layout is torch.strided:
+            try:
                 self.append(weakref.ref(value.untyped_storage()))
+            except RuntimeError:  # it has none, as under vmap
+                return
 
     def addresses(self) -> set[int]:
         return {id(storage) for held in self if (storage := held()) is not None}

@@ -69,11 +69,17 @@ class StepWatch:
         self.bad_step: StepFacts | None = None  # the latest that was given a bad value, or made one
 
     def began(self, step: LiveStep) -> None:
-        if step.facts.is_main and not step.calls and self._first_looks < MAX_FIRST_LOOKS:
+        """For the first step of a track."""
+        if self._first_looks < MAX_FIRST_LOOKS:
             self._first_looks += 1
             self._note_start(step)
 
     def given(self, step: StepFacts) -> None:
+        is_plain = step.microbatches <= 1 and not (
+            self._reporter.overflowed or self._reporter.ongoing
+        )
+        if is_plain and math.isfinite(step.grad_norm or 0.0):
+            return
         # An optimizer that is not torch's may handle the loss scale, and skip the overflow itself.
         may_skip = self._reporter.overflowed and not _is_torchs(step.optimizer())
         self._may_skip = step if may_skip else None
@@ -90,6 +96,14 @@ class StepWatch:
             if any(not (math.isfinite(b.loss or 0.0) or b.is_spoilt) for b in used):
                 self.bad_step = step
                 self._reporter.send(REPEAT, step.step, max(step.microbatches - 1, 0), "loss", [])
+
+    def is_sound(self, step: StepFacts) -> bool:
+        """Its totals show that `measured` would find nothing."""
+        reporter = self._reporter
+        if not step.track_step or reporter.ongoing or reporter.tainted or self._may_skip is step:
+            return False
+        moved = (step.weight_norm or 0.0) + (step.delta_norm or 0.0)
+        return (step.grad_norm or 0.0) < SAFE_GRADIENT_NORM and math.isfinite(moved)
 
     def measured(self, step: StepFacts) -> None:
         reporter, bad = self._reporter, self._bad_weights(step)

@@ -12,7 +12,6 @@ from typing import Any, Literal
 
 from ....bounded import BoundedDict
 from ....records.spikes import Spike
-from ...tensors.norms import total
 from ...training.accumulation import PendingBackward
 from ...training.batches import Rows
 from ...training.check import Check
@@ -100,7 +99,7 @@ class SpikesCheck(Check):
         elif not all(track.bypassed for track in self.loop.tracks):
             return
         steps = self._by_hand.get(facts.place) or self._by_hand.setdefault(facts.place, _Steps())
-        norm = None if facts.held_norms and any(facts.held_norms) else total(facts.grad_norms)
+        norm = None if facts.held_norms and any(facts.held_norms) else facts.grad_norm
         if jump := _spike_among(steps.losses.take(facts.loss), steps.norms.take(norm)):
             track = facts.tracks[0].id if facts.tracks else None
             self._report(facts.step, track, *jump, [facts.pending], facts.params)
@@ -110,7 +109,7 @@ class SpikesCheck(Check):
             return
         steps = facts.track.state(_Steps)
         of_loss = steps.losses.take(facts.inputs.loss)
-        of_norm = steps.norms.take(facts.norm_before_clip or total(facts.grad_norms))
+        of_norm = steps.norms.take(facts.norm_before_clip or facts.grad_norm)
         if not (of_loss or of_norm):
             steps.usual = facts
         elif jump := _spike_among(of_loss, of_norm):
@@ -164,7 +163,7 @@ def _is_sharded(param: Param) -> bool:
 
 
 def _unclipped(facts: StepFacts) -> dict[Param, float]:
-    before, after = facts.norm_before_clip, total(facts.grad_norms)
+    before, after = facts.norm_before_clip, facts.grad_norm
     factor = before / after if before and after else 1.0
     norms = zip(facts.active_params, facts.grad_norms, strict=True)
     return {param: norm * factor for param, norm in norms if norm}

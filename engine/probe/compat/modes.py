@@ -14,7 +14,7 @@ Result = TypeVar("Result")
 
 _NO_CONTEXT = contextlib.nullcontext
 _graph_task = private("_C._current_graph_task_id", Feature.NESTED_PASSES, lambda: -1)
-_is_tracing = private("_C._get_tracing_state", Feature.OPTIONAL, torch.jit.is_tracing)
+_is_tracing = private("_C._get_tracing_state", Feature.OPTIONAL, lambda: None)
 _set_grad = private("_C._set_grad_enabled", Feature.OPTIONAL, torch.set_grad_enabled)
 _is_autocasting = private("_C._is_any_autocast_enabled", Feature.OPTIONAL, lambda: True)
 _count_modes = private("_C._len_torch_dispatch_stack", Feature.TRACE, lambda: 1)

@@ -129,7 +129,7 @@ def _settle(
 
 
 def _writes_constant(node: Node) -> bool:
-    return any(parent is None for parent, _ in node.next_functions[1:])
+    return nodes.fills_a_view(node) or any(parent is None for parent, _ in node.next_functions[1:])
 
 
 def _all_inputs_kept(values: Recomputation, node: Node) -> bool:

@@ -137,7 +137,8 @@ class Supervisor:
         self._log = self._reports.log
         self._log.quiet = self._plan.interactive
         self._log.notes = self._notes
-        sinks = [StartKeeper(self._run.plan), *self._reports.sinks, *self._further_sinks]
+        sinks: list[Sink] = [StartKeeper(self._run.plan), *self._reports.sinks]
+        sinks += self._further_sinks
         if self._notifier:  # last, so that its command finds the reports written
             sinks.append(
                 self._notifier.sink(self._log.outcome, self._exit_status, self._whereabouts)

@@ -3,6 +3,8 @@
 import math
 
 from engine.records.batches import BatchContents, BatchRow, Field, Picture, Piece
+from engine.records.capsule_file import CapsuleHeader, write_capsule
+from engine.records.capsules import Capsule
 from engine.records.run import Resumed
 from tests.support.dashboard import FakeRun, watching
 
@@ -45,3 +47,17 @@ async def test_a_recording_says_what_is_left_of_the_batch():
     async with watching(run, live=False) as user:
         await user.press("9")
         await user.sees("at step 2 came from samples 10 and 13", "never recorded")
+
+
+async def test_a_past_step_shows_the_batch_in_its_capsule(tmp_path):
+    path, batch = str(tmp_path / "kept.capsule"), BatchContents(request=0, size=2, rows=ROWS)
+    write_capsule(path, CapsuleHeader(step=2, kind="batch", batch=batch), [])
+    run = FakeRun(4)
+    run.feed(Capsule(step=2, cause="spike", kind="batch", path=path))
+    run.feed(Capsule(step=1, cause="spike", kind="batch", path=f"{path}.pruned"))
+    run.end()
+    async with watching(run, live=False) as user:
+        await user.press("9", "left")
+        await user.sees("4811")
+        await user.press("left")
+        await user.sees("Cannot read the capsule")

@@ -96,3 +96,6 @@ class Place(Part):
 
     file: str
     line: int
+
+    def __hash__(self) -> int:  # several checks look a place up on every step
+        return self.line

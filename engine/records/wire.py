@@ -7,6 +7,7 @@ may be different versions of Python, and the probe's has only the standard libra
 import io
 import pickle
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any, Generic, TypeVar
 
 from .commands import Command
@@ -43,11 +44,23 @@ class _Unpickler(pickle.Unpickler):
         return _BUILTINS[name]
 
 
+class FrameWriter:
+    """For one thread. Making a pickler costs as much as a small record does, so it keeps one."""
+
+    def __init__(self) -> None:
+        self._body = bytearray()
+        self._pickler = _Pickler(SimpleNamespace(write=self._body.extend), PROTOCOL)
+        self._pickler.fast = True  # it remembers nothing that it has written
+
+    def frame(self, message: Plain) -> bytes:
+        body = self._body
+        body.clear()
+        self._pickler.dump((message.TAG, message.__dict__))
+        return len(body).to_bytes(LENGTH_BYTES, "little") + body
+
+
 def frame(message: Plain) -> bytes:
-    file = io.BytesIO()
-    _Pickler(file, PROTOCOL).dump((message.TAG, message.__dict__))
-    body = file.getvalue()
-    return len(body).to_bytes(LENGTH_BYTES, "little") + body
+    return FrameWriter().frame(message)
 
 
 def build_command(tag: str, fields: dict[str, Any]) -> Command:

@@ -42,7 +42,7 @@ def repeat_verdict(path: Path) -> str | None:
     except RecordingError:
         return None
     if found.parting:
-        _, before, now = found.parting.totals[0]
+        _, before, now, *_ = found.parting.differences[0]
         return (
             f"the losses did not repeat: at step {found.parting.step} the earlier run had"
             f" {_shown(before)} and this one {_shown(now)}, so this run may not show the same fault"

@@ -1,7 +1,12 @@
-"""The rows of a paused step's batch, and what shows that a run is fed the same data."""
+"""The rows of a paused step's batch, and what shows whether data is the same as other data."""
+
+from enum import IntEnum
 
 from .base import Part, Place, Record
 from .inspection import Answer
+
+CHECKSUM_BYTES = 2  # too few to tell a tensor by, and yet all but 1 in 65,536 changes show
+CHECKSUM_STEPS = 32  # at most, in one record
 
 
 class Piece(Part):
@@ -84,3 +89,30 @@ class BatchDigests(Record, tag="batch_digests"):
     loader: LoaderInfo
     digests: list[int]
     replica_ranks: list[int] | None = None  # of all that it trains; None if nothing declares any
+
+
+class Role(IntEnum):
+    """What a tensor of a batch was given to. Recordings store the numbers."""
+
+    INPUT = 0  # the model that is called first
+    SMALL_INPUT = 1  # the same, and too small to be checksummed alone
+    LABELS = 2
+    LATER = 3  # a later call, so it may be an earlier one's output
+    UNREAD = 4  # stands for all that could not be read
+
+
+class Checksummed(Part):
+    role: int
+    name: str
+    dtype: str
+    # "whole", "summed" or "sampled", or "loaded" for the rest of a loader's batch. Only a whole
+    # tensor has the same checksum however it is cut into microbatches.
+    form: str
+    sums: bytes  # `CHECKSUM_BYTES` for each step
+
+
+class BatchChecksums(Record, tag="batch_checksums"):
+    """Of steps that follow one another. A tensor's checksum covers those before it too."""
+
+    step: int  # the first
+    tensors: list[Checksummed]  # in the order of their roles

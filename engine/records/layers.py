@@ -3,6 +3,7 @@
 from .base import Part, Place, Record, Snapshot
 
 MAX_LAYER_CALLS = 4_000  # measured in one step
+MAX_PRINTS = 2_000  # of one step
 # A gradient with a smaller norm is as good as none: it is a hundredth of Adam's `eps`.
 NIL_GRADIENT = 1e-10
 _ROW_BYTES = 250
@@ -24,6 +25,17 @@ class Layers(Snapshot, tag="layers"):
 
     def size_bytes(self) -> int:
         return _ROW_BYTES * len(self.names)
+
+
+class LayerPrints(Record, tag="layer_prints"):
+    """Fingerprints of one microbatch's outputs in forward order, to compare two runs by. Unlike in
+    `Layers`, they are not rounded, and each call of a layer has its own."""
+
+    step: int
+    names: list[str]  # "" stands for data that a model was given
+    norms: list[float]
+    patterns: list[float | None]  # as in `StartingWeight`
+    truncated: bool = False
 
 
 class FlatActivation(Part):

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 
-from .base import Part, Snapshot
+from .base import Part, Record, Snapshot
 
 PART_BYTES = 300  # one of those below, as objects in memory
 
@@ -46,3 +46,39 @@ class Setup(Snapshot, tag="setup"):
 
     def size_bytes(self) -> int:
         return PART_BYTES * (len(self.modules) + len(self.batch))
+
+
+class Setting(Part):
+    name: str
+    value: str
+
+
+class Environment(Record, tag="environment"):
+    """The versions and torch's own settings, at a process's first backward."""
+
+    settings: list[Setting]
+
+
+class OptimizerSettings(Record, tag="optimizer_settings"):
+    """They hold for the track's steps from the next one on, and may have held a little earlier."""
+
+    track: int
+    settings: list[Setting]
+
+
+class StartingWeight(Part):
+    name: str
+    shape: list[int]  # of this rank's part
+    norm: float | None
+    pattern: float | None = None  # tells apart tensors of one norm: see `tensors/patterns.py`
+    is_trained: bool = False  # the model's first backward has reached it
+    is_shard: bool = False
+
+
+class ModelStart(Record, tag="model_start"):
+    """One model, at the first backward after its first call."""
+
+    step: int
+    model: str
+    weights: list[StartingWeight]
+    layers: list[Setting] = []  # by path: the class, and then words such as "eps=1e-05"

@@ -123,6 +123,7 @@ def test_diff_names_the_first_step_and_the_parameter():
     changes = {5: {"delta_norms": [0.25, 0.2501, 0.5], "delta_norm": 0.6}, 6: {"loss": 7.0}}
     assert diff(run(9), run(9, changes=changes)) == (
         1,
+        "The updates differ at step 5, although the gradients do not, most in `layer2.weight`.\n"
         "The runs part at step 5, in layer2.weight (rtol 1e-05, atol 1e-08).\n"
         "  delta_norm of optimizer: 0.5 in A, 0.6 in B\n"
         "  delta_norm of layer2.weight: 0.25 in A, 0.5 in B (the furthest apart of 2 parameters)",

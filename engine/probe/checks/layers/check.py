@@ -2,7 +2,8 @@
 
 The check is awake for one step in `TURN_STEPS`, to see whether any weight has stopped getting a
 gradient. It looks at the layers in some of those turns: at first, when it has earned a look,
-when a weight has newly stalled, and after a pause.
+when a weight has newly stalled, and after a pause. For comparing runs, it takes fingerprints in the
+first look, and in one after each of the first few calls of `eval()`, which may never be undone.
 """
 
 from dataclasses import dataclass, field
@@ -14,10 +15,18 @@ from ...compat import nodes
 from ...compat.features import Feature
 from ...training.check import Check
 from ...training.context import Context
-from ...training.events import BackwardFacts, Exit, LayerCall, LiveBackward, ModuleCall
+from ...training.events import (
+    BackwardFacts,
+    Exit,
+    LayerCall,
+    LiveBackward,
+    LoopCall,
+    ModuleCall,
+    SwitchToEval,
+)
 from ...training.parameters import Param
 from .look import Look
-from .rows import record_of, rows_of
+from .rows import prints_of, record_of, rows_of
 from .stalls import Examination, stalled_weights
 
 FIRST_TURNS = (0, 4, 16)  # the steps of those that always look
@@ -30,6 +39,7 @@ INCOME_A_NODE = 0.001  # a step; a recurrent model has few weights and many ops
 COST_A_TENSOR = 0.75
 LEAST_COST = 4.0
 FREE_EXAMINATIONS = 8
+PRINTED_EVALUATIONS = 2
 HIDDEN_STALL_TURNS = 6  # zero-initialised layers get their gradient long before
 
 
@@ -59,6 +69,8 @@ class LayersCheck(Check):
         self._stalled: set[Param] = set()  # in the last turn
         self._stalled_turns = 0  # in a row
         self._is_look_wanted = False  # in the very next step
+        self._are_prints_wanted = True  # in the next look
+        self._evaluations_left = PRINTED_EVALUATIONS
 
     def forward_began(self, call: ModuleCall) -> None:
         if self._turn and self._turn.step is not None and self.loop.step_looks_complete:
@@ -121,6 +133,13 @@ class LayersCheck(Check):
         if self._turn:
             self._turn.stalled |= stalled_weights(facts)
 
+    def loop_call(self, call: LoopCall) -> None:
+        is_new = self.loop.has_started and self._evaluations_left and not self._are_prints_wanted
+        if is_new and isinstance(call, SwitchToEval):
+            self._evaluations_left -= 1
+            self._is_look_wanted = self._are_prints_wanted = True
+            self.context.wake()
+
     def resumed(self, until: int | None) -> None:
         self._next_pause = until
         self._is_look_wanted = True
@@ -138,7 +157,8 @@ class LayersCheck(Check):
     def _begin_turn(self) -> _Turn:
         is_wanted, self._is_look_wanted = self._is_look_wanted, False
         looks = is_wanted or (self.loop.step >= self._next_look_step and self._pace.due(self._cost))
-        self._turn = _Turn(Look(self.context) if looks else None)
+        self._turn = _Turn(Look(self.context, self._are_prints_wanted) if looks else None)
+        self._are_prints_wanted &= not looks
         return self._turn
 
     def _end_turn(self, turn: _Turn) -> None:
@@ -166,6 +186,8 @@ class LayersCheck(Check):
             turn.reported_work, is_truncated = look.reader.work, look.is_truncated
             if rows := rows_of(look, self.loop):
                 self.context.later(lambda: self.context.emit(record_of(step, rows, is_truncated)))
+                if look.takes_prints:
+                    self.context.later(lambda: self.context.emit(prints_of(step, look, rows)))
 
     def _say_what_is_hidden(self, backward: LiveBackward) -> None:
         graph = backward.graph.nodes

@@ -13,13 +13,14 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from ....records.layers import MAX_LAYER_CALLS
+from ....records.layers import MAX_LAYER_CALLS, MAX_PRINTS
 from ...compat import compiler, modules, nodes, transforms
 from ...compat.compiler import never_compiled
 from ...compat.modes import unobserved
 from ...compat.nodes import Edge, Node
 from ...compat.tensors import version, view_base
 from ...tensors.fingerprints import tensors_of
+from ...tensors.patterns import MIN_ELEMENTS, Waves
 from ...training.context import Context
 from ...training.events import BackwardFacts, LayerCall, LiveBackward
 from .readings import ACTIVATIONS, Reader, Reading, dense, limits_of
@@ -52,11 +53,14 @@ class Output(NamedTuple):
 class Look:
     """It keeps no tensor and no node, so a graph that never runs backward is freed as usual."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, takes_prints: bool) -> None:
+        self.takes_prints = takes_prints
+        self.inputs: list[Output] = []  # the models' data, only for prints
         self.outputs: list[Output] = []
         self.reader = Reader(context)
         self.is_truncated = False
         self._context = context
+        self._waves = Waves()
         self._marks: list[Mark] = []
         self._running: list[Call] = []  # by depth
         self._latest: tuple[weakref.ref[Tensor], int, Reading] | None = None
@@ -74,6 +78,17 @@ class Look:
         call = Call(weakref.ref(layer.module), type(layer.module).__name__, caller, after)
         self._running.append(call)
         self._marks.append(Mark(layer.first_node, call))
+        if self.takes_prints and not layer.depth:
+            with transforms.switched_off():
+                self._take_inputs(call, [*layer.args, *layer.kwargs.values()])
+
+    def _take_inputs(self, call: Call, arguments: list[Any]) -> None:
+        for _, tensor in tensors_of(arguments):
+            values = None if tensor.requires_grad else dense(tensor)
+            if values is not None and values.numel() >= MIN_ELEMENTS:
+                reading = Reading(elements=values.numel())
+                self.reader.norm(reading, values)
+                self.inputs.append(Output((len(self._marks) - 1, -1), call, "", "", None, reading))
 
     def ended(self, layer: LayerCall, returned: Any) -> None:
         call = self._running[layer.depth] if layer.depth < len(self._running) else None
@@ -110,6 +125,8 @@ class Look:
             return
         reading = Reading(limits=limits_of(op, node))
         self.reader.output(reading, values)
+        if self.takes_prints and len(self.outputs) < MAX_PRINTS:
+            self.reader.pattern(reading, values, self._waves)
         self._latest = weakref.ref(whole), writes, reading
         is_own = edge and op and nodes.number(node) >= layer.first_node  # dropout may hand one on
         number = nodes.number(node) if is_own else None
@@ -131,7 +148,7 @@ class Look:
         if compiler.is_autograd_compiled():
             self.close()  # or else Dynamo would trace the hooks
             return
-        self._pass = backward.facts
+        self._pass, self._waves = backward.facts, Waves()  # which frees the earlier ones
         has_modules = bool(self._marks or self._context.loop.called_models)
         starts = [mark.node for mark in self._marks]
         for position in backward.layout.positions_of(ACTIVATIONS)[:MAX_LAYER_CALLS]:

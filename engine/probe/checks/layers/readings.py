@@ -12,6 +12,7 @@ from torch import Tensor
 from ...compat import nodes, saved
 from ...compat.nodes import Node
 from ...graph.ops import names
+from ...tensors.patterns import Waves
 from ...tensors.pieces import pieces
 from ...tensors.readable import floating, local, plain
 from ...training.context import Context
@@ -42,6 +43,7 @@ class Reading:
     saturated: int = 0
     grad_elements: int = 0
     grad_norm: float | None = None
+    products: Sequence[float] = ()  # for its pattern, where one is wanted
 
 
 def dense(value: Any) -> Tensor | None:
@@ -89,6 +91,16 @@ class Reader:
             self._context.read_tensors(
                 numbers, functools.partial(_add_piece, reading, piece.numel())
             )
+
+    def pattern(self, reading: Reading, tensor: Tensor, waves: Waves) -> None:
+        arrived = functools.partial(setattr, reading, "products")
+        self._context.read_numbers(waves.products(tensor), arrived)
+
+    def norm(self, reading: Reading, tensor: Tensor) -> None:
+        def arrived(norms: list[float]) -> None:
+            reading.norm = math.hypot(*norms)
+
+        self._context.read_numbers(list(map(_norm, pieces(tensor, DEVICE_PIECE_ELEMENTS))), arrived)
 
     def activation(self, reading: Reading, node: Node) -> None:
         """Of an op in `ACTIVATIONS`. One that saves only its input is worked out again."""

@@ -6,9 +6,10 @@ from collections.abc import Hashable, Sequence
 
 from torch import nn
 
-from ....records.layers import Layers
+from ....records.layers import MAX_PRINTS, LayerPrints, Layers
 from ...compat import modules
 from ...script import naming
+from ...tensors.patterns import pattern
 from ...training.context import LoopView
 from .look import Call, Look, Output
 from .readings import Reading, greatest
@@ -93,6 +94,21 @@ def record_of(step: int, rows: dict[str, list[Output]], is_truncated: bool) -> L
         saturated_share=[_saturated_share(pool) for pool in pools],
         grad_rms=[_grad_rms(pool) for pool in pools],
         truncated=is_truncated,
+    )
+
+
+def prints_of(step: int, look: Look, rows: dict[str, list[Output]]) -> LayerPrints:
+    """Call it once the readings have arrived."""
+    named = [("", given) for given in look.inputs]
+    named += [(name, output) for name, outputs in rows.items() for output in outputs]
+    kept = sorted(named, key=lambda pair: pair[1].order)[:MAX_PRINTS]
+    readings = [output.reading for _, output in kept]
+    return LayerPrints(
+        step=step,
+        names=[name for name, _ in kept],
+        norms=[reading.norm for reading in readings],
+        patterns=[pattern(reading.products, reading.norm) for reading in readings],
+        truncated=look.is_truncated or len(kept) < len(named),
     )
 
 

@@ -136,7 +136,7 @@ def test_a_job_that_its_viewer_has_paused_goes_on_without_it(loss, work, job, te
     process = job("--", "sh", "-c", f"'{sys.executable}' {work.write_fake(TRAINS)}")
     awaits_state(work, "running")
     viewer = terminal("attach")
-    viewer.expect("steps/s")
+    viewer.expect("detach")
     viewer.type(" ")
     awaits_state(work, "paused")
     viewer.hang_up() if loss == "hang-up" else viewer.process.kill()
@@ -186,7 +186,7 @@ def test_a_run_on_another_host_says_how_to_get_there(work):
     assert b"ssh -t node17 tui attach abc123" in work.tui("attach").stderr
 
 
-@pytest.mark.parametrize(("fault", "step"), [("input", 3), thorough("gradient", 4)])
+@pytest.mark.parametrize(("fault", "step"), [thorough("input", 3), thorough("gradient", 4)])
 def test_all_ranks_hold_at_one_step_and_none_in_a_collective(fault, step, work, job):
     options = ["--pause-on", "error", "--wait", "6", "--record", "run.tui"]
     process = job(work.write(RANKS), *options, "--", fault, str(work.folder / "store"))

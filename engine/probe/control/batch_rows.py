@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ from torch.nn import functional
 from ...records.batches import BatchContents, BatchRow, Field, Picture, Piece
 from ..script.arguments import IGNORED_LABEL
 from ..training.batches import Rows
-from ..training.rows import Feed, Named, Part
+from ..training.rows import Feed, Microbatch, Named, Part
 from .decoders import Decoder, decoded, find_decoder
 
 MAX_ROWS = 128
@@ -37,8 +38,17 @@ class _Found(NamedTuple):
         return loss if math.isfinite(loss) else math.inf
 
 
-def batch_contents(feed: Feed, request: int) -> BatchContents:
-    intact = [microbatch for microbatch in feed.held if not microbatch.was_overwritten]
+def batch_contents(
+    feed: Feed,
+    request: int,
+    held: Sequence[Microbatch] = (),
+    blamed: Sequence[tuple[int | None, int]] = (),
+    may_run_script: bool = True,
+) -> BatchContents:
+    """Of `held`, or else of what the feed holds. Rows whose losses are not known come in the order
+    of `blamed`, which gives a microbatch, if the step has several, and a row."""
+    held = held or feed.held
+    intact = [microbatch for microbatch in held if not microbatch.was_overwritten]
     found = [
         _Found(microbatch.number, *read, row)
         for microbatch in intact
@@ -47,11 +57,13 @@ def batch_contents(feed: Feed, request: int) -> BatchContents:
     ]
     if not found:
         why = "The script has written over this step's batch."
-        if intact or not feed.held:
+        if intact or not held:
             why = "No batch was seen: no module or loss function of torch's was given one."
         return BatchContents(request=request, error=why)
+    for microbatch, row in reversed(blamed):
+        found.sort(key=lambda each: each.row != row or microbatch not in (None, each.microbatch))
     found.sort(key=lambda each: -each.badness)
-    text = _Text()
+    text = _Text(may_run_script)
     rows = [_row(each, text) for each in found[:MAX_ROWS]]
     decoder = text.decoder.name if text.decoder else ""
     step = intact[-1].step
@@ -61,13 +73,14 @@ def batch_contents(feed: Feed, request: int) -> BatchContents:
 class _Text:
     """Turns tokens into pieces, and looks for the script's decoder at the first need."""
 
-    def __init__(self) -> None:
+    def __init__(self, may_run_script: bool) -> None:
+        self._may_run_script = may_run_script
         self.decoder: Decoder | None = None
         self._has_looked = False
 
     def pieces(self, ids: list[int], marks: list[bool]) -> list[Piece]:
         if not self._has_looked and ids:
-            self._has_looked, self.decoder = True, find_decoder(ids[:1])
+            self._has_looked, self.decoder = True, find_decoder(ids[:1], self._may_run_script)
         pieces, start = [], 0
         lengths = [len(list(run)) for _, run in itertools.groupby(zip(ids, marks, strict=True))]
         long_runs = [n >= MIN_RUN and (at, n) for at, n in enumerate(lengths) for _ in range(n)]

@@ -26,13 +26,19 @@ class Decoder(NamedTuple):
     decode: Decode
 
 
-def find_decoder(ids: list[int]) -> Decoder | None:
-    """The most trusted one that makes text of these ids. It calls the script's own `decode`."""
-    found = [(made, name) for name, value in _reachable() if (made := _decoder(name, value))]
+def find_decoder(ids: list[int], may_run_script: bool) -> Decoder | None:
+    """The most trusted one that makes text of these ids, which may be the script's own `decode`."""
+    allowed = (pair for pair in _reachable() if may_run_script or _has_no_script_code(pair[1]))
+    found = [(made, name) for name, value in allowed if (made := _decoder(name, value))]
     for (_, decode), name in sorted(found, key=lambda each: each[0][0]):
         if decoded(decode, ids) is not None:
             return Decoder(name, decode)
     return None
+
+
+def _has_no_script_code(value: Any) -> bool:
+    kind = type(value)
+    return kind in (dict, list, tuple, str) or str(kind.__module__).partition(".")[0] in _PACKAGES
 
 
 def decoded(decode: Decode, ids: list[int]) -> str | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import signal
 import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -45,6 +46,8 @@ def show(
 
     view = View(history, overlay, labels, notice)
     view.cursor = at_step
+    # Textual's handlers for these outlast it, and then raise at a `bg` or a hang-up.
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGTSTP, signal.SIGCONT)}
     session = Session(view, controls, restarter)
     app = Dashboard(session, closing)
     interval_s = sys.getswitchinterval()
@@ -53,6 +56,8 @@ def show(
         app.run()
     finally:
         sys.setswitchinterval(interval_s)
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
     if app.failure:
         raise app.failure
     if app.return_code:

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import signal
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from functools import partial
@@ -194,6 +195,15 @@ class Dashboard(App[None]):
     def detach(self) -> None:
         if self.session.detach():
             self.exit()
+
+    def step_aside(self, work: Callable[[], str]) -> str:
+        """Lends the terminal to `work`. A Ctrl-C there is not meant for our script."""
+        handler = signal.signal(signal.SIGINT, lambda *_: None)
+        try:
+            with self.suspend():
+                return work()
+        finally:
+            signal.signal(signal.SIGINT, handler)
 
     def _lose_terminal(self) -> None:
         self._terminal_lost = True

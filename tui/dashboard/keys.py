@@ -9,6 +9,7 @@ from . import questions
 from .actions import Actions
 from .metrics import Subject
 from .panes.table import TablePane
+from .replaying import replay_beside
 from .spans import Line, safe, width_of
 from .tabs import TABS
 from .widgets.bar import Item
@@ -59,6 +60,19 @@ def _restart(d: Actions) -> None:
         d.ask(questions.restart(session, lambda step: d.start(attempt(step, []))))
 
 
+def _replay(d: Actions) -> None:
+    view = d.view
+    full = [capsule for capsule in view.history.capsules() if capsule.kind == "full"]
+    chosen = (view.selected.step, view.selected.rank) if view.selected else None
+    if view.history.replayed():
+        _restart(d)
+    elif full:
+        capsule = next((one for one in full if (one.step, one.rank) == chosen), full[0])
+        view.say(d.step_aside(partial(replay_beside, capsule.path)), "accent")
+    else:
+        view.say("No step was kept in a capsule.")
+
+
 def _python(d: Actions) -> None:
     if d.session.live():
         d.panes.show_tab(d.panes.python)
@@ -89,6 +103,7 @@ SECTIONS = {
         Command("u", "u", "run until a condition", _until, True),
         Command("x", "x", "stop the script, and stay", lambda d: d.session.stop(), True),
         Command("r", "r", "restart, and run to a step", _restart, True),
+        Command("R", "R", "replay the bad step", _replay),
         Command("p,colon", "p", "Python in the paused frame", _python, True),
         Command("i", "i", "type to input() or pdb", _input, True),
         Command("D", "D", "detach: the script goes on", lambda d: d.detach(), True),

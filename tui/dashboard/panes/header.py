@@ -8,6 +8,7 @@ from engine.conditions import NAMES, spelling
 from engine.history import RunState
 from engine.records.run import Paused, RunEnded
 
+from ...reports.replay_verdict import verdict
 from ...text import counted, duration, number
 from ..numbers import figure, meter
 from ..session import Session
@@ -211,6 +212,9 @@ class Header(Panel):
             weights = ", ".join(state.devices)
             notes.append((f"You asked for {asked}, but the weights are on {weights}.", "warning"))
         notes += [(self._awaiting(name), "warning") for name in state.awaited]
+        if replayed := view.history.replayed():
+            text, tone = verdict(replayed)
+            notes.append((f"{text[0].upper()}{text[1:]}.", tone))
         if self._session.repeat_note:
             notes.append(self._session.repeat_note)
         return notes + [(text, "muted") for text in view.history.notices()]

@@ -1,7 +1,9 @@
 """Chooses how a replay is kept from changing the user's files. See docs/replay.md."""
 
+import itertools
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -68,6 +70,13 @@ class Protection:
                     with suppress(OSError):
                         os.chmod(path, 0o700)
         shutil.rmtree(self._folder, ignore_errors=True)
+
+
+def runs_our_start_up(command: Sequence[str]) -> bool:
+    """Whether it is a Python that reads PYTHONPATH. With no help from the kernel, it has to be."""
+    options = itertools.takewhile(lambda word: word.startswith("-"), command[1:])
+    is_isolated = any(re.match(r"-[bBdOqsuv]*[IES]", word) for word in options)
+    return os.path.basename(command[0]).startswith("python") and not is_isolated
 
 
 def _short_temp() -> str:

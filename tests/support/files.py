@@ -2,7 +2,7 @@
 
 
 def snapshot(folder, but=()):
-    """The bytes, times and mode of everything under it, except what has a name in `but` on its way."""
+    """The bytes, times and mode of all that is under it, except under the names in `but`."""
     found = {}
     for path in folder.rglob("*"):
         if set(but).isdisjoint(path.relative_to(folder).parts):

@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,11 +12,9 @@ import click
 
 from engine.recording.folders import state_folder
 from engine.records.commands import Go
-from engine.rules.ledger import Ignore
 from engine.rules.wording.commands import trace_command
 from engine.runner.plan import RunPlan
-from engine.runner.protection import WAYS, Protection
-from engine.runner.starts import Start, own_start
+from engine.runner.protection import WAYS, Protection, Way, runs_our_start_up
 from engine.runner.written_files import written_between
 
 from ..config import load_config
@@ -60,77 +58,66 @@ def command(ctx: click.Context, path: Path | None, **options: Any) -> None:
     """Run the step that went wrong again, traced: the latest run's by default.
 
     It takes the script's start-up and one step, changes none of your files, and starts no run in a
-    tracker. Edit the script and replay again to see whether that cures the step. A COMMAND stands in
-    for the run's own, as in: tui replay copied.capsule -- train.py --data ~/data
+    tracker. Edit the script and replay again to see whether that cures the step. A COMMAND stands
+    in for the run's own, as in: tui replay copied.capsule -- train.py --data ~/data
     """
     report = preflight.working_folder() / options["report"] if options["report"] else None
     source = find_source(path, options["step"])
-    start = own_start(source.path)
-    step = start.step if start else source.header.step if source.step is None else source.step
-    if options["step"] not in (None, step):
-        raise Refusal(f"--step {options['step']}: {source.path} holds step {step}")
-    plan = replay_plan(source, start, ctx.meta[_TYPED], options["device"])
-    if report:
-        _check_report(report, [source.path, *plan.argv[:1], *filter(None, [path])])
+    plan = replay_plan(source, ctx.meta[_TYPED], options["device"])
+    read = [source.path, *plan.argv[:1], *plan.sources, *source.recordings]
+    if report and os.path.realpath(report) in map(os.path.realpath, read):
+        raise Refusal(f"--report {report} would overwrite a file that the replay reads")
+    preflight.check_outputs({"--report": str(report) if report else None}, [])
     config = load_config(Path.cwd())
-    ignores = (
-        (*config.ignores, *(Ignore(*pair) for pair in start.ignores)) if start else config.ignores
-    )
     headless = options["headless"] or not preflight.on_terminal()
-    plan = replace(plan, ignores=ignores, first_go=None if headless else Go(script_pauses=True))
+    first_go = None if headless else Go(script_pauses=True)
+    plan = replace(plan, ignores=(*config.ignores, *plan.ignores), first_go=first_go)
 
-    colour = sys.stderr.isatty() and not os.environ.get("NO_COLOR")
-    say = TextLog(lambda line: click.echo(line, err=True), colour=colour).say
-    result = ReplayResult(plan.trace_step or 0, changes_arguments(plan, start), report, say)
+    result = ReplayResult(source.header.step, changes_arguments(plan, source.start), report, _say)
     with closing(Protection(plan.argv[1:], WAYS[options["no_overlay"] :])) as protection:
-        if protection.way == "python" and plan.launcher and "python" not in plan.launcher[0]:
-            raise Refusal(
-                f"nothing here could keep {plan.argv[0]} from changing your files. Name the Python script itself after --"
-            )
-        say(_introduction(source, step))
-        say(_PROTECTED[protection.way], "warning" * (protection.way == "python"))
+        _introduce(source, plan, protection.way)
 
         def run(hidden: Sequence[str]) -> None:
             wrapper = protection.wrapper(hidden, options["allow_uploads"])
             _supervise(replace(plan, wrapper=wrapper), result)
 
-        run(_outputs(plan, start) if options["fresh"] else ())
-        if result.ended_untrained and not options["fresh"] and (outputs := _outputs(plan, start)):
+        run(_outputs(plan, source) if options["fresh"] else ())
+        if result.ended_untrained and not options["fresh"] and (outputs := _outputs(plan, source)):
             why = "the script did not train, perhaps because it found the files that the run wrote"
-            say(f"{why}; trying again without them" if headless else f"{why}: --fresh hides them")
+            _say(f"{why}; trying again without them" if headless else f"{why}: --fresh hides them")
             if headless:
                 run(outputs)
     text, tone = verdict(result.replayed)
-    say(text, "completed" if tone == "good" else tone)
+    _say(text, "completed" if tone == "good" else tone)
     if not result.is_conclusive or result.lacks_origin:
-        say(
-            f"to trace step {step} in a repeat of the run: {trace_command(_repeat(source, start), step)}"
-        )
+        again = trace_command(source.repeat, source.step)
+        _say(f"to trace step {source.step} in a repeat of the run: {again}")
     sys.exit(result.exit_status(config.fail_on))
 
 
-def _check_report(report: Path, inputs: list[str | Path]) -> None:
-    if os.path.realpath(report) in map(os.path.realpath, inputs):
-        raise Refusal(f"--report {report} would overwrite a file that the replay reads")
-    preflight.check_outputs({"--report": str(report)}, None)
+def _say(text: str, tone: str = "") -> None:
+    colour = sys.stderr.isatty() and not os.environ.get("NO_COLOR")
+    with suppress(OSError):  # the terminal may have gone
+        TextLog(lambda line: click.echo(line, err=True), colour=colour).say(text, tone)
 
 
-def _introduction(source: Source, step: int) -> str:
+def _introduce(source: Source, plan: RunPlan, way: Way) -> None:
+    if way == "python" and plan.launcher and not runs_our_start_up(plan.launcher):
+        raise Refusal(
+            f"nothing on this system could keep {plan.argv[0]} from changing your files. "
+            "Name the Python script itself after --"
+        )
     header = source.header
-    own = f" (its script's step {header.step})" * (header.step != step)
+    own = f" (its script's step {header.step})" * (header.step != source.step)
     rank = f" of rank {header.rank}" * (header.world_size > 1)
-    return f"replaying step {step}{own}{rank}, in {os.getcwd()}"
+    _say(f"replaying step {source.step}{own}{rank}, in {os.getcwd()}")
+    _say(_PROTECTED[way], "warning" * (way == "python"))
 
 
-def _outputs(plan: RunPlan, start: Start | None) -> list[str]:
-    if start is None:
+def _outputs(plan: RunPlan, source: Source) -> list[str]:
+    if not (start := source.start):
         return []
     return written_between(start.started_at, start.ended_at, plan.argv[1:], [str(state_folder())])
-
-
-def _repeat(source: Source, start: Start | None) -> list[str]:
-    words = start.repeat if start else source.run.command if source.run else []
-    return words if words[:2] == ["tui", "run"] else []
 
 
 def _supervise(plan: RunPlan, result: ReplayResult) -> None:

@@ -7,6 +7,7 @@ import sys
 from dataclasses import replace
 
 from engine.records.capsule_file import CapsuleHeader
+from engine.rules.ledger import Ignore
 from engine.runner.plan import SEED_LIMIT, RunPlan
 from engine.runner.redaction import MARK, Redactor
 from engine.runner.starts import Start
@@ -29,38 +30,31 @@ _ALONE = {
 }
 
 
-def replay_plan(
-    source: Source, start: Start | None, typed: list[str], device: str | None
-) -> RunPlan:
-    """`typed` is the command that the user gave, if any. Without one, this enters the run's folder."""
+def replay_plan(source: Source, typed: list[str], device: str | None) -> RunPlan:
+    """`typed` is a command that the user gave. With none, this enters the run's folder."""
+    start = source.start
     if typed:
-        target = find_target(typed)
-        plan = RunPlan(argv=target.argv, launcher=target.launcher, sources=target.sources, seed=0)
-        if not target.launcher:
-            is_there = start and not start.is_launcher and os.access(start.command[0], os.X_OK)
-            plan = replace(
-                plan, python=start.command[0] if start and is_there else python_with_torch()
-            )
+        plan = _as_typed(typed, start)
     elif start:
         plan = _as_started(source, start)
     else:
         words = shlex.join(source.run.argv) if source.run else "SCRIPT [ARGUMENTS]"
         raise Refusal(
-            "this capsule was not made here by a run of yours, so no command is taken from it. If "
-            f"you trust the script, name it yourself: tui replay {shlex.quote(source.path)} -- {words}"
+            "this capsule was not made here by a run of yours, so its command is not run unasked. "
+            f"If you trust the script, name it: tui replay {shlex.quote(source.path)} -- {words}"
         )
     header = source.header
     is_alone = not start or start.is_alone
-    seed = header.seed if header.seed is not None else source.run.seed if source.run else 0
     device = device or _device(header, start)
     if device:
         preflight.check_device(device, None, None if plan.launcher else plan.python)
     return replace(
         plan,
-        seed=(seed + header.rank * is_alone) % SEED_LIMIT,  # each rank's has its number added
+        seed=((header.seed or 0) + header.rank * is_alone) % SEED_LIMIT,  # as a rank gets it
         device=device,
         variables=_variables(start, is_rank=is_alone and header.world_size > 1),
-        command=start.repeat if start else [],
+        command=source.repeat,
+        ignores=tuple(Ignore(*pair) for pair in start.ignores) if start else (),
         replay=source.path,
         trace_step=header.step,
         capsules="off",
@@ -84,25 +78,30 @@ def _after_script(words: list[str]) -> list[str]:
     return words[next(ends, len(words)) :]
 
 
+def _as_typed(words: list[str], start: Start | None) -> RunPlan:
+    plan = RunPlan(**vars(find_target(words)), seed=0)
+    if plan.launcher:
+        return plan
+    has_python = start and not start.is_launcher and os.path.exists(start.command[0])
+    return replace(plan, python=start.command[0] if start and has_python else python_with_torch())
+
+
 def _as_started(source: Source, start: Start) -> RunPlan:
     python, *argv = start.command
     again = f"tui replay {shlex.quote(source.path)} -- {shlex.join(start.command)}"
     try:
         os.chdir(start.cwd)
     except OSError as error:
-        raise Refusal(
-            f"cannot enter the run's folder {start.cwd}: {error.strerror}. From its new place, run: {again}"
-        ) from None
+        problem = f"cannot enter the run's folder {start.cwd}: {error.strerror}"
+        raise Refusal(f"{problem}. From its new place, run: {again}") from None
     for what, path in (("script", start.script), ("Python", "" if start.is_launcher else python)):
         if path and not os.path.exists(path):
-            raise Refusal(
-                f"the run's {what} is gone: {os.path.abspath(path)}. Correct its path in: {again}"
-            )
+            problem = f"the run's {what} is gone: {os.path.abspath(path)}"
+            raise Refusal(f"{problem}. Correct its path in: {again}")
     if any(MARK in word for word in argv):
         if not preflight.on_terminal():
-            raise Refusal(
-                f"the run's arguments held a secret, which was not kept. Fill it in, in {start.cwd}: {again}"
-            )
+            problem = "the run's arguments held a secret, which was not kept"
+            raise Refusal(f"{problem}. Fill it in, and run from {start.cwd}: {again}")
         argv = [_filled_in(word, before) for before, word in zip(start.command, argv, strict=False)]
     if start.is_launcher or (argv[0].startswith("-") and argv[0] != "-m"):
         return RunPlan(argv=[python, *argv], launcher=[python, *argv], seed=0)

@@ -18,6 +18,7 @@ from engine.records.capsule_file import (
 from engine.records.capsules import Capsule
 from engine.records.run import Finding, RunStarted
 from engine.rules.wording.commands import best_capsule, trace_command
+from engine.runner.starts import Start, own_start
 
 from .errors import Refusal
 
@@ -26,14 +27,30 @@ from .errors import Refusal
 class Source:
     path: str  # of a whole, full capsule
     header: CapsuleHeader
+    start: Start | None  # None unless a run of this user's made it here
+    step: int  # as the whole run counts
     run: RunStarted | None = None  # as a recording tells it, which may be anyone's
-    step: int | None = None  # as that run counts
+    recordings: tuple[str, ...] = ()
+
+    @property
+    def repeat(self) -> list[str]:
+        """The `tui run ...` that repeats the run, to be shown and never run. It may be empty."""
+        return self.start.repeat if self.start else _repeat(self.run)
 
 
 def find_source(path: Path | None, step: int | None) -> Source:
     """`path` is a capsule, or else whatever `Recording` takes."""
     if path and _is_capsule(path):
-        return Source(os.path.abspath(path), _header(os.path.abspath(path), ""))
+        found = os.path.abspath(path)
+        header, start = _header(found, ""), own_start(found)
+        held = start.step if start else header.step
+        if step not in (None, held):
+            raise Refusal(f"--step {step}: {path} holds step {held}")
+        return Source(found, header, start, held)
+    return _in_recording(path, step)
+
+
+def _in_recording(path: Path | None, step: int | None) -> Source:
     try:
         recording = Recording(path)
         history = recording.load()
@@ -42,15 +59,16 @@ def find_source(path: Path | None, step: int | None) -> Source:
         raise Refusal(str(error)) from None
     run = history.state().run
     capsule = _chosen(history.capsules(), history.findings(), step, run)
-    beside = recording.paths[0].with_name(os.path.basename(capsule.path) or SUFFIX)
-    found = next(filter(os.path.exists, [capsule.path, str(beside.absolute())]), None)
+    beside = os.path.join(recording.paths[0].parent, os.path.basename(capsule.path))
+    found = next(filter(os.path.exists, map(os.path.abspath, [capsule.path, beside])), None)
     instead = _instead(run, capsule.step)
     if found is None:
         raise Refusal(
             f"the capsule of step {capsule.step} is gone, or on another machine: {capsule.path}. "
             f"If you have a copy, put it beside the recording.{instead}"
         )
-    return Source(found, _header(found, instead), run, capsule.step)
+    recordings = tuple(map(os.path.abspath, recording.paths))
+    return Source(found, _header(found, instead), own_start(found), capsule.step, run, recordings)
 
 
 def _is_capsule(path: Path) -> bool:
@@ -69,9 +87,7 @@ def _header(path: str, instead: str) -> CapsuleHeader:
             return header
     except CapsuleError as error:
         raise Refusal(f"{error}{instead}") from None
-    raise Refusal(
-        f"{path} holds only a batch. A run with --capsules full keeps all that a replay needs.{instead}"
-    )
+    raise Refusal(f"{path} holds only a batch. A run with --capsules full keeps all.{instead}")
 
 
 def _chosen(
@@ -99,7 +115,9 @@ def _chosen(
     raise Refusal(f"step {step} was not kept in a capsule.{others}{_instead(run, step)}")
 
 
+def _repeat(run: RunStarted | None) -> list[str]:
+    return run.command if run and run.command[:2] == ["tui", "run"] else []
+
+
 def _instead(run: RunStarted | None, step: int) -> str:
-    if run and run.command[:2] == ["tui", "run"]:
-        return f" To trace that step in a repeat of the run: {trace_command(run.command, step)}"
-    return ""
+    return f" To trace that step in a repeat of the run: {trace_command(_repeat(run), step)}"

@@ -1,5 +1,6 @@
 """What a replay came to, in words, in the report and in the exit status."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -9,6 +10,7 @@ from engine.records.base import Record
 from engine.records.capsules import Replayed
 from engine.records.run import RunEnded, RunStarted
 
+from ..text import number
 from .jsonl import plain
 from .outcome import FAILING, INCOMPLETE, Outcome
 from .report import Report
@@ -19,7 +21,10 @@ _NEVER_REACHED = "the script ended before it"
 def verdict(replayed: Replayed) -> tuple[str, str]:
     """A sentence, and its tone: "good", "warning" or "error"."""
     text, tone = _conclusion(replayed)
-    return f"{text} ({replayed.why_not})" if replayed.why_not else text, tone
+    why = "" if replayed.is_edited and tone == "good" else replayed.why_not
+    if replayed.is_cured and replayed.is_elsewhere:
+        why = "the run had another device or more ranks, so check that it fails here unchanged"
+    return f"{text} ({why})" if why else text, tone
 
 
 def _conclusion(replayed: Replayed) -> tuple[str, str]:
@@ -48,7 +53,7 @@ def _conclusion(replayed: Replayed) -> tuple[str, str]:
 
 
 def _loss(value: float | None) -> str:
-    return "unknown" if value is None else f"{value:.7g}"
+    return f"{value:.7g}" if value is not None and math.isfinite(value) else number(value)
 
 
 class _ReplayReport(Report):

@@ -64,7 +64,7 @@ class TextLog:
         elif isinstance(record, Capsule):
             self.say(_capsule_line(record))
         elif isinstance(record, Unchecked) and record.key == UNWATCHED and not was_unwatched:
-            self.say(f"the script runs on, but is not watched: {record.text}", "warning")
+            self.say(f"the script is not watched: {record.text}", "warning")
         elif isinstance(record, RunEnded):
             self.summary()
 

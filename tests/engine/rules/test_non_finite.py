@@ -1,6 +1,7 @@
 import pytest
 
 from engine.records.autograd import NonFinite, TensorSummary
+from engine.records.capsules import Capsule
 from engine.records.loop import SkippedStep, Step
 from engine.records.run import Hello, RunEnded, RunStarted
 from engine.rules.judge import Judge
@@ -32,6 +33,20 @@ def skips(first_scale, count):
 def test_an_unknown_origin_gives_the_command_that_traces_it(command, expected):
     (finding,) = findings(NonFinite(step=9, **UNKNOWN), command=["tui", "run", *command])
     assert finding.remedy.endswith(f"tui run {expected}")
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(
+    ("step", "kind", "advice"),
+    [(9, "full", "tui replay '/a b'"), (9, "batch", "-step 9"), (4, "full", "-step 9")],
+)
+def test_a_full_capsule_of_that_step_is_offered_instead(order, step, kind, advice):
+    records = (
+        NonFinite(step=9, **UNKNOWN),
+        Capsule(step=step, kind=kind, cause="error", path="/a b"),
+    )
+    (finding,) = findings(*records[::order])
+    assert finding.remedy.endswith(advice)
 
 
 def test_a_step_that_was_traced_is_not_offered_again():

@@ -15,12 +15,14 @@ import pytest
 from engine.runner.plan import RunPlan
 from engine.runner.protection import WAYS, Protection
 from tests.support.files import snapshot
+from tests.support.processes import thorough
 
 PRELUDE = """
 import atexit, glob, io, os, shutil, sqlite3, subprocess, sys, tempfile
 from pathlib import Path
 def tree(top):
-    return sorted((str(p), p.is_symlink(), p.is_file() and p.read_text()) for p in Path(top).rglob("*"))
+    paths = sorted(Path(top).rglob("*"))
+    return [(str(p), p.is_symlink(), p.is_file() and p.read_text()) for p in paths]
 """
 # Each prints what it sees, which must be what it sees unprotected.
 SCRIPTS = {
@@ -110,7 +112,9 @@ def run(home, source, way, launcher=None, **options):
     return done.stdout
 
 
-@pytest.mark.parametrize("name", SCRIPTS)
+@pytest.mark.parametrize(
+    "name", [thorough(name) if name == "workers" else name for name in SCRIPTS]
+)
 def test_a_script_sees_its_own_changes_and_nobody_else_does(home, name):
     shutil.copytree(home, twin := home.with_name("twin"), symlinks=True)
     expected = run(twin, SCRIPTS[name], None)
@@ -165,10 +169,12 @@ def test_torch_and_safetensors_write_and_read_back(home, way):
         from safetensors.torch import load_file, save_file
         from torch.utils.tensorboard import SummaryWriter
         torch.save(torch.ones(2), "data.txt"); save_file({"w": torch.ones(3)}, "out/log.txt")
-        torch.jit.script(torch.nn.ReLU()).save("out/deep/old.txt"); torch.jit.load("out/deep/old.txt")
+        torch.jit.script(torch.nn.ReLU()).save("out/deep/old.txt")
+        torch.jit.load("out/deep/old.txt")
         with SummaryWriter("out/deep") as writer: writer.add_scalar("x", 1)
         loaded = sum(torch.utils.data.DataLoader(torch.ones(4), num_workers=2))
-        print(len(torch.load("data.txt", mmap=True)), len(load_file("out/log.txt")["w"]), int(loaded))
+        print(len(torch.load("data.txt", mmap=True)), len(load_file("out/log.txt")["w"]), end=" ")
+        print(int(loaded))
     """
     assert run(home, source, way) == "2 3 4\n"
 
@@ -219,7 +225,8 @@ def test_trackers_work_and_reach_nobody(home, server, way):
             mlflow.log_metric("loss", 2); mlflow.log_artifact("data.txt")
         print(mlflow.MlflowClient(url).get_run(run.info.run_id).data.metrics)
         name = hub.create_repo("me/model").repo_id
-        print(name, hub.HfApi().upload_folder(repo_id=name, folder_path="out", run_as_future=True).done())
+        push = hub.HfApi().upload_folder(repo_id=name, folder_path="out", run_as_future=True)
+        print(name, push.done())
     """
     assert run(home, source, way, uploads=True) == "3\n{'loss': 2.0}\nme/model True\n"
     assert server.requests == []

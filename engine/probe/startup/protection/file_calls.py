@@ -113,13 +113,15 @@ class _Calls:
 
     def remove(self, real: Function, path: Any, *, dir_fd: Any = None) -> None:
         if dir_fd is not None:
-            return real(path, dir_fd=dir_fd)
-        self._shadow.remove(path, is_folder=real is posix.rmdir)
+            real(path, dir_fd=dir_fd)
+        else:
+            self._shadow.remove(path, is_folder=real is posix.rmdir)
 
     def rename(self, src: Any, dst: Any, **folders: Any) -> None:
         if any(folder is not None for folder in folders.values()):
-            return posix.rename(src, dst, **folders)
-        self._shadow.rename(src, dst)
+            posix.rename(src, dst, **folders)
+        else:
+            self._shadow.rename(src, dst)
 
     def symlink(self, src: Any, dst: Any, target_is_directory: bool = False, **folder: Any) -> None:
         make = functools.partial(posix.symlink, src)

@@ -15,8 +15,8 @@ from .wrapping import refusal, wrap
 
 Commands = list[list[str]] | None  # the words of each; None for shell code that is not so simple
 
-_ONLY_READ = """cat df du echo false file free grep head hostname id ls lscpu nproc nvidia-smi ps pwd
-    rocm-smi sleep sw_vers sysctl tail true uname wc which whoami"""
+_ONLY_READ = """cat df du echo false file free grep head hostname id ls lscpu nproc nvidia-smi ps
+    pwd rocm-smi sleep sw_vers sysctl tail true uname wc which whoami"""
 _GIT_READS = (
     "cat-file",
     "describe",
@@ -49,7 +49,7 @@ def redirect_programs(shadow: Shadow, is_guarded: bool) -> None:
     def replacement(commands: Commands, cwd: Any, environment: Any) -> str | None:
         """The program to run instead, if any."""
         if commands and all(map(_can_be_done, commands)):
-            return "true" if all([_do(words, cwd) for words in commands]) else "false"
+            return "true" if [_do(words, cwd) for words in commands][-1] else "false"
         if not is_guarded:
             check(commands, environment)
         return None

@@ -118,21 +118,19 @@ class Shadow:
                 posix.mkdir(folder := f"{folder}/{name}")
         if place.real != copy and (mode := _mode(place.real)):
             with suppress(FileExistsError):  # another process was quicker
-                self._copy(place.real, copy, mode, keep)
+                if stat.S_ISDIR(mode):
+                    posix.mkdir(copy)
+                elif stat.S_ISLNK(mode):
+                    posix.symlink(posix.readlink(place.real), copy)
+                else:
+                    self._copy(place.real, copy, keep and stat.S_ISREG(mode))
         return copy
 
-    def _copy(self, original: str, copy: str, mode: int, keep: bool) -> None:
-        if stat.S_ISDIR(mode):
-            return posix.mkdir(copy)
-        if stat.S_ISLNK(mode):
-            return posix.symlink(posix.readlink(original), copy)
+    def _copy(self, original: str, copy: str, keep: bool) -> None:
         unfinished = f"{self._tombstones}/{os.urandom(8).hex()}"
-        with io.BufferedWriter(io.FileIO(unfinished, "x")) as target:
-            if keep and stat.S_ISREG(mode):
-                with io.FileIO(original) as source:
-                    target.writelines(iter(lambda: source.read(_COPY_BYTES), b""))
+        _copy_bytes(original if keep else os.devnull, unfinished)
         info = posix.stat(original)
-        posix.chmod(unfinished, stat.S_IMODE(mode))
+        posix.chmod(unfinished, stat.S_IMODE(info.st_mode))
         posix.utime(unfinished, ns=(info.st_atime_ns, info.st_mtime_ns))
         if not _mode(copy):
             _move(unfinished, copy)
@@ -197,6 +195,10 @@ def _move(source: str, target: str) -> None:
     except OSError as error:
         if error.errno != errno.EXDEV or not stat.S_ISREG(_mode(source)):
             raise
-        with io.FileIO(source) as old, io.BufferedWriter(io.FileIO(target, "w")) as new:
-            new.writelines(iter(lambda: old.read(_COPY_BYTES), b""))
+        _copy_bytes(source, target)
         posix.unlink(source)
+
+
+def _copy_bytes(source: str, target: str) -> None:
+    with io.FileIO(source) as old, io.BufferedWriter(io.FileIO(target, "w")) as new:
+        new.writelines(iter(lambda: old.read(_COPY_BYTES), b""))

@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 from collections.abc import Callable, Coroutine
+from concurrent import futures
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -21,6 +22,8 @@ from .view import View
 from .widgets.bar import Bar
 from .widgets.prompt import Prompt, Question
 from .workspace import Workspace
+
+ASIDE_POLL_S = 1.0
 
 
 def _palette() -> Any:
@@ -200,8 +203,12 @@ class Dashboard(App[None]):
         """Lends the terminal to `work`. A Ctrl-C there is not meant for our script."""
         handler = signal.signal(signal.SIGINT, lambda *_: None)
         try:
-            with self.suspend():
-                return work()
+            with self.suspend(), futures.ThreadPoolExecutor(1) as thread:
+                outcome = thread.submit(work)
+                while not futures.wait([outcome], ASIDE_POLL_S).done:
+                    if self._closing_test:
+                        self._closing_test()  # which tells a run that its viewer is not stuck
+                return outcome.result()
         finally:
             signal.signal(signal.SIGINT, handler)
 

@@ -21,6 +21,7 @@ from .plain import Plain
 MAGIC = b"torch-tui capsule\n"
 FORMAT = 1
 SUFFIX = ".capsule"
+_PIECE_BYTES = 1 << 20
 _NUMBERS = struct.Struct("<III")
 _CHECKSUM = struct.Struct("<I")
 
@@ -71,9 +72,22 @@ def read_capsule(path: str | os.PathLike[str]) -> tuple[CapsuleHeader, bytearray
     with _opened(path) as (header, file):
         body = bytearray(header.body_bytes)
         file.readinto(body)  # type: ignore[attr-defined]
-        if file.read() != _CHECKSUM.pack(zlib.crc32(body)):
-            raise CapsuleError(f"The capsule {path} is damaged: its checksum is wrong.")
+        _compare_checksum(file, zlib.crc32(body), path)
         return header, body
+
+
+def verify(path: str | os.PathLike[str]) -> None:
+    """Raises what `read_capsule` would, but holds little of the body in memory."""
+    with _opened(path) as (header, file):
+        checksum = 0
+        for left in range(header.body_bytes, 0, -_PIECE_BYTES):
+            checksum = zlib.crc32(file.read(min(left, _PIECE_BYTES)), checksum)
+        _compare_checksum(file, checksum, path)
+
+
+def _compare_checksum(file: BinaryIO, checksum: int, path: object) -> None:
+    if file.read() != _CHECKSUM.pack(checksum):
+        raise CapsuleError(f"The capsule {path} is damaged: its checksum is wrong.")
 
 
 @contextlib.contextmanager

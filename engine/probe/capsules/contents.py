@@ -63,7 +63,7 @@ class Contents:
 
     def state(self, frames: Sequence[FrameType], with_gradients: bool, is_lean: bool) -> Any:
         """A lean one leaves out what a script loads again, and what only the update needs."""
-        weights = weights_of(self._parts)
+        weights = list(weights_of(self._parts))
         roots = frame_roots(frames) | optimizer_roots(self._state.tracks) | self._parts
         copied = {path for model in self.models for path in model.copied}
         found = {
@@ -75,6 +75,7 @@ class Contents:
         limit = MAX_LEAN_BYTES if is_lean else float("inf")
         return {
             "weights": {p: w for p, w in weights if can_store(w) and w.requires_grad >= is_lean},
+            "requires_grad": {path: weight.requires_grad for path, weight in weights},
             "optimizers": {
                 name: _optimizer(track, with_gradients, is_lean)
                 for name, track in self._tracks.items()
@@ -170,7 +171,6 @@ def _optimizer(track: Track, with_gradients: bool, is_lean: bool) -> dict[str, A
     return {
         "shapes": shapes_of(tensors),
         "weights": [tensor if tensor.requires_grad >= is_lean else None for tensor in tensors],
-        "requires_grad": [tensor.requires_grad for tensor in tensors],
         "gradients": gradients_of(tensors) if with_gradients and not is_lean else None,
         "state": [dict.get(state, tensor) for tensor in tensors] if has_state else None,  # type: ignore[arg-type]
     }

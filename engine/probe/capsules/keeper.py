@@ -49,8 +49,9 @@ class Keeper(Check):
         self._due: int | None = None  # a bad step that is kept once its last microbatch is in
         self._cause_step: int | None = None  # where the latest NaN or Inf began
         self._is_done = False  # with errors
-        self._backwards = self._spikes = self._bad_losses = self._skips = 0
-        self._step, self._awaited_updates = -1, 0  # of the latest update, and those yet to come
+        self._spikes = self._bad_losses = 0
+        self._skips = self._skipped_at = 0
+        self._version = self._optimizers = self._updates = self._updated_step = 0
         self._has_collapsed = False
         on_record: dict[Any, Any] = {
             NonFinite: self._non_finite,
@@ -85,7 +86,9 @@ class Keeper(Check):
         if self._due is not None or self._has_collapsed or not math.isfinite(facts.loss or 0.0):
             self._unhealthy(backward, microbatch)
         if not facts.tracks:  # the script updates its weights by hand
-            tape.learn(facts.step)
+            if facts.step >= tape.learn_at_step:
+                tape.learn(facts.step)
+            tape.loosen()
 
     def _unhealthy(self, backward: LiveBackward, microbatch: Microbatch) -> None:
         facts = backward.facts
@@ -104,30 +107,34 @@ class Keeper(Check):
 
     def _has_more_to_come(self) -> bool:
         tape = self._tape
-        return len(tape.microbatches) < self._backwards and tape.holder.is_within_budget
+        return len(tape.microbatches) < tape.usual_microbatches and tape.holder.is_within_budget
 
     def step_began(self, step: LiveStep) -> None:
-        facts, tape = step.facts, self._tape
-        self._backwards, self._skips = len(tape.microbatches), 0
-        if tape.has_tokens or facts.step >= tape.next_survey_step:
-            tape.learn(facts.step)
+        if step.facts.step >= self._tape.learn_at_step:
+            self._tape.learn(step.facts.step)
         if self._due is not None:
             self._keep_due()
-        elif self._bad_losses and any(map(_is_trained_on, tape.microbatches)):
-            self._harm(facts.step)  # from an accelerator, the record would come after the update
+        elif self._bad_losses and any(map(_is_trained_on, self._tape.microbatches)):
+            self._harm(
+                step.facts.step
+            )  # from an accelerator, the record would come after the update
 
     def step_measured(self, facts: StepFacts) -> None:
         """With several optimizers, the calls before one's update may serve another's backward."""
-        if facts.step != self._step:
-            self._step, self._awaited_updates = facts.step, len(list(self._tracks))
-        self._awaited_updates -= 1
-        if not self._awaited_updates:
-            self._tape.release()
+        if self._version != self._tracks.version:
+            self._version, self._optimizers = self._tracks.version, len(list(self._tracks))
+        if self._optimizers > 1:
+            self._updates = self._updates + 1 if self._updated_step == facts.step else 1
+            self._updated_step = facts.step
+            if self._updates < self._optimizers:
+                return
+        self._tape.release()
 
     def step_skipped(self, track: Track) -> None:
         self._keep_due()
         self._tape.release()
-        self._skips += 1
+        self._skips = self._skips + 1 if self._skipped_at == self._clock.step else 1
+        self._skipped_at = self._clock.step  # which stands still until an update
         is_low = (self.loop.loss_scale or 1.0) <= COLLAPSED_SCALE
         self._has_collapsed = is_low or self._skips >= STUCK_SKIPS
 

@@ -47,6 +47,9 @@ class Restorer:
     def _load_weights(self, parts: dict[str, nn.Module]) -> None:
         for path, weight in weights_of(parts):
             self._load(weight, self._tree.get("weights", {}).get(path))
+            is_trained = self._tree.get("requires_grad", {}).get(path, weight.requires_grad)
+            if is_trained != weight.requires_grad and not self._keeps_weights:
+                weight.requires_grad_(is_trained)
         torch.clear_autocast_cache()
 
     def _load(self, weight: Tensor, kept: Stored | None) -> None:
@@ -69,8 +72,6 @@ class Restorer:
     def _load_optimizer(self, track: Track, kept: dict[str, Any], with_state: bool) -> None:
         for at, weight in enumerate(track.tensors()):
             self._load(weight, kept["weights"][at])
-            if weight.is_leaf and not self._is_edited:
-                weight.requires_grad_(kept["requires_grad"][at])
             if kept["gradients"] and kept["gradients"][at]:
                 weight.grad = torch.empty_like(weight).copy_(kept["gradients"][at].tensor)
             if with_state and kept["state"] and kept["state"][at]:

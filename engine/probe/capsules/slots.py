@@ -42,8 +42,11 @@ _NAMESPACES = ("SimpleNamespace", "Namespace")
 def members(value: Any) -> Mapping[Any, Any]:
     """What lies directly within it, by key, index or name."""
     kind = type(value)
+    if kind is dict and set(map(type, value)) <= {str}:
+        return value.copy()
     if issubclass(kind, dict):
-        return value if kind is dict else dict(dict.items(value))
+        pairs = list(dict.items(value))  # to hash another key could run the script's code
+        return {key: item for key, item in pairs if type(key) in (str, int)}
     if issubclass(kind, list | tuple):
         return dict(enumerate((list if issubclass(kind, list) else tuple).__iter__(value)))
     if kind is FrameType:
@@ -74,8 +77,8 @@ def slots_in(roots: Mapping[str, Any]) -> Iterator[tuple[Path, Any]]:
         visits += len(held) + 1
         if visits > MAX_VISITS:
             return
-        for key, value in list(held.items()):
-            if type(key) is not int and (type(key) is not str or key.startswith("__")):
+        for key, value in held.items():
+            if str(key).startswith("__"):
                 continue
             if type(value) in SCALARS:
                 if is_users and (type(value) is not str or len(value) <= MAX_TEXT):
@@ -156,7 +159,7 @@ def value_now(value: Any) -> Any:
 def token_of(value: Any) -> Any:
     """Equal for a slot at two moments only if its value is the same. It keeps no tensor alive."""
     if type(value) in SCALARS:
-        return repr(value)  # a NaN is not equal to itself
+        return type(value), repr(value) if type(value) is float else value  # for a NaN
     value = value_now(value)
     if is_a(value, Tensor):
         storage, writes = value.untyped_storage(), 0 if value.is_inference() else version(value)

@@ -6,6 +6,7 @@ import sys
 import zlib
 
 from ..script.frames import is_user_file
+from ..script.variables import attributes
 
 MAX_FILES = 1000
 
@@ -17,7 +18,7 @@ def checksums(unchanged_since: float | None = None) -> dict[str, int | None]:
     that time is not the code that is running, and gets None."""
     found: dict[str, int | None] = {}
     for name, module in list(sys.modules.items()):
-        path = object.__getattribute__(module, "__dict__").get("__file__") if module else None
+        path = attributes(module).get("__file__")
         if type(path) is str and path.endswith(".py") and is_user_file(path):
             if len(found) == MAX_FILES:
                 break

@@ -1,8 +1,11 @@
 """Follows the calls of each step, and lets go of them once the step is known to be healthy."""
 
 import itertools
+import sys
+import traceback
 import weakref
 from collections import deque
+from types import CodeType, FrameType
 from typing import Any
 
 from torch.nn import Module
@@ -10,6 +13,8 @@ from torch.nn import Module
 from ...bounded import BoundedDict
 from ..compat import nodes
 from ..script.frames import user_frame, user_frames
+from ..tensors.readable import is_plain
+from ..tensors.weak import WeakTensor
 from ..training.events import LiveBackward, ModuleCall
 from ..training.state import LoopState
 from .held import ARGUMENTS, TARGETS, Call, Holder, Mark, Microbatch, random_states
@@ -31,8 +36,8 @@ class Tape:
         self.microbatches: deque[Microbatch] = deque(maxlen=MAX_MICROBATCHES)
         self.calls: list[Call] = []  # since the last backward
         self.wants_mark = True
-        self.next_survey_step = 0  # the step after it is surveyed
-        self.has_tokens = False  # of a survey that awaits its update
+        self.learn_at_step = 0  # before it, `learn` has nothing to do
+        self.usual_microbatches = 0  # in the last step that was let go of
         self.holder, self.variables = Holder(), Variables()
         self._state = state
         self._models: BoundedDict[int, Model] = BoundedDict(MAX_MODELS)
@@ -40,7 +45,9 @@ class Tape:
         self._parts: weakref.WeakValueDictionary[str, Module] = weakref.WeakValueDictionary()
         self._copied: list[Model] = []  # those whose buffers have been, since the last mark
         self._sites: set[tuple[str, int] | None] = set()
-        self._surveys_left = self._marks = self._losses = 0
+        self._is_new_site = False  # that of the latest survey
+        self._caller: tuple[int, CodeType | None] = 0, None  # how far up the user's frame was
+        self._next_survey_step = self._surveys_left = self._marks = self._losses = 0
 
     def called(self, call: ModuleCall) -> None:
         """Calls count from the first with weights and grad. What earlier ones gave, such as a
@@ -75,13 +82,26 @@ class Tape:
     def _mark(self, model: Model, held: Any) -> Mark:
         self.wants_mark, self._copied = False, []
         self._marks += 1
-        frame = user_frame()
+        depth, code = self._caller
+        try:
+            frame: Any = sys._getframe(depth)
+        except ValueError:  # the stack is shallower this time
+            frame = sys._getframe()
+        if frame.f_code is not code:
+            frame = self._find_caller()
         site = frame and (frame.f_code.co_filename, frame.f_lineno)
         tokens = self._survey(site) if self._surveys_left or site not in self._sites else None
         if self.variables.volatile:
             for path, value in self.variables.read(self._parts):
                 self.holder.hold_carefully(held, path, value)
         return Mark(site, random_states(model.device), tokens)
+
+    def _find_caller(self) -> FrameType | None:
+        frame = user_frame()
+        for depth, (each, _) in enumerate(traceback.walk_stack(sys._getframe(1))):
+            if each is frame:
+                self._caller = depth, frame.f_code
+        return frame
 
     def _copy_buffers(self, model: Model) -> Any:
         if model in self._copied or (self.holder.room_bytes < 0 and self.microbatches):
@@ -113,6 +133,7 @@ class Tape:
         self.microbatches.append(Microbatch(step, calls, None, updates, evidence))
 
     def release(self) -> None:
+        self.usual_microbatches = len(self.microbatches)
         self.microbatches.clear()
         self.holder.start_again()
 
@@ -132,32 +153,42 @@ class Tape:
         return [model for model in self._models.values() if model.module() is not None]
 
     def _survey(self, site: tuple[str, int] | None) -> Tokens | None:
-        if self._surveys_left:
-            self._surveys_left -= 1
-        elif len(self._sites) >= MAX_SITES:
+        self._is_new_site = site not in self._sites and len(self._sites) < MAX_SITES
+        if self._is_new_site:
+            self._sites.add(site)
+        elif not self._surveys_left:
             return None
-        self._sites.add(site)
+        self._surveys_left = max(self._surveys_left - 1, 0)
         for model in self.live_models():
             model.look_again()
             self._parts.update(model.parts())
-        self.variables.survey(optimizer_roots(self._state.tracks))
-        self.has_tokens = True
-        return self.variables.survey(roots_of(user_frames(), self.live_models()))
+        self.learn_at_step = 0
+        return self._tokens()
+
+    def _tokens(self) -> Tokens:
+        self.variables.survey(optimizer_roots(self._state.tracks), self._is_new_site)
+        return self.variables.survey(roots_of(user_frames(), self.live_models()), self._is_new_site)
 
     def learn(self, step: int) -> None:
         """Before an update: sees what has changed since the marks that were surveyed."""
         calls = [call for microbatch in self.microbatches for call in microbatch.calls]
         surveyed = [call.mark.tokens for call in calls if call.mark and call.mark.tokens]
-        self.has_tokens = False
         if surveyed:
-            models = self.live_models()
-            now = self.variables.survey(roots_of(user_frames(), models))
+            now, copied = self._tokens(), {p for model in self.live_models() for p in model.copied}
             for tokens in surveyed:
-                self.variables.learn(tokens, now, {path for m in models for path in m.copied})
+                self.variables.learn(tokens, now, copied)
             self.holder.learn(calls)
-        if step >= self.next_survey_step:
+        if step >= self._next_survey_step:
             self._surveys_left = min(len(self.microbatches), SURVEYED_MARKS)
-            self.next_survey_step = step + min(16 + 15 * step, MAX_SURVEY_GAP_STEPS)
+            self._next_survey_step = step + min(16 + 15 * step, MAX_SURVEY_GAP_STEPS)
+        self.learn_at_step = self._next_survey_step
+
+    def loosen(self) -> None:
+        """Where no optimizer tells when the step is over, only the script keeps its batch alive."""
+        for held in (call.held for call in self.microbatches[-1].calls):
+            for at, (path, value, version) in enumerate(held):
+                if version is not None and is_plain(value):
+                    held[at] = path, WeakTensor(value), None
 
 
 def _from_the_mark_of(calls: list[Call], backward: LiveBackward) -> list[Call]:

@@ -18,7 +18,6 @@ from .models import Model, optimizers_of
 from .slots import Path, follow, members, slots_in, token_of
 
 MAX_VOLATILE = 64
-MAX_ROOTS = 20_000  # whose first values are remembered
 MAX_OPTIMIZERS = 16  # whose settings are kept; some loops have one for each parameter
 GENERATORS = "generators"
 
@@ -56,9 +55,10 @@ class Variables:
         self._known_roots: set[str] = set()
         self._wanted: dict[str, list[Path]] = {}  # the volatile ones, by root
 
-    def survey(self, roots: Mapping[str, Any]) -> Tokens:
+    def survey(self, roots: Mapping[str, Any], is_start: bool) -> Tokens:
+        """`is_start`: a replay could begin here, and would then find these same values."""
         tokens = {path: token_of(value) for path, value in slots_in(roots)}
-        if len(self._known_roots) < MAX_ROOTS and (new := roots.keys() - self._known_roots):
+        if is_start and (new := roots.keys() - self._known_roots):
             self._known_roots |= new
             self._first |= {path: token for path, token in tokens.items() if path[0] in new}
         return tokens

@@ -80,7 +80,7 @@ class Writer:
         try:
             microbatches = [each for each in self._tape.microbatches if each.step == step]
             if not any(microbatch.calls for microbatch in microbatches):
-                raise NotKept("no call of a model with weights was held for that step")
+                raise NotKept("no call of a model was seen in that step, or it was long over")
             contents = Contents(self._state, self._tape, microbatches)
             device = next(model.device.type for model in contents.models if model.device)
             header = {"step": step, "device": device, "batch": self._pane(microbatches, spike)}

@@ -139,7 +139,8 @@ class Merger:
 
     def _merged(self, rank: int, finding: Finding) -> Finding:
         if (rank, finding.id) not in self._ids:
-            cause = finding.rule, finding.file, finding.line, finding.test, tuple(finding.subjects)
+            origin = finding.test, finding.script
+            cause = finding.rule, finding.file, finding.line, origin, tuple(finding.subjects)
             self._alike[rank, cause] += 1  # what one launcher kept apart stays apart
             nth = cause, self._alike[rank, cause]
             self._ids[rank, finding.id] = self._causes.setdefault(nth, len(self._causes))
@@ -150,4 +151,5 @@ class Merger:
         first = min(
             standing.values(), key=lambda f: (f.severity != "error", f.step), default=finding
         )
-        return replace(first, id=merged_id, ranks=sorted(standing))
+        ranks = {each for rank, report in standing.items() for each in report.ranks or [rank]}
+        return replace(first, id=merged_id, ranks=sorted(ranks))  # a node's file has several

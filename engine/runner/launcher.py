@@ -13,7 +13,7 @@ from .relay import ENDING
 from .shells import HeldShells
 from .unseen import Boots, Lookout
 
-# A look goes through every process of the machine. Importing torch takes longer than the first.
+# A look goes through every process of the machine, so they are rarer once a script trains.
 LOOK_S = 0.4
 LOOK_WHILE_TRAINING_S = 3.0
 MAX_REASONS = 3
@@ -84,6 +84,11 @@ class Launcher:
         return return_code
 
     def _account_for_the_end(self) -> None:
+        """It has exited with 0, which says less of a launcher than of a script."""
+        if crashed := self._ranks.first_to_raise:
+            script = " ".join(crashed.stage.hello.argv[:1])
+            text = f"the rest of {script}: {crashed.fate()}, and the command went on"
+            self._tell(Unchecked(key="crash", text=text))
         has_trained = any(self._ranks.counts())
         self._unwatched([self._lookout.left_behind(self._ranks.pids(), has_trained)])
         if not (has_trained or self._reasons):

@@ -49,8 +49,6 @@ class Pipeline:
         if isinstance(record, AwaitingVerdict | Paused):
             self._held += 1
             self._held_since = time.monotonic()
-        elif isinstance(record, Hello):
-            record = self._meet(record)
         for whole in self._combiner.feed(record):
             self.judge(whole)
 
@@ -59,10 +57,13 @@ class Pipeline:
             self._release_shards()
             self._emit_news(self._judges.end(stage))
 
-    def _meet(self, hello: Hello) -> Hello:
-        """A launcher may give its script secrets that our own command line does not show."""
+    def meet(self, hello: Hello) -> Hello:
+        """Call it while the process waits for its welcome, and feed the result.
+
+        A launcher may give its script secrets that our own command line does not show.
+        """
         folder, variables = surroundings(hello.pid)
-        self._redactor.arguments([f"{n}={value}" for n, value in variables.items() if n != "PWD"])
+        self._redactor.learn(variables)
         self._redactor.text(read_source(os.path.join(folder, *hello.argv[:1])) or "")
         if hello.first_step != self._first_step:
             self._first_step = hello.first_step

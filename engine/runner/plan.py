@@ -15,7 +15,7 @@ from ..rules.ledger import Ignore
 
 BOOT_FOLDER = Path(__file__).resolve().parent.parent / "probe" / "startup" / "boot"
 SEED_LIMIT = 2**32  # numpy and PYTHONHASHSEED take no more
-PARENT_SEED = "_TORCH_TUI_PARENT_SEED"  # in what a launcher's scripts start; see `seeds.py`
+PARENT_VARIABLE = "_TORCH_TUI_PARENT"  # in what a launcher's scripts start; see `seeds.py`
 
 
 def draw_seed(launched: bool) -> int:
@@ -93,7 +93,7 @@ class RunPlan:
         paths = [str(BOOT_FOLDER), variables.get("PYTHONPATH")]
         return {
             # It is there if this run is inside another, whose scripts' seeds are not ours.
-            **{name: value for name, value in variables.items() if name != PARENT_SEED},
+            **{name: value for name, value in variables.items() if name != PARENT_VARIABLE},
             "PYTHONPATH": os.pathsep.join(filter(None, paths)),
             SETTINGS_VARIABLE: json.dumps(settings.as_dict()),
         }

@@ -172,15 +172,16 @@ class Probes:
         rank, ended = self.ranks.join(hello)
         self._pipeline.end_stages(ended)
         connection.rank, stage = rank.number, rank.stage
+        hello = self._pipeline.meet(
+            replace(hello, rank=rank.number, stage=stage.number, first_step=stage.offsets.steps)
+        )
         self._by_rank[connection.rank] = connection
         connection.tail_path = tail_path(self.listener.path, hello.pid)
         self._on_change()
         self.pauses.joined(connection.rank, hello.distributed)
         if self._stop:
             connection.send(self._stop)
-        self._pipeline.feed(
-            replace(hello, rank=rank.number, stage=stage.number, first_step=stage.offsets.steps)
-        )
+        self._pipeline.feed(hello)
 
     def _see_off_those_gone(self) -> None:
         """Or a script whose last records are still unread would seem to be training."""

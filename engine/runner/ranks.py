@@ -70,6 +70,7 @@ class Ranks:
     def __init__(self) -> None:
         self.connected: dict[int, Rank] = {}
         self.distributed = False
+        self.first_to_raise: Rank | None = None
         self._reached = Offsets()  # by all scripts so far
         self._start = Offsets()  # of the scripts that are training now
         self._stages: dict[int, Stage] = {}
@@ -92,8 +93,8 @@ class Ranks:
         else:
             number = max(self._next_rank, self._lowest)
             self._next_rank = number + 1
-        rank = Rank(number, hello.pid, hello.distributed, stage, Numbering(stage.offsets))
-        rank.step = stage.offsets.steps
+        numbering, step = Numbering(stage.offsets), stage.offsets.steps
+        rank = Rank(number, hello.pid, hello.distributed, stage, numbering, step)
         self.connected[number] = rank
         self.distributed |= hello.distributed
         if hello.distributed:
@@ -159,6 +160,7 @@ class Ranks:
         elif isinstance(record, Leaving):
             rank.leaving = record
             self._leaving_pid = rank.pid
+            self.first_to_raise = self.first_to_raise or (rank if record.error else None)
         elif isinstance(record, Stopping):
             rank.stopping = self._any_stopped = True
         return rank

@@ -32,10 +32,13 @@ class Redactor:
     def for_run(cls, argv: Sequence[str], environment: Mapping[str, str]) -> "Redactor":
         redactor = cls()
         redactor.arguments(argv)
+        redactor.learn(environment)
+        return redactor
+
+    def learn(self, environment: Mapping[str, str]) -> None:
         for name, value in environment.items():
             if name != "PWD" and is_secret_setting(name, value):
-                redactor._remember(value)
-        return redactor
+                self._remember(value)
 
     def arguments(self, words: Sequence[str]) -> list[str]:
         """Knows `--name VALUE`, `--name=VALUE` and `name=VALUE`."""

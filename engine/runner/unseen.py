@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 from ..records.commands import SETTINGS_VARIABLE
-from .plan import BOOT_FOLDER, PARENT_SEED
+from .plan import BOOT_FOLDER, PARENT_VARIABLE
 from .processes import Job
 
 _ELSEWHERE = {"ssh", "pdsh", "srun", "sbatch", "salloc", "qsub", "bsub", "docker", "podman"}
@@ -99,7 +99,7 @@ def _name(process: psutil.Process) -> str:
 def _may_come_to_train(process: psutil.Process, has_trained: bool) -> bool:
     """A script's own helpers do not count. Beside training, nor does a tool such as TensorBoard."""
     is_python = os.path.basename(process.exe()).lower().startswith("python")
-    if not is_python or PARENT_SEED in process.environ():
+    if not is_python or PARENT_VARIABLE in process.environ():
         return False
     return not has_trained or any(word.endswith(".py") for word in process.cmdline())
 

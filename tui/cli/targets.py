@@ -22,7 +22,7 @@ _EXECUTABLES = (
     b"\xca\xfe\xba\xbe",
 )  # how Linux's and macOS's begin
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
-_SOURCE_FILE = re.compile(r"[\w./-]+\.(?:py|sh)\b")
+_SOURCE_FILE = re.compile(r"(?<![\w./-])[\w./-]+\.(?:py|sh)\b")
 MAX_SOURCES = 20
 
 

@@ -16,12 +16,12 @@ _SEEDERS = {"random": "seed", "numpy.random": "seed", "torch": "manual_seed"}
 _NUMPY_SEEDS = 2**32
 _FIRST_SPREAD_SEED = 2**31  # a launcher's seed is drawn from here on, and no two scripts share it
 _CHILD_STRIDE = 1_000_003  # keeps the seeds of child processes clear of those of ranks
-_MAX_COUNTERS = 4_096
+_MAX_TURNS_BYTES = 2**20  # some 100,000 interpreters; later ones get seeds that do not repeat
 # Where there is no RANK. A batch job sets some of these to 0 for all of its processes.
 _OTHER_RANKS = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID", "LOCAL_RANK")
 _HASH_SEED = "PYTHONHASHSEED"
 _BEFORE_RESTART = "_TORCH_TUI_HASH_SEED"  # the seed that was chosen; the hash seed is then ours
-_OF_PARENT = "_TORCH_TUI_PARENT_SEED"
+_PARENT = "_TORCH_TUI_PARENT"  # the seed and the pid of the nearest interpreter above
 
 
 def seed_process(seed: int, launched: bool, folder: str) -> int:
@@ -34,7 +34,7 @@ def seed_process(seed: int, launched: bool, folder: str) -> int:
     if chosen := os.environ.pop(_BEFORE_RESTART, None):
         os.environ.pop(_HASH_SEED, None)
     if "--multiprocessing-fork" in sys.orig_argv:
-        own = int(os.environ.get(_OF_PARENT, seed))
+        own = int(os.environ.get(_PARENT, str(seed)).partition(" ")[0])
         if not has_hash_seed:  # siblings differ in the pipes that their command lines name
             _start_again(_child_seed(own, " ".join(sys.orig_argv[1:])), own)
         # Such a child learns its name late, when the script may have seeded the other two.
@@ -46,7 +46,7 @@ def seed_process(seed: int, launched: bool, folder: str) -> int:
     if not has_hash_seed:
         _start_again(own + _rank(), own)
     if launched or own != seed:
-        os.environ[_OF_PARENT] = str(own)
+        os.environ[_PARENT] = f"{own} {pid}"
     for name in _SEEDERS:
         after_import(name, functools.partial(_seed, name, own + _rank(), pid))
     return own
@@ -55,27 +55,34 @@ def seed_process(seed: int, launched: bool, folder: str) -> int:
 def _choose(seed: int, launched: bool, folder: str) -> int:
     """A script that is run directly keeps the seed, and so do its ranks. A launcher's scripts all
     keep one that the user has chosen, except for the further copies of a Python parent's worker."""
-    from zlib import crc32
-
     place = f"{os.environ.get('RANK')} {_rank()}"
-    if not launched and _turn(folder, place) == 0:
+    script, parent = f"{place} {_script()}", os.environ.get(_PARENT)
+    if not launched:
+        keeps_it = _turn(folder, place) == 0
+    elif seed < _FIRST_SPREAD_SEED:
+        keeps_it = not parent or _turn(folder, f"{script} {parent}") == 0
+    else:
+        keeps_it = False
+    if keeps_it:
         return seed
-    identity = f"{place} {_script()}"
-    turn = _turn(folder, identity)
-    if launched and seed < _FIRST_SPREAD_SEED and (turn == 0 or _OF_PARENT not in os.environ):
-        return seed
-    return crc32(os.fsencode(f"{identity} {turn} {seed}")) % _FIRST_SPREAD_SEED
+    return _digest(f"{script} {_turn(folder, script)} {seed}") % _FIRST_SPREAD_SEED
 
 
 def _turn(folder: str, identity: str) -> int:
-    """How many interpreters of this identity have asked before. Each adds a byte to a file."""
-    from zlib import crc32
-
-    counter = os.path.join(folder, f"turns-{crc32(os.fsencode(identity)) % _MAX_COUNTERS}")
-    with suppress(OSError), open(counter, "ab", buffering=0) as file:
-        file.write(b".")
-        return file.tell() - 1
+    """How many interpreters of this identity have asked before. Each adds a line to one file."""
+    line = b"%08x\n" % _digest(identity)
+    with suppress(OSError), open(os.path.join(folder, "turns"), "a+b", buffering=0) as file:
+        if file.tell() > _MAX_TURNS_BYTES:
+            return os.getpid()
+        file.write(line)
+        return os.pread(file.fileno(), file.tell(), 0).count(line) - 1
     return 0  # on another machine
+
+
+def _digest(text: str) -> int:
+    import zlib
+
+    return zlib.crc32(os.fsencode(text))
 
 
 def _script() -> str:
@@ -95,8 +102,7 @@ def _start_again(hash_seed: int, chosen: int) -> None:
     None of the script has run yet, and the process keeps its pid and its descriptors.
     """
     # A program that embeds Python, such as gdb, must not be replaced by one.
-    is_python = "python" in os.path.basename("".join(sys.orig_argv[:1])).lower()
-    if is_python and not sys.flags.ignore_environment:
+    if "python" in os.path.basename("".join(sys.orig_argv[:1])).lower():
         ours = {_HASH_SEED: str(hash_seed % _NUMPY_SEEDS), _BEFORE_RESTART: str(chosen)}
         with suppress(OSError):
             os.execve(sys.executable, sys.orig_argv, {**os.environ, **ours})
@@ -111,9 +117,7 @@ def _seed_child(seed: int, pid: int) -> None:
 
 
 def _child_seed(seed: int, identity: str) -> int:
-    from zlib import crc32
-
-    return seed + _CHILD_STRIDE * crc32(os.fsencode(f"{os.environ.get('RANK')} {identity}"))
+    return seed + _CHILD_STRIDE * _digest(f"{os.environ.get('RANK')} {identity}")
 
 
 def _seed(name: str, seed: int, pid: int) -> None:

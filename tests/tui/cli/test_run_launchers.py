@@ -124,6 +124,34 @@ def test_scripts_in_a_row_are_stages_whose_steps_run_on(work, shell):
     assert (done.returncode, work.report()["optimizer_steps"]) == (1, 7)
 
 
+def test_secrets_that_only_the_script_is_given_stay_out_of_what_we_write(work, shell):
+    work.write_fake("FakeProbe().train(1); print(os.environ['HF_TOKEN'], sys.argv[2])")
+    script = shell("HF_TOKEN=$(echo zq81-)kd72 python train.py --password $(echo open-)sesame")
+    written = work.tui("run", script, "--format", "jsonl").stdout
+    assert b"<redacted> <redacted>" in written and b"zq81" not in written
+    assert b"sesame" not in written
+
+
+def test_a_script_left_in_the_background_makes_the_verdict_incomplete(work, shell):
+    work.write_fake("Path('began').touch(); FakeProbe().train_until('end')")
+    script = shell("python train.py >log 2>&1 &\nuntil [ -e began ]; do sleep 0.05; done")
+    done = work.tui("run", script)
+    work.touch("end")
+    assert done.returncode == 3 and b"train.py: it runs on in the background" in done.stderr
+
+
+def test_a_crash_that_the_shell_hides_is_listed(work, shell):
+    work.write_fake("""
+        from engine.records.run import Leaving
+        probe = FakeProbe()
+        probe.train(2)
+        probe.send(Leaving, error="KeyError: 3")
+        sys.exit(1)
+    """)
+    assert work.tui("run", shell("python train.py | cat"), *REPORT).returncode == 0
+    assert "raised KeyError: 3, and the command went on" in work.report()["unchecked"][0]
+
+
 def test_a_launchers_status_and_stdin_are_its_own(work, shell):
     done = work.tui("run", shell("python -c 'print(input())'\nexit 7"), input=b"typed\n")
     assert (done.returncode, done.stdout) == (7, b"typed\n")
@@ -158,7 +186,8 @@ def test_a_signal_that_would_only_kill_the_shell_goes_to_the_script(work, shell)
 
 def test_a_chosen_seed_is_every_scripts_and_a_drawn_one_leaves_them_different(work, shell):
     script = work.write(DRAWS)
-    shell(f"python {script}\npython {script}\nRANK=1 python {script}")
+    parent = f"python -c 'import os; os.system(\"python {script}\")'"
+    shell(f"{parent}\n{parent}\nRANK=1 python {script}")
     alone = work.tui("run", script, "--seed", "3").stdout
     first, second, other_rank = work.tui("run", "run.sh", "--seed", "3").stdout.splitlines(True)
     assert alone == first == second != other_rank
@@ -178,6 +207,7 @@ def test_a_replaced_pythonpath_is_mended_by_our_pth_file_or_else_fails_the_run(w
     seen = work.tui("run", script)
     assert (seen.returncode, seen.stdout) == (0, unseen.stdout.replace(b"False", b"True"))
     assert work.tui(script, command=["bash"]).stdout == unseen.stdout
+    assert work.tui("run", "--", python, "-I", "train.py").stdout.startswith(b"False")
 
 
 def test_a_python_parent_that_replaces_pythonpath_still_has_its_children_watched(work):

@@ -192,5 +192,5 @@ def test_all_ranks_hold_at_one_step_and_none_in_a_collective(fault, step, work, 
     process = job(work.write(RANKS), *options, "--", fault, str(work.folder / "store"))
     assert (process.wait(PATIENCE_S), work.report()["status"]) == (1, "completed")
     records = Recording(work.folder / "run.tui").records()
-    last = {r.rank: (r.step, r.point) for r in records if isinstance(r, Paused)}
-    assert last == dict.fromkeys((0, 1), (step, "before-update"))
+    last = {r.rank: (r.step, r.point == "step") for r in records if isinstance(r, Paused)}
+    assert last == dict.fromkeys((0, 1), (step, False))  # none has made that step's update

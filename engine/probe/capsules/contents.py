@@ -132,7 +132,7 @@ class Contents:
             "model": call.model.key,
             "is_training": call.is_training,
             "grad_enabled": call.grad_enabled,
-            "site": mark and mark.site and sources.site_at(*mark.site),
+            "site": mark and mark.site and sources.site_at(mark.site),
             "random": mark and mark.random,
             "slots": values | buffers,
             "steady": steady + _unchanged(buffers, call.model),

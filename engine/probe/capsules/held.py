@@ -6,14 +6,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
+from ...records.base import Place
 from ..compat.tensors import version
-from ..script.variables import MISSING
+from ..script.variables import MISSING, is_a
 from ..tensors.readable import is_plain
 from ..tensors.weak import WeakTensor
 from ..training.events import BackwardFacts
 from .models import BufferCopy, Model
-from .slots import Path, Slots, slots_in, value_now
+from .slots import SCALARS, Path, Slots, slots_in, value_now
 from .variables import Tokens
 
 # Of one step. What is over it is referred to weakly, and is there if the script or its graph still
@@ -29,7 +31,7 @@ Held = list[tuple[Path, Any, int | None]]  # with a tensor's version, where it c
 class Mark(NamedTuple):
     """The moment of a call at which a replay can begin: the first for each batch."""
 
-    site: tuple[str, int] | None  # the user's file and line
+    site: Place | None
     random: list[Tensor]  # the state of torch's generator on the CPU, and then on the device
     tokens: Tokens | None  # if it was surveyed
 
@@ -59,32 +61,36 @@ class Holder:
     def __init__(self) -> None:
         self.room_bytes = MAX_HELD_BYTES
         self.is_within_budget = True
-        self._count = 0
+        self._shared = 0
         self._overwritten: set[Path] = set()  # the script writes to these within a step
 
     def start_again(self) -> None:
-        self.room_bytes, self._count, self.is_within_budget = MAX_HELD_BYTES, 0, True
+        self.room_bytes, self._shared, self.is_within_budget = MAX_HELD_BYTES, 0, True
 
     def hold(self, held: Held, root: tuple[Any, ...], values: Iterable[tuple[Any, Any]]) -> None:
         """Adds each value to `held`, under `root` and its key. The usual tensor is kept short."""
         for key, value in values:
             path = (*root, key)
             try:
-                if type(value) is Tensor and self._count < MAX_SHARED_TENSORS:
+                if type(value) is Tensor:
                     if not value.is_leaf:
                         continue
                     room = self.room_bytes - value.nbytes
-                    if room >= 0 and path not in self._overwritten:
+                    is_shared = value.is_cpu and value.is_shared()
+                    if room >= 0 and not (is_shared or path in self._overwritten):
                         held.append((path, value, version(value)))
-                        self.room_bytes, self._count = room, self._count + 1
+                        self.room_bytes = room
                         continue
             except RuntimeError:  # it is sparse, or was made in inference mode
                 pass
+            if type(value) in SCALARS or is_a(value, Tensor):
+                self.hold_carefully(held, path, value)
+                continue
             for inner, item in slots_in({"": {0: value}}):
                 self.hold_carefully(held, path + inner[2:], item)
 
     def hold_carefully(self, held: Held, path: Path, value: Any) -> None:
-        value = value_now(value)
+        value = MISSING if is_a(value, Parameter) else value_now(value)
         if not isinstance(value, Tensor):
             if value is not MISSING:
                 held.append((path, value, None))
@@ -94,9 +100,10 @@ class Holder:
                 held.append((path, WeakTensor(value), None))
         else:
             self.room_bytes -= value.nbytes
-            self._count += 1
-            is_shared = self._count > MAX_SHARED_TENSORS and value.is_cpu and value.is_shared()
-            if is_shared or path in self._overwritten or value.is_inference():
+            is_shared = value.is_cpu and value.is_shared()
+            self._shared += is_shared
+            is_too_many = is_shared and self._shared > MAX_SHARED_TENSORS
+            if is_too_many or path in self._overwritten or value.is_inference():
                 held.append((path, value.clone(), None))
             else:
                 held.append((path, value, version(value)))

@@ -7,7 +7,7 @@ from torch import nn
 
 from ...records.capsule_file import CapsuleError, read_capsule
 from ..script import naming
-from ..script.frames import user_frame
+from ..script.frames import user_place
 from ..training.state import LoopState
 from . import sources
 from .body import Stored, read_body
@@ -44,14 +44,11 @@ class Player:
 
     def is_start(self, module: nn.Module, grad_enabled: bool) -> bool:
         """A dry run or a first evaluation may call the same model, from another line or mode."""
-        first, frame = self.first_call, user_frame()
+        first, place = self.first_call, user_place()
         is_in_mode = first["is_training"] == vars(module).get("training")
         if not (is_in_mode and self._matches(first, module, grad_enabled)):
             return False
-        if not (first["site"] and frame):
-            return True
-        file = frame.f_code.co_filename
-        return sources.is_at(first["site"], file, frame.f_lineno, self.is_edited)
+        return not (first["site"] and place) or sources.is_at(first["site"], place, self.is_edited)
 
     def is_another_batch(self, module: nn.Module, grad_enabled: bool) -> bool:
         """The original ended with no backward, and the script has gone on to a batch of its own."""

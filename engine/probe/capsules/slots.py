@@ -60,7 +60,9 @@ def members(value: Any) -> Mapping[Any, Any]:
 
 def follow(value: Any, keys: Iterable[Any]) -> Any:
     for key in keys:
-        value = members(value).get(key, MISSING)
+        held = vars(value) if is_a(value, nn.Module) else value
+        is_direct = type(held) is dict and key in held
+        value = held[key] if is_direct else members(value).get(key, MISSING)
     return value
 
 
@@ -165,8 +167,12 @@ def token_of(value: Any) -> Any:
         storage, writes = value.untyped_storage(), 0 if value.is_inference() else version(value)
         return weakref.ref(storage), writes, value.storage_offset(), value.shape
     if is_generator_state(value) and is_a(value[_STATE], Tensor):
-        return bytes(value[_STATE].tolist())
-    return None if value is MISSING else hash(pickle.dumps(value))
+        return _STATE, bytes(value[_STATE].tolist())
+    return None if value is MISSING else (None, hash(pickle.dumps(value)))
+
+
+def is_of_a_scalar(token: Any) -> bool:
+    return type(token[0]) is type
 
 
 def put(holder: Any, keys: Path, replace: Callable[[Any], Any]) -> Any:

@@ -1,18 +1,16 @@
 """Follows the calls of each step, and lets go of them once the step is known to be healthy."""
 
 import itertools
-import sys
-import traceback
 import weakref
 from collections import deque
-from types import CodeType, FrameType
 from typing import Any
 
 from torch.nn import Module
 
 from ...bounded import BoundedDict
+from ...records.base import Place
 from ..compat import nodes
-from ..script.frames import user_frame, user_frames
+from ..script.frames import PlaceFinder, user_frames
 from ..tensors.readable import is_plain
 from ..tensors.weak import WeakTensor
 from ..training.events import LiveBackward, ModuleCall
@@ -44,9 +42,10 @@ class Tape:
         self._numbers = itertools.count()
         self._parts: weakref.WeakValueDictionary[str, Module] = weakref.WeakValueDictionary()
         self._copied: list[Model] = []  # those whose buffers have been, since the last mark
-        self._sites: set[tuple[str, int] | None] = set()
+        self._sites: set[Place | None] = set()
         self._is_new_site = False  # that of the latest survey
-        self._caller: tuple[int, CodeType | None] = 0, None  # how far up the user's frame was
+        self._find_site = PlaceFinder().find
+        self._site: object = self  # that of the latest mark, once there is one
         self._next_survey_step = self._surveys_left = self._marks = self._losses = 0
 
     def called(self, call: ModuleCall) -> None:
@@ -82,26 +81,12 @@ class Tape:
     def _mark(self, model: Model, held: Any) -> Mark:
         self.wants_mark, self._copied = False, []
         self._marks += 1
-        depth, code = self._caller
-        try:
-            frame: Any = sys._getframe(depth)
-        except ValueError:  # the stack is shallower this time
-            frame = sys._getframe()
-        if frame.f_code is not code:
-            frame = self._find_caller()
-        site = frame and (frame.f_code.co_filename, frame.f_lineno)
-        tokens = self._survey(site) if self._surveys_left or site not in self._sites else None
+        site = self._find_site()
+        tokens = self._survey(site) if self._surveys_left or site is not self._site else None
         if self.variables.volatile:
             for path, value in self.variables.read(self._parts):
                 self.holder.hold_carefully(held, path, value)
         return Mark(site, random_states(model.device), tokens)
-
-    def _find_caller(self) -> FrameType | None:
-        frame = user_frame()
-        for depth, (each, _) in enumerate(traceback.walk_stack(sys._getframe(1))):
-            if each is frame:
-                self._caller = depth, frame.f_code
-        return frame
 
     def _copy_buffers(self, model: Model) -> Any:
         if model in self._copied or (self.holder.room_bytes < 0 and self.microbatches):
@@ -152,13 +137,13 @@ class Tape:
     def live_models(self) -> list[Model]:
         return [model for model in self._models.values() if model.module() is not None]
 
-    def _survey(self, site: tuple[str, int] | None) -> Tokens | None:
-        self._is_new_site = site not in self._sites and len(self._sites) < MAX_SITES
-        if self._is_new_site:
+    def _survey(self, site: Place | None) -> Tokens | None:
+        self._site, is_new = site, site not in self._sites and len(self._sites) < MAX_SITES
+        if is_new:
             self._sites.add(site)
         elif not self._surveys_left:
             return None
-        self._surveys_left = max(self._surveys_left - 1, 0)
+        self._is_new_site, self._surveys_left = is_new, max(self._surveys_left - 1, 0)
         for model in self.live_models():
             model.look_again()
             self._parts.update(model.parts())

@@ -15,7 +15,7 @@ from typing import Any
 from ..script.frames import user_frames
 from ..training.parameters import Track
 from .models import Model, optimizers_of
-from .slots import Path, follow, members, slots_in, token_of
+from .slots import Path, follow, is_of_a_scalar, members, slots_in, token_of
 
 MAX_VOLATILE = 64
 MAX_OPTIMIZERS = 16  # whose settings are kept; some loops have one for each parameter
@@ -50,8 +50,9 @@ def roots_of(frames: Iterable[FrameType], models: Iterable[Model]) -> dict[str, 
 
 class Variables:
     def __init__(self) -> None:
-        self.volatile: dict[Path, None] = {}
+        self.volatile: set[Path] = set()
         self._first: Tokens = {}  # of each slot, when its root was first seen
+        self._settings: set[Path] = set()  # see `learn`
         self._known_roots: set[str] = set()
         self._wanted: dict[str, list[Path]] = {}  # the volatile ones, by root
 
@@ -61,23 +62,35 @@ class Variables:
         if is_start and (new := roots.keys() - self._known_roots):
             self._known_roots |= new
             self._first |= {path: token for path, token in tokens.items() if path[0] in new}
+        for path in self._settings & tokens.keys():
+            if tokens[path] != self._first[path]:
+                self._add(path)
         return tokens
 
     def learn(self, before: Tokens, after: Tokens, copied: set[Path]) -> None:
+        """An object that a returned frame knew has many numbers, most of them settings. Those
+        wait until a survey finds them changed."""
         for path, token in before.items():
-            is_new = token is not None and path not in self.volatile and path not in copied
-            if is_new and token != after.get(path) and len(self.volatile) < MAX_VOLATILE:
-                self.volatile[path] = None
-                self._wanted.setdefault(path[0], []).append(path)
+            if token is not None and path not in copied and token != after.get(path):
+                is_setting = len(path) > 2 and path not in after and is_of_a_scalar(token)
+                if is_setting and token == self._first.get(path):
+                    self._settings.add(path)
+                else:
+                    self._add(path)
+
+    def _add(self, path: Path) -> None:
+        if path not in self.volatile and len(self.volatile) < MAX_VOLATILE:
+            self.volatile.add(path)
+            self._wanted.setdefault(path[0], []).append(path)
 
     def read(self, parts: Mapping[str, Any]) -> Iterator[tuple[Path, Any]]:
         """The volatile slots as they are now. `parts` are the roots within models."""
         frames = frame_roots(user_frames())
         for name, paths in self._wanted.items():
-            held = members(frames.get(name) or parts.get(name))
+            root = frames.get(name) or parts.get(name)
+            root = members(root) if type(root) is FrameType else root
             for path in paths:
-                if path[1] in held:
-                    yield path, follow(held[path[1]], path[2:])
+                yield path, follow(root, path[1:])
 
     def is_as_at_first(self, path: Path, value: Any) -> bool:
         """The script will come to the same value by itself, or to the user's correction of it."""

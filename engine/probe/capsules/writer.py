@@ -115,7 +115,7 @@ class Writer:
             raise NotKept("the weights are sharded across ranks")
         clock, last = self._state.clock, microbatches[-1]
         is_first = last.step == microbatches[0].updates == 0  # so a replay has the same weights
-        tree = contents.step() | {"sources": sources.checksums(self._started_at)}
+        tree = contents.step() | {"sources": sources.checksums(frames, self._started_at)}
         tree |= {"was_bad": was_bad, "is_first": is_first}
         if is_written or clock.optimizer_steps != last.updates or clock.step > last.step:
             if is_first:

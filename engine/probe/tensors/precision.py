@@ -26,4 +26,10 @@ def _setting(device: str, kind: Product) -> str:
         library = find("backends.cuda" if kind == "matmul" else "backends.cudnn")
     else:
         library = find("backends.mkldnn") if device in ("cpu", "xpu") else None
-    return str(getattr(getattr(library, kind, None), "fp32_precision", ""))
+    if setting := getattr(getattr(library, kind, None), "fp32_precision", None):
+        return str(setting)
+    # Before torch 2.9, there are only these switches.
+    if device == "cuda":
+        return "tf32" if (library.matmul if kind == "matmul" else library).allow_tf32 else ""
+    is_coarse = library and kind == "matmul" and torch.get_float32_matmul_precision() == "medium"
+    return "bf16" if is_coarse else ""

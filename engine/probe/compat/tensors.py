@@ -46,10 +46,10 @@ def concatenated(tensors: Sequence[Tensor]) -> Tensor:
         return _flatten(tensors)
 
 
-def norm_of_each(tensors: list[Tensor], dtype: Any = None) -> Sequence[Tensor]:
+def norm_of_each(tensors: list[Tensor], dtype: Any) -> Sequence[Tensor]:
     if _foreach_norm is None:
         return [torch.linalg.vector_norm(tensor, dtype=dtype) for tensor in tensors]
-    return _foreach_norm(tensors, 2, dtype=dtype) if dtype else _foreach_norm(tensors)
+    return _foreach_norm(tensors, 2, dtype=dtype)
 
 
 def subtract_from_each(targets: list[Tensor], others: list[Tensor]) -> None:

@@ -9,7 +9,7 @@ from select import POLLIN, poll
 from ...records.base import Record
 from ...records.commands import Command
 from ...records.tail import CAPACITY_BYTES, TailWriter, tail_path
-from ...records.wire import FrameReader, build_command, frame
+from ...records.wire import FrameReader, FrameWriter, build_command
 from ..script.frames import is_from_signal_handler
 
 _NO_SIGPIPE = getattr(_socket, "MSG_NOSIGNAL", 0)  # a script may have restored SIGPIPE's default
@@ -29,6 +29,7 @@ class RunnerLink:
         self._outbox = bytearray()
         self._sent_bytes = self._mirrored_bytes = 0
         self._tail: TailWriter | None = None
+        self._frame = FrameWriter().frame
         self._frames = FrameReader(build_command)
         self._inbox: deque[Command] = deque()
 
@@ -80,7 +81,7 @@ class RunnerLink:
 
     def send(self, record: Record) -> None:
         if not self.closed:
-            self._outbox += frame(record)
+            self._outbox += self._frame(record)
 
     def hold(self) -> bool:
         """Leaves what is waiting for a later `flush`, where the runner can find it meanwhile."""

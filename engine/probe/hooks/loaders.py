@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import sys
 import weakref
 from array import array
 from collections import deque
@@ -18,6 +17,7 @@ from ..compat.loaders import note_indices, observe_loaders
 from ..compat.modes import unobserved
 from ..compat.patches import Observer, Patches, argument
 from ..script.frames import user_place
+from ..script.numpy_values import numpy_classes
 from ..script.variables import attribute, is_a
 from ..training.batches import Loader, Pass
 from ..training.calls import Calls
@@ -115,8 +115,7 @@ def _copy_of(indices: Any) -> Sequence[int] | None:
 
 @unobserved
 def _as_numbers(indices: Any) -> list[Any]:
-    numpy = sys.modules.get("numpy")
-    kinds = (int, numpy.integer, numpy.ndarray) if numpy else int
+    kinds = (int, *numpy_classes("integer", "ndarray"))
 
     def is_on_host(value: Any) -> bool:
         return value.is_cpu if type(value) is Tensor else is_a(value, kinds)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...bounded import BoundedDict
-from ..compat.tensors import norm_of_each, subtract_from_each
+from ..compat.tensors import subtract_from_each
 from .readable import PLAIN_CLASSES, all_have_memory
 
 SMALL_ELEMENTS = 1 << 14  # past this, copying costs more than a call
@@ -18,6 +18,7 @@ FEWEST_STACKED = 4  # fewer tensors of one shape are read where they are
 MAX_PLANS = 128
 
 _WIDE_ON_HOST = {(torch.float32, True), (torch.float64, True)}
+_norm = torch.linalg.vector_norm
 _kind = operator.attrgetter("dtype", "is_cpu")
 
 
@@ -61,11 +62,11 @@ class Packed:
         """In the order of all the tensors, with None for the `others`."""
         plan, parts = self.plan, self.parts
         if plan.places is None:
-            return list(map(Tensor.item, norm_of_each(parts)))
+            return list(map(Tensor.item, map(_norm, parts)))
         count = len(plan.singles)
-        norms: list[Any] = list(map(Tensor.item, norm_of_each(parts[:count]))) if count else []
+        norms: list[Any] = list(map(Tensor.item, map(_norm, parts[:count])))
         for rows in parts[count:]:
-            norms += torch.linalg.vector_norm(rows, 2, 1).tolist()
+            norms += _norm(rows, 2, 1).tolist()
         norms += [None] * len(plan.others)
         return list(map(norms.__getitem__, plan.places))
 

@@ -155,9 +155,14 @@ class Rows:
     def add_sparse(self, sparse: torch.Tensor, gather: Gather) -> SparseTickets:
         numbers = row_numbers(sparse)
         slots = torch.searchsorted(self._rows, numbers).clamp(max=len(self._rows) - 1)
-        values = self._narrowed(sparse_values(sparse).reshape(len(numbers), self._width)).float()
+        values = self._narrowed(sparse_values(sparse).reshape(len(numbers), self._width))
+        is_picked = self._rows.index_select(0, slots) == numbers
+        if values.is_cpu:  # where the few that count can be listed with no wait
+            kept = is_picked.nonzero().view(-1)
+            values, slots, is_picked = (t.index_select(0, kept) for t in (values, slots, is_picked))
+        values = values.float()
         entries = torch.stack([values, values.abs(), torch.ones_like(values)])
-        entries = entries.where((self._rows[slots] == numbers)[:, None], 0.0)
+        entries = entries.where(is_picked[:, None], 0.0)
         sums = entries.new_zeros(3, len(self._rows), self._columns.size).index_add_(
             1, slots, entries
         )

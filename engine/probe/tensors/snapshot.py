@@ -12,7 +12,7 @@ from ..compat.tensors import clone_each, subtract_from_each
 from .memory_order import by_kind
 from .norms import Norms, measure_norms, norm_on_host
 from .packing import pack
-from .readable import readable_each
+from .readable import FLOATING_TYPES, readable_each
 from .readback import Readback
 from .sampling import Gather, spread_sample
 from .sparse import NamedRows
@@ -141,7 +141,12 @@ class Snapshot:
     ) -> list[Any]:
         """Turns the copies into changes, and lists what is to be read of them and the weights."""
         for indices, copies in self._exact:
-            subtract_from_each(copies, [weights[index] for index in indices])
+            if not (copies[0].is_cpu and copies[0].dtype in FLOATING_TYPES):
+                subtract_from_each(copies, list(map(weights.__getitem__, indices)))
+                continue
+            for index, copy in zip(indices, copies, strict=True):  # each while it is in the cache
+                deltas[index] = norm_on_host(copy.sub_(weights[index]))
+                norms[index] = norm_on_host(weights[index])
         samples, pieces = self._sample(weights)
         for index, piece in zip(self.sampled, pieces, strict=True) if known else ():
             if index in known and (growth := _growth(self._copies[index], piece)):
@@ -150,6 +155,8 @@ class Snapshot:
             before.sub_(after)
         reads = []
         for index, weight in weights.items():
+            if deltas[index] is not None:
+                continue
             change = self._copies[index]
             if rows := self._rows.get(index):  # reading the whole table would dwarf the step
                 sample = spread_sample(weight, TABLE_SAMPLE_ELEMENTS)

@@ -92,8 +92,12 @@ class NamedRows:
             stride += 1
         self._rows = rows = named[stride // 2 :: stride].contiguous()
         # A row that is named k times is k times as likely to be picked, and moves only once.
-        leaders = _repeats_on_host(grad).leaders if named.is_cpu else _leaders_by_sorting(named)
-        counts = torch.zeros_like(leaders).index_add_(0, leaders, torch.ones_like(leaders))
+        if named.is_cpu:
+            leaders = _repeats_on_host(grad).leaders
+            counts = leaders.bincount()
+        else:  # where `bincount` would wait
+            leaders = _leaders_by_sorting(named)
+            counts = torch.zeros_like(leaders).index_add_(0, leaders, torch.ones_like(leaders))
         mentions = counts.index_select(0, leaders[stride // 2 :: stride])
         self._factors = (mentions * (len(rows) / max(len(named), 1))).rsqrt()
 

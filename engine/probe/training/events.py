@@ -62,6 +62,7 @@ class BackwardFacts:
     params: list[Param]  # these two grow if a nested pass reaches more
     tracks: list[Track]
     by_grad_scaler: bool = False  # it has scaled the loss
+    has_loss: bool = False  # each root is one number
     # With the loss:
     loss: float | None = None  # free of the scale
     scale: float | None = None  # the loss scale, if there is one

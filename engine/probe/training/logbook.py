@@ -1,7 +1,6 @@
 """Turns the numbers that the script logs, by any means, into records."""
 
 import functools
-import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -12,6 +11,7 @@ from ...records.base import Record
 from ...records.logs import MAX_LOGGED_NAMES
 from ...records.loop import Logged
 from ..compat.modes import is_recording, unobserved
+from ..script.numpy_values import numpy_classes
 from ..script.variables import is_a
 from ..tensors.readable import scalar
 from ..tensors.readback import Readback
@@ -148,11 +148,9 @@ def _number(value: Any) -> float | Tensor | None:
     """Only known types are converted, since a `__float__` may be the script's own code."""
     if is_a(value, Tensor):
         return None if is_recording() else _scalar(value)
-    numbers: tuple[type, ...] = (int, float)
-    if numpy := sys.modules.get("numpy"):
-        numbers += numpy.integer, numpy.floating, numpy.bool_
-        if type(value) is numpy.ndarray and value.size == 1:
-            value = value.item()
+    if type(value) in numpy_classes("ndarray") and value.size == 1:
+        value = value.item()
+    numbers = (int, float, *numpy_classes("integer", "floating", "bool_"))
     try:
         return float(value) if is_a(value, numbers) else None
     except OverflowError:

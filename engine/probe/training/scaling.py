@@ -107,11 +107,12 @@ class Scaling:
     ) -> None:
         """Fills in the loss and the scale. `seeds` are the gradients that the roots are given."""
         losses: list[Any] = list(map(scalar, roots))
-        losses = [] if any(loss is None for loss in losses) else losses
+        facts.has_loss = type(None) not in map(type, losses)
+        losses = losses if facts.has_loss else []
         near = graph[:NODES_NEAR_ROOT] if self._has_marks else ()
         reading, plain = None, None
         factors: list[Tensor | None] = []
-        if marked := next((node for node in near if _KEY in node.metadata), None):
+        if near and (marked := next((node for node in near if _KEY in node.metadata), None)):
             scale, plain, facts.by_grad_scaler = marked.metadata[_KEY]
             largest = torch.finfo(losses[0].dtype).max if losses else math.inf
             reading = _Reading(facts, None, largest, marked is graph[0] and len(roots) == 1)
@@ -122,10 +123,12 @@ class Scaling:
             factors = [scalar(seeds[0]) if seeds and not own.at else None, *found.values]
             if found.plain and found.largest <= _FLOAT16_MAX:
                 plain = result_of(found.plain)
-        wanted = [plain, *factors] if reading else []
-        present = [tensor is not None for tensor in wanted]
+        present, wanted = [], []
+        if reading:
+            present = [tensor is not None for tensor in (plain, *factors)]
+            wanted = [tensor for tensor in (plain, *factors) if tensor is not None]
         arrived = functools.partial(self._loss_arrived, facts, reading, len(losses), present)
-        self._readback.numbers([*losses, *(t for t in wanted if t is not None)], arrived)
+        self._readback.numbers(losses + wanted, arrived)
 
     def _own_scale(self, facts: BackwardFacts, graph: Sequence[Node]) -> OwnScale | None:
         """None once this call is known to have none."""

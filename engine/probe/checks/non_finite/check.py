@@ -13,7 +13,6 @@ from ...compat.compiler import is_autograd_compiled
 from ...compat.features import Feature
 from ...tensors.non_finite import level, summarize
 from ...tensors.norms import Norms
-from ...tensors.readable import scalar
 from ...training.accumulation import PendingBackward
 from ...training.check import Check
 from ...training.context import Context
@@ -113,9 +112,7 @@ class NonFiniteCheck(Check):
         watch = PassWatch(self._reporter, self._experience, backward.thread)
         self._passes[backward.facts.pending] = watch
         if self._can_search and not self._reporter.is_spoilt(backward.facts.params):
-            if not backward.facts.by_grad_scaler and any(
-                scalar(root) is None for root in backward.roots
-            ):
+            if not (backward.facts.by_grad_scaler or backward.facts.has_loss):
                 self.context.read_norms(backward.roots, functools.partial(_note_roots, watch))
             self._hook(watch, backward, backward)
 
@@ -206,7 +203,8 @@ class NonFiniteCheck(Check):
         else:
             reporter.ongoing = False
             self._recovery.healthy_backward(facts)
-            if max(filter(None, facts.grad_norms), default=0.0) > EXPLODING_NORM:
+            is_large = (facts.grad_norm or 0.0) > EXPLODING_NORM
+            if is_large and max(filter(None, facts.grad_norms)) > EXPLODING_NORM:
                 self._close_watches = 1
         self._holdings.report_buffers(facts, None)
 

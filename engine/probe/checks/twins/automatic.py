@@ -58,8 +58,8 @@ class AutomaticTwins(Check):
         self._trails: OrderedDict[int, _Trail] = OrderedDict()
         self._pairs = 0
 
-    def step_began(self, step: LiveStep) -> None:
-        if not step.facts.is_main or step.calls or self._pairs > MAX_PAIRS:
+    def track_began(self, step: LiveStep) -> None:
+        if self._pairs > MAX_PAIRS:
             return
         picks = [i for i, tensor in enumerate(step.tensors) if tensor.numel()]
         picks = [i for i in picks if step.tensors[i].requires_grad] or picks

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..compat.tensors import norm_of_each
 from .memory_order import by_kind, flat_view
-from .packing import pack
+from .packing import small_norms
 from .readable import FLOATING_TYPES, HALF_TYPES, readable_each
 from .readback import Readback
 
@@ -35,9 +35,7 @@ def measure_norms(
 ) -> None:
     """L2 norms of the tensors as they are now, and None for what is not `readable`. One is
     non-finite only if an element is."""
-    packed = pack(tensors)
-    norms: Norms = packed.norms() if packed else [None] * len(tensors)
-    unread: Sequence[int] = packed.plan.others if packed else range(len(tensors))
+    norms, unread = small_norms(tensors)
     if math.inf in norms:  # perhaps only their squares have overflowed
         unread = [index for index, norm in enumerate(norms) if norm is None or norm == math.inf]
     if not unread:

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from ...bounded import BoundedDict
-from ..compat.tensors import subtract_from_each
 from .readable import PLAIN_CLASSES, all_have_memory
 
 SMALL_ELEMENTS = 1 << 14  # past this, copying costs more than a call
 MAX_PACKED_ELEMENTS = 1 << 21
 FEWEST_STACKED = 4  # fewer tensors of one shape are read where they are
+STACK_ELEMENTS = 1 << 17  # at most, so that a stack stays in the cache
 MAX_PLANS = 128
 
 _WIDE_ON_HOST = {(torch.float32, True), (torch.float64, True)}
@@ -31,85 +31,100 @@ class Plan(NamedTuple):
     others: list[int]  # too large, or not plain
     places: list[int] | None  # of each tensor among those three. None if all are singles.
 
+    def spread(self, norms: list[Any]) -> list[Any]:
+        """Those of the singles and stacks in the order of all, with None for the `others`."""
+        if self.places is None:
+            return norms
+        norms += [None] * len(self.others)
+        return list(map(norms.__getitem__, self.places))
+
 
 _plans: BoundedDict[tuple[int, ...], Plan] = BoundedDict(MAX_PLANS)
 
 
-class Packed:
-    __slots__ = ("parts", "plan")
+class Unpackable(RuntimeError):
+    """Some small tensor is not plain, dense and on the CPU, or is not as its copy was."""
 
-    def __init__(self, plan: Plan, parts: Any) -> None:
-        """`parts` are the singles, and then a copy of each stack with a row for each tensor."""
-        self.plan, self.parts = plan, parts
 
-    def keep(self) -> None:
-        """From now on, a write to the originals does not show here."""
-        count = len(self.plan.singles)
-        self.parts = [*map(Tensor.clone, self.parts[:count]), *self.parts[count:]]
+def small_norms(tensors: Sequence[Any]) -> tuple[list[Any], Sequence[int]]:
+    """The norms, and the indices of those that are left to be read one by one."""
+    if plan := plan_for(tensors):
+        try:
+            norms = list(map(Tensor.item, map(_norm, _singles(plan, tensors))))
+            for indices in plan.stacks:
+                norms += _norm(_stack(indices, tensors), 2, 1).tolist()
+            return plan.spread(norms), plan.others
+        except Unpackable:
+            pass
+    return [None] * len(tensors), range(len(tensors))
 
-    def subtract(self, other: "Packed") -> None:
-        subtract_from_each(self.parts, other.parts)
+
+class SmallCopies:
+    __slots__ = ("_singles", "_stacks", "plan")
+
+    def __init__(self, plan: Plan, tensors: Sequence[Tensor]) -> None:
+        self.plan = plan
+        self._singles = list(map(Tensor.clone, _singles(plan, tensors)))
+        self._stacks = [_stack(indices, tensors) for indices in plan.stacks]
+
+    def subtract(self, tensors: Sequence[Tensor]) -> tuple[list[Any], list[Any]]:
+        """Gives the norms of the differences, which it keeps, and those of the tensors."""
+        plan = self.plan
+        if _sizes(tensors) != plan.sizes:
+            raise Unpackable
+        singles = _singles(plan, tensors)
+        deltas = list(map(Tensor.item, map(_norm, map(Tensor.sub_, self._singles, singles))))
+        norms = list(map(Tensor.item, map(_norm, singles)))
+        for indices, before in zip(plan.stacks, self._stacks, strict=True):
+            now = _stack(indices, tensors)
+            norms += _norm(now, 2, 1).tolist()
+            deltas += _norm(before.sub_(now), 2, 1).tolist()
+        return plan.spread(deltas), plan.spread(norms)
 
     def piece(self, index: int) -> Tensor | None:
-        """One of the tensors, perhaps flattened."""
-        singles = self.plan.singles
-        for stack, rows in zip(self.plan.stacks, self.parts[len(singles) :], strict=True):
-            if index in stack:
-                return rows[stack.index(index)]
-        return self.parts[singles.index(index)] if index in singles else None
-
-    def norms(self) -> list[Any]:
-        """In the order of all the tensors, with None for the `others`."""
-        plan, parts = self.plan, self.parts
-        if plan.places is None:
-            return list(map(Tensor.item, map(_norm, parts)))
-        count = len(plan.singles)
-        norms: list[Any] = list(map(Tensor.item, map(_norm, parts[:count])))
-        for rows in parts[count:]:
-            norms += _norm(rows, 2, 1).tolist()
-        norms += [None] * len(plan.others)
-        return list(map(norms.__getitem__, plan.places))
+        """One of the copies, perhaps flattened."""
+        for indices, rows in zip(self.plan.stacks, self._stacks, strict=True):
+            if index in indices:
+                return rows[indices.index(index)]
+        return dict(zip(self.plan.singles, self._singles, strict=True)).get(index)
 
 
-def pack(tensors: Sequence[Any], like: Plan | None = None) -> Packed | None:
-    """The small ones. None unless they are plain, dense, on the CPU, and fit `like`."""
-    if not PLAIN_CLASSES.issuperset(map(type, tensors)):
-        sizes = tuple(t.numel() if type(t) in PLAIN_CLASSES else 0 for t in tensors)
-    elif tensors and tensors[0].is_cpu:
-        sizes = tuple(map(Tensor.numel, tensors))
-    else:
+def plan_for(tensors: Sequence[Any]) -> Plan | None:
+    """None for a list that begins on an accelerator."""
+    if not tensors or (type(tensors[0]) in PLAIN_CLASSES and not tensors[0].is_cpu):
         return None
-    if like and like.sizes != sizes:
-        return None
-    plan = like or _plans.get(sizes) or _make_plan(sizes, tensors)
-    parts = tensors if plan.places is None else _parts(plan, tensors)
-    if not (parts and all_have_memory(parts)):
-        return None
-    if _WIDE_ON_HOST.issuperset(map(_kind, parts)):
-        return Packed(plan, parts)
-    if all(part.is_cpu and part.is_floating_point() for part in parts):
-        return Packed(plan, [p if p.dtype is torch.float64 else p.float() for p in parts])
-    return None
+    sizes = _sizes(tensors)
+    return _plans.get(sizes) or _make_plan(sizes, tensors)
 
 
-def _parts(plan: Plan, tensors: Sequence[Tensor]) -> list[Tensor]:
-    parts = list(map(tensors.__getitem__, plan.singles))
-    for indices in plan.stacks:
-        group = list(map(tensors.__getitem__, indices))
-        if not (group[0].is_cpu and all_have_memory(group)):
-            return []
-        try:
-            parts.append(_stacked(group))
-        except RuntimeError:  # they are on several devices
-            return []
-    return parts
+def _sizes(tensors: Sequence[Any]) -> tuple[int, ...]:
+    if PLAIN_CLASSES.issuperset(map(type, tensors)):
+        return tuple(map(Tensor.numel, tensors))
+    return tuple(t.numel() if type(t) in PLAIN_CLASSES else 0 for t in tensors)
 
 
-def _stacked(group: list[Tensor]) -> Tensor:
+def _singles(plan: Plan, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    singles = tensors if plan.places is None else list(map(tensors.__getitem__, plan.singles))
+    if singles and not all_have_memory(singles):
+        raise Unpackable
+    return singles if _WIDE_ON_HOST.issuperset(map(_kind, singles)) else list(map(_wide, singles))
+
+
+def _stack(indices: list[int], tensors: Sequence[Tensor]) -> Tensor:
+    """A copy with a row for each of these."""
+    group = list(map(tensors.__getitem__, indices))
+    if not (group[0].is_cpu and all_have_memory(group)):
+        raise Unpackable
     try:
-        return torch.stack(group).reshape(len(group), -1)
-    except RuntimeError:  # the plan was made for tensors of the same sizes in other shapes
-        return torch.stack([tensor.reshape(-1) for tensor in group])
+        return _wide(torch.stack(group).reshape(len(group), -1))
+    except RuntimeError:  # the plan was made for other shapes, or they are on several devices
+        return torch.stack([_wide(tensor).reshape(-1) for tensor in group])
+
+
+def _wide(tensor: Tensor) -> Tensor:
+    if not (tensor.is_cpu and tensor.is_floating_point()):
+        raise Unpackable
+    return tensor if tensor.dtype is torch.float64 else tensor.float()
 
 
 def _make_plan(sizes: tuple[int, ...], tensors: Sequence[Tensor]) -> Plan:
@@ -121,7 +136,13 @@ def _make_plan(sizes: tuple[int, ...], tensors: Sequence[Tensor]) -> Plan:
             room -= size
         else:
             others.append(index)
-    stacks = [group for group in by_shape.values() if len(group) >= FEWEST_STACKED]
+    stacks = [
+        group[start : start + rows]
+        for group in by_shape.values()
+        if len(group) >= FEWEST_STACKED
+        for rows in [STACK_ELEMENTS // sizes[group[0]]]
+        for start in range(0, len(group), rows)
+    ]
     singles = sorted(i for group in by_shape.values() if len(group) < FEWEST_STACKED for i in group)
     order = [*singles, *itertools.chain(*stacks), *others]
     places = sorted(range(len(order)), key=order.__getitem__) if stacks or others else None

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..compat.tensors import clone_each, subtract_from_each
 from .memory_order import by_kind
 from .norms import Norms, measure_norms, norm_on_host
-from .packing import pack
+from .packing import SmallCopies, Unpackable, plan_for
 from .readable import FLOATING_TYPES, readable_each
 from .readback import Readback
 from .sampling import Gather, spread_sample
@@ -34,10 +34,12 @@ class Snapshot:
 
     def __init__(self, weights: Sequence[Tensor], by_rows: bool = False) -> None:
         """`by_rows`: one with a sparse gradient will move only in the rows that it names."""
-        self._packed = pack(weights)
-        if self._packed:
-            self._packed.keep()
-        self._others = self._packed.plan.others if self._packed else list(range(len(weights)))
+        self._small: SmallCopies | None
+        try:
+            self._small = SmallCopies(plan, weights) if (plan := plan_for(weights)) else None
+        except Unpackable:
+            self._small = None
+        self._others = self._small.plan.others if self._small else list(range(len(weights)))
         self.sampled: list[int] = []  # indices of the weights whose change is estimated
         self.skimmed: set[int] = set()  # and of those whose norm is too, after `measure`
         self._layouts: list[Any] | None = []  # of the others; None if one cannot be read
@@ -83,7 +85,7 @@ class Snapshot:
 
     def change(self, index: int) -> Tensor | None:
         """After `measure`: one weight's change, perhaps flattened or sampled."""
-        piece = self._packed.piece(index) if self._packed else None
+        piece = self._small.piece(index) if self._small else None
         piece = self._copies.get(index, piece)
         return None if piece is None else -piece
 
@@ -99,8 +101,13 @@ class Snapshot:
 
         `known` has the norms before of sampled weights on the CPU that need not be read whole.
         """
+        deltas: list[Any]
+        norms: list[Any]
         try:
-            deltas, norms = self._measure_packed(weights)
+            if self._small:
+                deltas, norms = self._small.subtract(weights)
+            else:
+                deltas, norms = [None] * len(weights), [None] * len(weights)
         except RuntimeError:
             readback.then(done, [], [])
             return
@@ -125,16 +132,6 @@ class Snapshot:
             done(deltas, norms)
 
         measure_norms(readback, [read[3] for read in reads], arrived)
-
-    def _measure_packed(self, weights: Sequence[Tensor]) -> tuple[list[Any], list[Any]]:
-        """Raises RuntimeError if they no longer match their copies."""
-        before = self._packed
-        if before is None:
-            return [None] * len(weights), [None] * len(weights)
-        if (now := pack(weights, before.plan)) is None:
-            raise RuntimeError("the weights were resized or moved")
-        before.subtract(now)
-        return before.norms(), now.norms()
 
     def _subtract(
         self, weights: dict[int, Tensor], deltas: Any, norms: Any, known: Mapping[int, float]

@@ -12,6 +12,7 @@ from ..tensors.layout_search import find_layout
 from ..tensors.readable import readable
 from .catalog import Catalog
 from .parameters import FlatPlace, Param, Track
+from .placement import has_process_group
 
 PARTITION_SHARE = 0.6  # of the model's elements; with less, a rank may hold only a partition
 _UNSEEN = "idle parameters and lost or stale gradients behind flat master weights"
@@ -64,7 +65,7 @@ class FlatMasters:
             return
         params, tensors = self._candidates(loose, masters[0][2])
         layout = find_layout([values for _, _, values in masters], tensors)
-        ranks = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+        ranks = dist.get_world_size() if has_process_group() else 1
         held = sum(len(values) for _, _, values in masters)
         needed = sum(tensor.numel() for tensor in loose.values())
         if not layout.spans and held * ranks < needed / 2:

@@ -36,12 +36,16 @@ def ranks_of(group: Any) -> list[int]:
     return ranks if len(ranks) > 1 else []
 
 
+def has_process_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
 def ddp_replicas(module: nn.Module) -> tuple[list[int], list[nn.Parameter]]:
     """For a DDP wrapper: its ranks, and the parameters that it promises to keep equal on them."""
     if not isinstance(module, nn.parallel.DistributedDataParallel):
         return [], []
     group = vars(module).get("process_group")
-    if group is None or not dist.is_initialized():
+    if group is None or not has_process_group():
         return [], []
     ranks = sorted(dist.get_process_group_ranks(group))
     if replicas_part_by_design(module):

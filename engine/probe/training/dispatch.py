@@ -50,10 +50,9 @@ class Dispatcher:
     def notify(self, hook: str, *args: Any) -> None:
         if hook in _WAKING_HOOKS and self._state.clock.step >= self._earliest_waking:
             self._wake_those_due(hook)
-        event = args[0] if len(args) == 1 else None
         for kind, listener in self._listeners[hook]:
             try:
-                listener(*args) if event is None else listener(event)  # a much quicker call
+                listener(*args)
             except Exception as error:
                 self._failed(kind, error)
 

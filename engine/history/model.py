@@ -115,17 +115,8 @@ class History:
 
     def label(self, key: SeriesKey) -> str:
         """For a legend, without the rank. Empty for a script with no optimizer."""
-        if key.track is None:
-            return key.name
         with self._lock:
-            names = self._names(key.rank)
-            track = names.tracks.get(key.track)
-            numbers = [int(part) for part in key.name.split(",") if part.isdecimal()]
-            if key.metric != "lr":
-                return " + ".join(map(names.track, [key.track, *numbers]))
-            if track and numbers and len(track.groups) > max(numbers[0], 1):
-                return f"{track.name} {track.groups[numbers[0]].name}"
-            return names.track(key.track)
+            return key.label(self._names(key.rank))
 
     def buckets(
         self, key: SeriesKey, columns: int, first: int | None = None, last: int | None = None

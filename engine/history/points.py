@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from ..records.base import Record, Sample, StepRecord
+from ..records.names import Names
 
 
 class SeriesKey(NamedTuple):
@@ -13,6 +14,17 @@ class SeriesKey(NamedTuple):
     rank: int = 0
     track: int | None = None  # None: no optimizer is involved
     name: str = ""
+
+    def label(self, names: Names) -> str:
+        if self.track is None:
+            return self.name
+        track = names.tracks.get(self.track)
+        numbers = [int(part) for part in self.name.split(",") if part.isdecimal()]
+        if self.metric != "lr":
+            return " + ".join(map(names.track, [self.track, *numbers]))
+        if track and numbers and len(track.groups) > max(numbers[0], 1):
+            return f"{track.name} {track.groups[numbers[0]].name}"
+        return names.track(self.track)
 
 
 class Point(NamedTuple):

@@ -122,15 +122,19 @@ class CardWriter:
                 self._write()
 
     def _write(self) -> None:
-        card, path = self._card, card_path(self._card.id)
-        card.updated_at = time.time()
+        self._card.updated_at = time.time()
         with contextlib.suppress(OSError):
-            path.parent.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-            path.parent.mkdir(exist_ok=True, mode=0o700)
-            unfinished = path.with_suffix(".part")
-            unfinished.write_text(json.dumps(msgspec.structs.asdict(card)))
-            unfinished.replace(path)
+            _save(self._card)
             self.is_listed = True
+
+
+def _save(card: Card) -> None:
+    path = card_path(card.id)
+    path.parent.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+    path.parent.mkdir(exist_ok=True, mode=0o700)
+    unfinished = path.with_suffix(".part")
+    unfinished.write_text(json.dumps(msgspec.structs.asdict(card)))
+    unfinished.replace(path)
 
 
 def list_runs() -> list[Card]:
@@ -187,6 +191,9 @@ def _card_from_recording(run_id: str, file: RecordingFile) -> Card:
     card = tally.card
     if tail > len(PREAMBLE):
         card.errors = card.warnings = None
-    if card.is_live and not file.being_written():
+    if not card.is_live:
+        with contextlib.suppress(OSError):
+            _save(card)  # for the next listing
+    elif not file.being_written():
         card.state = "killed"
     return card

@@ -1,7 +1,6 @@
 """A script running in a child process, and the thread that serves it."""
 
 import os
-import selectors
 import signal
 import threading
 import time
@@ -17,6 +16,7 @@ from .companion import END_OF_INPUT
 from .companions import Companions
 from .console import Console
 from .controls import Controls
+from .dead_ranks import DeadRanks
 from .ending import Ending
 from .excerpts import read_source
 from .pipeline import Pipeline, Sink
@@ -29,14 +29,9 @@ from .serving import Loop
 from .shutdown import Shutdown, ShutdownThread
 from .spawn import spawn
 from .streams import Channel, Streams
-from .viewer_socket import FLUSH_S, ViewerSocket
+from .viewer_socket import ViewerSocket
 from .viewers import RecordedSoFar, Viewer, Viewers
 
-TICK_S = 0.25
-# After the script's exit, enough reads to empty its buffers, but not to follow a child for ever.
-LAST_ROUNDS = 64
-LAST_WAIT_S = 0.1
-ABANDONED_S = 5.0  # most jobs have ended this long after one of their ranks has died
 BY_THE_USER = "stopped by the user"
 
 
@@ -68,17 +63,16 @@ class LiveRun:
         self._streams = streams
         self._console = console
         self._warn = warn
-        self._detached = self._swept = self._signalled_to_end = False
+        self._detached = self._signalled_to_end = False
         self._ending = Ending()
-        self._abandoned_at: float | None = None
         self._finished = threading.Event()
-        self._loop = Loop(self._read_output)
-        self._selector, self._post = self._loop.selector, self._loop.post
+        self._loop = Loop(streams, self._read_output)
+        selector, self._post = self._loop.selector, self._loop.post
         self._redactor = Redactor.for_run(plan.argv, os.environ)
         for path in plan.sources:  # it may print a key that it holds
             self._redactor.text(read_source(path) or "")
         self._pipeline = Pipeline(plan.ignores, self._redactor)
-        self._probes = Probes(self._selector, self._pipeline, plan.first_go, self._guard_groups)
+        self._probes = Probes(selector, self._pipeline, plan.first_go, self._guard_groups)
         self._pauses = self._probes.pauses
         levers = Levers(
             ask=self._probes.ask,
@@ -89,7 +83,7 @@ class LiveRun:
         )
         self._attendance = Attendance(plan, self._pauses, levers)
         self._viewers = Viewers(self._attendance)
-        self._socket = ViewerSocket(self.private_folder, self._selector, self._viewers)
+        self._socket = ViewerSocket(self.private_folder, selector, self._viewers)
         self._own = Viewer("the dashboard of tui run", lambda _: None, is_attached=False)
         self.controls = Controls(self._take_own)
         self._started_at = time.time()
@@ -99,6 +93,7 @@ class LiveRun:
         self._guard_groups()
         self._job = Job(self._process.pid, environment[SETTINGS_VARIABLE])
         ranks = self._probes.ranks
+        self._dead_ranks = DeadRanks(ranks)
         self._launcher = self._probes.follow(plan, self._job)
         self._relay = SignalRelay(self._job, self._companions, receivers=self._launcher.receivers)
         self._shutdown = Shutdown(
@@ -225,24 +220,12 @@ class LiveRun:
             cut_short = self.stop_reason or code < 0 or (code and ranks.distributed)
             self._shutdown_thread.finish(self._companions, bool(cut_short))
         finally:
-            self._swept = True
-            self._post(lambda: None)
+            self._loop.end()
 
     def _serve(self) -> None:
         try:
             self._pipeline.judge(self._run_started())
-            for channel in self._streams.channels:
-                self._selector.register(channel.fd, selectors.EVENT_READ, channel)
-            next_tick = 0.0
-            while not self._swept:
-                timeout_s = TICK_S if self._socket.flush() else FLUSH_S
-                self._loop.round(timeout_s, may_gather=not self._attendance.is_in_lockstep)
-                if time.monotonic() >= next_tick:
-                    next_tick = time.monotonic() + TICK_S
-                    self._tick()
-            for _ in range(LAST_ROUNDS):
-                if not self._loop.round(0 if self._streams.all_closed else LAST_WAIT_S):
-                    break
+            self._loop.run(self._tick, self._socket.flush, lambda: self._attendance.is_in_lockstep)
         except Exception as error:  # the probes switch off, and the keeper takes over
             text = f"the rest of the run: watching ended after an internal error ({error!r})"
             self._pipeline.emit(Unchecked(key=UNWATCHED, text=text))
@@ -274,8 +257,6 @@ class LiveRun:
                 self._pipeline.add_output(
                     Output(text=text, stream=channel.stream, step=self._pauses.step)
                 )
-            if channel.closed:
-                self._selector.unregister(channel.fd)
 
     def _tick(self) -> None:
         self._probes.tick()
@@ -285,18 +266,8 @@ class LiveRun:
             self._streams.type(END_OF_INPUT)  # nobody is left to answer an `input()`
         if self._console.reader_gone and not self.hung_up:
             self._stop_unasked("its output was closed")
-        self._tell_of_a_dead_rank()
-
-    def _tell_of_a_dead_rank(self) -> None:
-        """What becomes of the other ranks is for their launcher to decide."""
-        if self.stop_reason or not self._probes.ranks.abandoned():
-            self._abandoned_at = None
-        elif self._abandoned_at is None:
-            self._abandoned_at = time.monotonic()
-        elif time.monotonic() - self._abandoned_at > ABANDONED_S:
-            self._abandoned_at = float("inf")
-            fate = self._redactor.text(self._probes.ranks.first_failure())
-            self._warn(f"{fate}; waiting for the launcher to end or restart the other ranks")
+        if not self.stop_reason and (news := self._dead_ranks.news()):
+            self._warn(self._redactor.text(news))
 
     def _guard_groups(self) -> None:
         script = [] if self.exited else [self._process.pid]

@@ -49,7 +49,7 @@ class PauseCoordinator:
         self.stopping = False
         self.cause: Cause | None = None
         self.is_late = False  # the ranks could be gathered only a step after it
-        self.awaits_first_nan = True
+        self.awaits_first_nan = True  # later ones pause a run only as new findings
         self._send = send
         self._clock = clock
         self._is_driven = first_go is not None
@@ -161,15 +161,16 @@ class PauseCoordinator:
         if not (self._holding and self._coupled):
             self._arrived()
         elif self._is_short_of_the_update():
-            self._gather(step)
+            there = {rank for rank, paused in self.paused.items() if paused.point != "backward"}
+            self._gather(self._ranks - there, step)
         elif not self._pinned:
             # It may be past this step's end already, but not past the next one's.
             cause = self.cause
             self._start(Go(step=step + 1), stepping=True)
             self.cause = cause
         elif not self._is_driven and (waited_s > LAGGARD_S or self._has_gone_past(step)):
-            self.is_late = True
-            self._gather(step + 1)  # unless it is freed, its collective times out and ends the job
+            self.is_late = True  # unless it is freed, its collective times out and ends the job
+            self._gather(self._ranks, step + 1)
         else:
             self._arrived()
 
@@ -180,12 +181,12 @@ class PauseCoordinator:
     def _has_gone_past(self, step: int) -> bool:
         return any(self._stepped.get(rank, -1) >= step for rank in self._ranks - self.paused.keys())
 
-    def _gather(self, step: int) -> None:
+    def _gather(self, ranks: set[int], step: int) -> None:
         """Before an update, every collective that shares the step's gradients is over."""
-        if not self.stopping:
-            self.paused.clear()
-            for rank in self._ranks:
-                self._send(rank, Go(step=step, update=True))
+        for rank in () if self.stopping else ranks:
+            self.paused.pop(rank, None)
+            self._send(rank, Go(step=step, update=True))
+        self._paused_at = self._clock()
 
     def _start(self, go: Go, stepping: bool = False) -> None:
         if self.stopping:

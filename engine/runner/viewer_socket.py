@@ -15,6 +15,7 @@ from ..records.base import Record
 from ..records.commands import Command, Go
 from ..records.wire import FrameReader, UnreadableFrame, frame
 from .controls import Attach, StillHere
+from .serving import FLUSH_S
 from .transport import Connection, is_own, listen
 from .viewers import Viewer, Viewers
 
@@ -23,7 +24,6 @@ MAX_VIEWERS = 16
 MAX_UNSENT_BYTES = 32 * 2**20
 SILENCE_S = 30.0
 FAREWELL_S = 2.0  # for all viewers together to take the run's end
-FLUSH_S = 0.01
 
 
 def _build_command(tag: str, fields: dict[str, Any]) -> Command:

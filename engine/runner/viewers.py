@@ -1,8 +1,10 @@
 """The viewers of a live run: each gets every record, and one of them drives."""
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
+from ..bounded import BoundedDict
 from ..records.base import Record, StepRecord
 from ..records.commands import Command
 from ..records.run import Source
@@ -11,7 +13,7 @@ from .attendance import Attendance
 from .controls import Ask
 from .pipeline import Sink
 
-MAX_STANDING = 5_000
+MAX_STANDING = 64  # of each type
 NO_RECORDING = "This run has no recording to read, so its charts begin where you attached."
 RANKS_ELSEWHERE = (
     "Other launchers have ranks of this job. While these are paused, those wait in a collective,"
@@ -36,17 +38,18 @@ class Viewers:
         self.recorded_so_far: RecordedSoFar = lambda: None
         self._attendance = attendance
         self._all: list[Viewer] = []
-        self._standing: dict[Hashable, Record] = {}  # what still holds, for one who comes later
+        # What still holds, by type and identity, for a viewer who comes later.
+        self._standing: dict[str, dict[Hashable, Record]] = defaultdict(
+            lambda: BoundedDict(MAX_STANDING)
+        )
 
     def __call__(self, record: Record) -> None:
         for viewer in self._all:
             viewer.send(record)
         if not isinstance(record, StepRecord):
             identity = record.text if isinstance(record, Notice) else record.identity()
-            key = record.TAG, identity
-            has_room = key in self._standing or len(self._standing) < MAX_STANDING
-            if identity is not None and has_room:
-                self._standing[key] = record
+            if identity is not None:
+                self._standing[record.TAG][identity] = record
 
     def join(self, viewer: Viewer, takes_over: bool = False) -> None:
         if viewer.is_attached:
@@ -73,9 +76,10 @@ class Viewers:
         viewer.send(Attached(recording=path, size_bytes=size_bytes))
         if path is None:
             viewer.send(Notice(text=NO_RECORDING))
-        for record in self._standing.values():
-            if path is None or isinstance(record, Source | Notice):
-                viewer.send(record)
+        for tag, records in self._standing.items():
+            if path is None or tag in (Source.TAG, Notice.TAG):
+                for record in records.values():
+                    viewer.send(record)
         pauses = self._attendance.pauses
         for paused in pauses.paused.values():
             viewer.send(paused)

@@ -14,7 +14,6 @@ from engine.history import History
 from engine.recording import Recording, RecordingError
 from engine.recording.cards import Card, list_runs
 from engine.recording.folders import matching_id
-from engine.records.run import RunEnded
 from engine.runner.attachment import Attachment, Unreachable
 
 from ..text import clean
@@ -23,7 +22,7 @@ from .preflight import on_terminal
 from .recording_errors import refusing
 
 DROPPED = "This viewer had stalled or fallen behind, so it has attached again."
-LOST = "The run's `tui` has gone, and no more will come."
+ENDING = (signal.SIGHUP, signal.SIGTERM, signal.SIGQUIT)
 
 
 @click.command()
@@ -38,19 +37,25 @@ def command(name: str | None, drive: bool) -> None:
         card = _find(name)
     if not on_terminal():
         raise Refusal(f"attaching needs a terminal. For the log: tui open --follow {card.id}")
-    try:
-        viewing = _Viewing(Attachment(card.socket, _our_name(), drive), card.socket)
-    except Unreachable as error:
-        raise Refusal(f"cannot attach to {card.id}: {error}") from None
     ending: list[int] = []
-    for number in (signal.SIGHUP, signal.SIGTERM, signal.SIGQUIT):  # to restore the terminal first
-        signal.signal(number, lambda number, _: ending.append(number))
-    viewing.show(ending)
-    while viewing.successor and not ending and not viewing.has_detached:
-        viewing = _Viewing(viewing.successor, card.socket)
-        viewing.show(ending, notice=DROPPED)
+    history, is_again = None, False
+    while history is None:
+        try:
+            attachment = Attachment(card.socket, _our_name(), takes_over=drive and not is_again)
+        except Unreachable as error:
+            if is_again:
+                raise Refusal(f"the run has gone. To look at it: tui open {card.id}") from None
+            raise Refusal(f"cannot attach to {card.id}: {error}") from None
+        for number in ENDING:  # so that the terminal is restored first
+            signal.signal(number, lambda number, _: ending.append(number))
+        with closing(attachment):
+            history = _view(attachment, ending, notice=DROPPED * is_again)
+        is_again = True
+    parting = f"detached. To come back: tui attach {card.id}"
+    if end := history.state().end:
+        parting = f"the run is over ({end.status}). To look again: tui open {card.id}"
     with suppress(OSError):  # the terminal may have gone
-        click.echo(f"tui: {clean(_parting(card, viewing.history))}", err=True)
+        click.echo(f"tui: {clean(parting)}", err=True)
     if ending:
         sys.exit(128 + ending[0])
 
@@ -64,10 +69,12 @@ def _find(name: str | None) -> Card:
         if not live:
             raise Refusal("no run is live. `tui ls` lists those that `tui open` can show.")
         card = live[0]
-    elif run_id := matching_id(name, [card.id for card in cards]):
-        card = next(card for card in cards if card.id == run_id)
     else:
-        raise Refusal(f"no run has the id {name!r}. `tui ls` lists them.")
+        run_id, path = matching_id(name, [card.id for card in cards]), os.path.realpath(name)
+        named = [card for card in cards if card.id == run_id or card.recording == path]
+        if not named:
+            raise Refusal(f"no run has the id {name!r}. `tui ls` lists them.")
+        card = named[0]
     if not card.is_live:
         raise Refusal(f"{card.id} is over ({card.state}). To look at it: tui open {card.id}")
     if not card.socket:
@@ -82,53 +89,31 @@ def _our_name() -> str:
     return f"the viewer on {os.ttyname(0)} (pid {os.getpid()})"
 
 
-def _parting(card: Card, history: History) -> str:
-    state = history.state()
-    if state.end or state.state == "stopped":
-        over = f"the run is over ({state.end.status})" if state.end else "the run was lost"
-        return f"{over}. To look again: tui open {card.id}" if card.host else over
-    return f"detached. To come back: tui attach {card.id}"
+def _view(attachment: Attachment, ending: list[int], notice: str) -> History | None:
+    """Shows the dashboard. Gives None if it has closed because the run no longer sends to us."""
+    from ..dashboard import show
 
+    history = _past_of(attachment)
+    is_dropped = threading.Event()
 
-class _Viewing:
-    """One attachment, from its history to its end."""
+    def follow() -> None:
+        for record in attachment.records():
+            history.feed(record)
+        if history.state().end is None:
+            is_dropped.set()
 
-    def __init__(self, attachment: Attachment, path: str) -> None:
-        self.history = _past_of(attachment)
-        self.successor: Attachment | None = None  # once the run has dropped this one
-        self.has_detached = False
-        self._attachment = attachment
-        self._path = path
-        self._is_closed = False
-        threading.Thread(target=self._follow, name="attachment", daemon=True).start()
+    def is_closing() -> bool:
+        attachment.say_still_here()
+        return bool(ending) or is_dropped.is_set()
 
-    def show(self, ending: list[int], notice: str = "") -> None:
-        from ..dashboard import show
-
-        def is_closing() -> bool:
-            self._attachment.say_still_here()
-            return bool(ending or self.successor)
-
-        with closing(self._attachment):
-            try:
-                controls = self._attachment.controls
-                self.has_detached = show(self.history, controls, notice=notice, closing=is_closing)
-            except Exception as error:
-                if os.isatty(0):
-                    raise Refusal(f"the dashboard failed with {error!r}; the run goes on") from None
-            finally:
-                self._is_closed = True
-
-    def _follow(self) -> None:
-        for record in self._attachment.records():
-            self.history.feed(record)
-            if isinstance(record, RunEnded):
-                return
-        if not self._is_closed:
-            try:
-                self.successor = Attachment(self._path, _our_name())
-            except (Unreachable, OSError):
-                self.history.add_notice(LOST, ends_run=True)
+    threading.Thread(target=follow, name="attachment", daemon=True).start()
+    try:
+        detached = show(history, attachment.controls, notice=notice, closing=is_closing)
+    except Exception as error:
+        if os.isatty(0):
+            raise Refusal(f"the dashboard failed with {error!r}; the run goes on") from None
+        return history
+    return None if is_dropped.is_set() and not (detached or ending) else history
 
 
 def _past_of(attachment: Attachment) -> History:

@@ -9,7 +9,7 @@ import click
 
 from engine.history import History
 from engine.recording import Recording
-from engine.recording.folders import runs_in
+from engine.recording.folders import run_with_id, runs_in
 from engine.records.run import Output, RunEnded
 
 from ..config import load_config, parse_gates
@@ -26,7 +26,7 @@ MAX_LINE_CHARACTERS = 65_536
 
 
 @click.command()
-@click.argument("path", required=False, type=Path, metavar="[RECORDING]")
+@click.argument("path", required=False, type=Path, metavar="[RECORDING|ID]")
 @click.option("--follow", is_flag=True, help="Keep up with a job that is still running.")
 @click.option(
     "--headless", is_flag=True, help="Log lines, no dashboard. Implied without a terminal."
@@ -54,12 +54,12 @@ def command(
 ) -> None:
     """Look at a recorded run: a file, the latest run in a folder, or by default the latest of all.
 
-    A folder's files from one job, one for each launcher, are merged.
+    An id from `tui ls` will do too. The files of one job, one for each launcher, are merged.
     """
     gates = parse_gates({"fail-when": fail_when, "expect": expect})
     headless = headless or bool(gates) or not on_terminal()
     with refusing():
-        if follow and path:
+        if follow and path and not run_with_id(str(path)):
             _await_first_bytes(path)
         recording = Recording(path)
         if headless:

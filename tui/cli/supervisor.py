@@ -212,6 +212,8 @@ class Supervisor:
             self._run.hung_up, why = True, "the terminal closed"
         elif signals.asked_to_end:
             why = why or "a signal closed the dashboard"
+        elif not (detached or self._run.stop_reason or self._run.exited):
+            why = why or "the dashboard has closed"
         with self._restarting:
             self._dashboard_open = False
         if why:

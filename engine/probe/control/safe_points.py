@@ -179,7 +179,9 @@ class SafePoints:
             self._reason = self._reason or ""
         elif isinstance(command, commands.Attend):
             self._verdicts, stops_at_faults = command.verdicts, command.verdicts != "never"
-            self._batch_s = QUICK_LOOP_S if command.keeps_step else UNATTENDED_LOOP_S
+            self._batch_s = (
+                QUICK_LOOP_S if stops_at_faults or command.keeps_step else UNATTENDED_LOOP_S
+            )
             self._state.attend(stops_at_faults, command.keeps_step)
         elif isinstance(command, commands.Stop):
             self._stop_reason = command.reason

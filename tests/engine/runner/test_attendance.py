@@ -162,6 +162,14 @@ def test_ranks_that_miss_each_other_within_a_step_meet_before_its_update():
     assert "before the optimizer writes" in job.said[0]
 
 
+def test_a_rank_that_stands_before_its_update_stays_there_while_the_others_come():
+    job = Job(ranks=3, pause_on="error")
+    job.halt(ERROR, rank=1)
+    job.halt(rank=2, point="backward")
+    job.wait(STRAGGLER_S)
+    assert job.sent.count(Go(step=3, update=True)) == 2 and list(job.pauses.paused) == [1]
+
+
 @pytest.mark.parametrize("has_stepped", [True, False])
 def test_a_rank_that_may_be_in_a_collective_is_freed_and_a_slow_one_waited_for(has_stepped):
     job = Job(ranks=2, pause_on="error")

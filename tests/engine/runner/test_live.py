@@ -10,7 +10,7 @@ from engine.conditions import ConditionError
 from engine.records.commands import Go
 from engine.records.inspection import Evaluation, Inspection
 from engine.records.run import Finding, Hello, Output, Paused, RunStarted, Unchecked
-from engine.runner import live, shutdown
+from engine.runner import dead_ranks, shutdown
 from engine.runner.console import Console
 from engine.runner.live import LiveRun
 from engine.runner.plan import RunPlan
@@ -202,7 +202,7 @@ def test_a_frame_that_is_no_record_is_skipped_and_said(watch):
 
 @pytest.mark.skipif(not os.path.exists("/proc/self"), reason="the cause of death is read there")
 def test_a_dead_rank_is_named_and_the_rest_are_left_to_their_launcher(watch, monkeypatch):
-    monkeypatch.setattr(live, "ABANDONED_S", 0.0)
+    monkeypatch.setattr(dead_ranks, "ABANDONED_S", 0.0)
     watched = watch(TWO_RANKS, step=2)
     assert watched.pause() == watched.pause() == (2, "step", 1)
     pids = {hello.rank: hello.pid for hello in watched.of(Hello)}

@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from tests.compare.differences import between
+from tests.compare.versions import PARTS
 from tests.support.processes import ROOT
 
 
@@ -66,7 +67,8 @@ def test_findings_are_compared_as_they_stand_at_the_end():
 
 @pytest.mark.thorough
 def test_each_version_is_judged_by_its_own_rules(tmp_path):
-    shutil.copytree(ROOT / "engine", tmp_path / "engine")
+    for part in PARTS:
+        shutil.copytree(ROOT / part, tmp_path / part)
     with open(tmp_path / "engine/rules/__init__.py", "a") as file:
         file.write("RULES = ()\n")
     command = [sys.executable, "-m", "tests.compare", tmp_path, "--only", "rmse_zero", "--jobs=1"]

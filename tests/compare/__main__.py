@@ -12,7 +12,7 @@ from tests.compare import cases, differences, versions
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.compare", description=__doc__)
-    parser.add_argument("old", help="a commit, or a folder that holds engine/")
+    parser.add_argument("old", help="a commit, or the folder of a checkout")
     parser.add_argument("new", nargs="?", default=str(cases.ROOT), help="default: the working tree")
     parser.add_argument("--only", default="", metavar="TEXT", help="cases whose name holds TEXT")
     parser.add_argument(

@@ -3,7 +3,6 @@
 import functools
 import gzip
 import importlib.metadata
-import importlib.util
 import io
 import json
 import multiprocessing
@@ -18,25 +17,26 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from tests.compare.cases import ROOT
-from tui.reports.jsonl import plain
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "torch-tui", "compare")
+PARTS = ("engine", "tui", "tests/support")  # each version is run by its own helpers
 
 
 class Version:
-    """A copy of `engine/`, so that the working tree can be edited while it is compared."""
+    """A copy of its code, so that the working tree can be edited while it is compared."""
 
     def __init__(self, name):
         self._copy = tempfile.TemporaryDirectory()
         self._cache = None  # only a commit's results are kept
         if Path(name, "engine").is_dir():
-            shutil.copytree(Path(name, "engine"), Path(self._copy.name, "engine"))
+            for part in PARTS:
+                shutil.copytree(Path(name, part), Path(self._copy.name, part))
             return
         try:
             tree = _git("rev-parse", "--verify", f"{name}:engine").decode().strip()
         except subprocess.CalledProcessError:
             raise ValueError(f"{name} is neither a commit nor a folder with engine/") from None
-        with tarfile.open(fileobj=io.BytesIO(_git("archive", name, "engine"))) as archive:
+        with tarfile.open(fileobj=io.BytesIO(_git("archive", name, *PARTS))) as archive:
             archive.extractall(self._copy.name, filter="data")
         torch = importlib.metadata.version("torch")
         self._cache = CACHE / f"{tree}-torch{torch}-python{platform.python_version()}"
@@ -44,7 +44,7 @@ class Version:
     def results(self, cases, jobs):
         """Yields each case's exit status and records, as plain data."""
         spawn = multiprocessing.get_context("spawn")
-        with ProcessPoolExecutor(jobs, spawn, _import_engine, [self._copy.name]) as pool:
+        with ProcessPoolExecutor(jobs, spawn, _use_version, [self._copy.name]) as pool:
             yield from pool.map(functools.partial(_result, cache=self._cache), cases)
 
 
@@ -52,10 +52,9 @@ def _git(*args):
     return subprocess.run(["git", *args], cwd=ROOT, capture_output=True, check=True).stdout
 
 
-def _import_engine(folder):
-    spec = importlib.util.spec_from_file_location("engine", Path(folder, "engine", "__init__.py"))
-    sys.modules["engine"] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(sys.modules["engine"])
+def _use_version(folder):
+    assert "engine" not in sys.modules
+    sys.path.insert(0, folder)  # `tests` is a namespace package, so it follows
 
 
 def _result(case, cache):
@@ -72,6 +71,8 @@ def _result(case, cache):
 
 def _run(case):
     """The result as JSON, without the paths that differ from one run or checkout to another."""
+    from tui.reports.jsonl import plain
+
     run = _server().watched(case.folder / case.script, *case.args, flags=case.flags)
     records = [{"type": type(each).__name__.lower(), **plain(each)} for each in run.records]
     text = json.dumps({"exit status": run.returncode, "records": records})

@@ -1,8 +1,4 @@
-"""Welcomes a script's probes and judges their records, as the runner does in a headless run.
-
-`tests.compare` uses this with the `engine` of earlier commits too, so it keeps to the parts that
-seldom change: the socket, the records and the judge.
-"""
+"""Welcomes a script's probes and judges their records, as the runner does in a headless run."""
 
 import argparse
 import functools

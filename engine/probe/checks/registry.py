@@ -29,6 +29,9 @@ from .scaled_clip import ScaledClipCheck
 from .schedule import ScheduleCheck
 from .schedule_free import ScheduleFreeCheck
 from .setup.check import SetupCheck
+from .setup.checksums import ChecksumCheck
+from .setup.settings import OptimizerSettingsCheck
+from .setup.start import StartCheck
 from .spikes.check import SpikesCheck
 from .stale_gradient import StaleGradientCheck
 from .twins.automatic import AutomaticTwins
@@ -52,6 +55,9 @@ CHECKS: tuple[type[Check], ...] = (
     ReplicaCheck,
     DeviceMemoryCheck,
     SetupCheck,
+    StartCheck,
+    ChecksumCheck,
+    OptimizerSettingsCheck,
     LayersCheck,
     SpikesCheck,
     EvaluationCheck,

@@ -1,4 +1,4 @@
-"""Gathers what a capsule holds of a step. docs/capsules.md describes the tree that it makes."""
+"""Gathers what a capsule holds of a step. It is a tree of plain values, by name."""
 
 from collections.abc import Sequence
 from types import FrameType

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 from typing import Any
 
 from torch.nn import Module
@@ -32,6 +33,8 @@ STUCK_SKIPS = 100
 SURELY_SCALED_LIMIT = 0.005  # a clip to less than this, once unscaled, is an error
 NOT_OF_A_STEP = ("evaluation", "unused loss")
 
+_inherited: list[Tape] = []  # to free a device's memory can abort a forked process
+
 
 class Keeper(Check):
     """The first NaN or Inf is kept at once, since only later steps tell whether it does harm. If
@@ -44,7 +47,7 @@ class Keeper(Check):
         self._clock, self._tracks = state.clock, state.tracks
         self._tape = Tape(state)
         self._writer = Writer(state, context.settings, connection, self._tape)
-        self._awaited = connection.awaited
+        self._awaited, self._pid = connection.awaited, os.getpid()
         self._kept: list[int] = []  # the steps of errors
         self._due: int | None = None  # a bad step that is kept once its last microbatch is in
         self._cause_step: int | None = None  # where the latest NaN or Inf began
@@ -64,8 +67,11 @@ class Keeper(Check):
 
     def close(self) -> None:
         self._awaited.clear()
-        self._tape.release()
-        self._tape.forget_calls()
+        if os.getpid() == self._pid:
+            self._tape.release()
+            self._tape.forget_calls()
+        else:
+            _inherited.append(self._tape)
 
     def batch_loaded(self, batch: LoadedBatch) -> None:
         self._tape.wants_mark = True

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from ...records.base import Place
 from ...records.capsule_file import CapsuleError, read_capsule
 from ..script import naming
 from ..script.frames import user_place
@@ -14,6 +15,7 @@ from .body import Stored, read_body
 from .held import ARGUMENTS, TARGETS
 from .models import parts_of, shapes_of, weights_of
 from .restore import Restorer
+from .tape import MAX_CALLS
 
 
 class Player:
@@ -35,6 +37,7 @@ class Player:
         self.has_begun = False
         self.done = 0  # of the microbatches
         self._state = state
+        self._began_at: tuple[int, Place | None] | None = None  # this microbatch, by its module
         self._models: dict[str, weakref.ref[nn.Module]] = {}
         self._calls = self._losses = 0  # of this microbatch that are used up, and since that call
 
@@ -50,11 +53,10 @@ class Player:
             return False
         return not (first["site"] and place) or sources.is_at(first["site"], place, self.is_edited)
 
-    def is_another_batch(self, module: nn.Module, grad_enabled: bool) -> bool:
-        """The original ended with no backward, and the script has gone on to a batch of its own."""
-        kept = self.microbatches[self.done]
-        is_used_up = not kept["has_backward"] and self._calls == len(kept["calls"])
-        return is_used_up and self.is_start(module, grad_enabled)
+    def is_another_batch(self, module: nn.Module) -> bool:
+        """The script has skipped the backward, and is back where the microbatch began."""
+        count = len(self.microbatches[self.done]["calls"])
+        return self._calls == count < MAX_CALLS and self._began_at == (id(module), user_place())
 
     def _matches(self, call: dict[str, Any], module: nn.Module, grad_enabled: bool) -> bool:
         if call["grad_enabled"] != grad_enabled:
@@ -90,6 +92,7 @@ class Player:
             restorer.begin_microbatch(follows_update=earlier["updates"] != kept["updates"])
             restorer.load_optimizers()
             self._show_samples(kept)
+            self._began_at = id(module), user_place()
         self._calls, self._losses = at + 1, 0
         if self._models.get(call["model"], lambda: None)() is None:
             self._models[call["model"]] = weakref.ref(module)

@@ -91,7 +91,7 @@ class Replay(Check):
             if player.is_through:
                 if grad_enabled or self._has_updated:
                     self._end()
-            elif unobserved(player.is_another_batch)(module, grad_enabled):
+            elif grad_enabled and player.is_another_batch(module):
                 self._end("the script went on to another batch with no backward")
             else:
                 unobserved(player.feed)(module, grad_enabled, args, kwargs)

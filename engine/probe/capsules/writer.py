@@ -112,7 +112,7 @@ class Writer:
         with_gradients: bool = False,
     ) -> Body:
         if contents.is_sharded():
-            raise NotKept("the weights are sharded across ranks")
+            raise NotKept("the weights are sharded across ranks, or are no plain tensors")
         clock, last = self._state.clock, microbatches[-1]
         is_first = last.step == microbatches[0].updates == 0  # so a replay has the same weights
         tree = contents.step() | {"sources": sources.checksums(frames, self._started_at)}

@@ -135,9 +135,10 @@ def test_the_first_spikes_keep_their_batch_with_the_worst_row_first(tmp_path, op
 def test_writing_runs_none_of_the_scripts_code_and_changes_no_result(tmp_path):
     start = (
         "calls = []; note = lambda *_: calls.append(1)\n"
-        "    model.register_state_dict_pre_hook(note); optimizer.register_state_dict_pre_hook(note)\n"
+        "    model.register_state_dict_pre_hook(note)\n"
+        "    optimizer.register_state_dict_pre_hook(note)\n"
         "    class Nosy: __getstate__ = __reduce_ex__ = __getattr__ = __eq__ = __len__ = note\n"
-        "    model.extra = nosy = Nosy(); nosy.n = 1; optimizer.state[model[0].bias]; random.seed(0)"
+        "    model.extra = nosy = Nosy(); nosy.n = 1; random.seed(0)"
     )
     script = loop(tmp_path, start=start)
     script.path.write_text(script.path.read_text() + "print(calls, torch.rand(1), random.random())")

@@ -25,8 +25,14 @@ LATE_NAN = """
 SHORT = LATE_NAN.replace("300", "20").replace("2480", "200")
 
 
-def test_a_nan_at_step_300_replays_to_its_line_and_sample(tmp_path):
-    script = Script(tmp_path, LATE_NAN).run()
+SCALED = "    scaler = torch.amp.GradScaler('cpu')" + LATE_NAN
+SCALED = SCALED.replace("loss.backward()", "scaler.scale(loss).backward()")
+SCALED = SCALED.replace("optimizer.step()", "scaler.step(optimizer); scaler.update()")
+
+
+@pytest.mark.parametrize("source", [LATE_NAN, SCALED], ids=["plain", "GradScaler"])
+def test_a_nan_at_step_300_replays_to_its_line_and_sample(tmp_path, source):
+    script = Script(tmp_path, source).run()
     outcome = script.replay()
     assert (outcome.step, outcome.match, outcome.was_bad) == (300, "exact", True)
     assert outcome.is_bad and not (outcome.is_edited or outcome.is_cured or outcome.why_not)
@@ -59,6 +65,22 @@ def test_an_edit_that_does_not(tmp_path):
     outcome = script.replay()
     assert outcome.is_edited and outcome.is_bad and not outcome.is_cured
     assert "before its first call" in outcome.why_not
+
+
+def test_an_edit_that_skips_the_batch_does_not_make_the_next_one_the_step(tmp_path):
+    script = Script(tmp_path, SHORT).run()
+    script.edit("    loss.backward()", "    if loss.isnan(): continue\n    loss.backward()")
+    outcome = script.replay()
+    assert outcome.match == "none" and "another batch" in outcome.why_not
+    assert not (outcome.is_cured or script.replayed.backwards)
+
+
+def test_gradients_that_the_script_never_clears_are_carried_in(tmp_path):
+    script = Script(tmp_path, SHORT.replace("optimizer.zero_grad()", "")).run()
+    script.edit("guess * (y + EPS).log()", "guess * 0")
+    script.replay()
+    before, now = script.original.backwards[19], script.replayed.backwards[0]
+    assert now.grad_norms == before.grad_norms and now.grad_norm > 0
 
 
 def test_a_fix_to_a_target_is_not_overwritten(tmp_path):
@@ -107,6 +129,10 @@ STEPS = {
     "a frame that has returned": (
         "def loss_of(batch, weight): return (model(batch['x']) - batch['y']).abs().mean() * weight",
         "loss = loss_of({'x': x, 'y': torch.randn(8, 1)}, step / 10)",
+    ),
+    "a target that no variable holds": (
+        "targets = iter(torch.randn(9, 8, 1))",
+        "loss = F.mse_loss(model(x), next(targets))",
     ),
     "a teacher": (
         "teacher = network()",
@@ -269,13 +295,15 @@ TRAINER = """
         def forward(self, x, labels):
             return {"loss": (self.net(x) * labels.log()).square().mean()}
     class Counting(transformers.Trainer):
+        def get_train_dataloader(self):
+            return self.accelerator.prepare(torch.utils.data.DataLoader(rows, 4))
         def compute_loss(self, model, inputs, **_):
             return model(**inputs)["loss"] * (1 + self.state.global_step)
-    rows = [{"x": torch.rand(4), "labels": torch.rand(1) - (at == 70)} for at in range(160)]
+    rows = [{"x": torch.rand(4), "labels": torch.rand(1) - int(at == 2405)} for at in range(2440)]
     options = dict(use_cpu=True, report_to=[], save_strategy="no", disable_tqdm=True)
-    options |= dict(per_device_train_batch_size=4, gradient_accumulation_steps=2, max_steps=20)
+    options |= dict(per_device_train_batch_size=4, gradient_accumulation_steps=2, max_steps=303)
     with tempfile.TemporaryDirectory() as folder:
-        Counting(Net(), transformers.TrainingArguments(folder, **options), train_dataset=rows).train()
+        Counting(Net(), transformers.TrainingArguments(folder, **options)).train()
 """
 LIGHTNING = """
     import lightning
@@ -288,10 +316,10 @@ LIGHTNING = """
             return (self.net(x) * y.log()).square().mean() * (1 + self.global_step)
         def configure_optimizers(self):
             return optimizer
-    rows = [(torch.rand(4), torch.rand(1) - (at == 70)) for at in range(160)]
+    rows = [(torch.rand(4), torch.rand(1) - int(at == 2405)) for at in range(2440)]
     options = dict(accelerator="cpu", logger=False, enable_checkpointing=False, max_epochs=1)
     trainer = lightning.Trainer(enable_progress_bar=False, accumulate_grad_batches=2, **options)
-    trainer.fit(Net(), torch.utils.data.DataLoader(rows, 4, shuffle=True))
+    trainer.fit(Net(), torch.utils.data.DataLoader(rows, 4))
 """
 
 
@@ -302,11 +330,11 @@ LIGHTNING = """
     [("transformers", TRAINER), ("lightning", LIGHTNING)],
     ids=["Trainer", "Lightning"],
 )
-def test_under_a_trainer(tmp_path, package, source):
+def test_step_300_under_a_trainer(tmp_path, package, source):
     pytest.importorskip(package)
     script = Script(tmp_path, source).run()
     outcome = script.replay()
-    assert outcome.matched and outcome.step > 0
+    assert outcome.matched and outcome.step == 300
     (finding,) = script.replayed.findings
     assert (finding.step, finding.line) == (outcome.step, script.line_of(".log()"))
-    assert finding.samples == [70]
+    assert finding.samples == [2405]

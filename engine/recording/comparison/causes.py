@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 from ...records.batches import Role
 from ...records.loop import Step
 from .differences import Difference, Stage, differ, in_columns, in_starts, paired_updates
-from .fingerprints import Batches, Outputs, in_batches, in_layers, in_settings, in_shapes
+from .fingerprints import Batches, in_batches, in_layers, in_settings, in_shapes
 from .moments import CLASS, Moment, Update
 
 Kind = Literal["weights", "data", "forward", "gradient", "optimizer", "unknown"]
@@ -20,7 +20,6 @@ RESOLUTION = 1e-7  # two float32 losses that are equal may hide this much
 JUMP = 1_000  # a gap that grows by less may be an earlier one, amplified
 NOISE = 10  # times the greatest gap so far, it may be the same one
 SLOW_STEPS = 2  # a setting such as momentum shows only this much later
-MAX_SETTINGS = 1_024
 # These often differ between runs that compute the same, so they explain no change that comes later.
 _IMPLEMENTATION = (CLASS, "foreach", "fused", "capturable", "differentiable")
 
@@ -152,7 +151,7 @@ class Tracer:
         step, earlier = a.step, self._origin or self.suspect
         if earlier and step - earlier.step <= SLOW_STEPS:
             return None
-        outputs: Outputs = in_layers(a, b, self._least_gap)
+        outputs = in_layers(a, b, self._least_gap)
         if _moved_between_steps(x, y):
             return _unknown(step, "the weights are further apart than this step's updates explain")
         if batches.role == Role.LATER:
@@ -240,20 +239,22 @@ def _update(step: int, x: Update, own: list[Difference], clear: list[Difference]
 
 
 def _changed_after_backward(step: int, x: Update, y: Update, clear: list[Difference]) -> Cause:
-    steps = [update.written.record for update in (x, y) if update.written]
-    text = f"differ at step {step}, although the backward passes gave the same"
-    if any(isinstance(s, Step) and _was_clipped(s) for s in steps):
-        return Cause("gradient", step, "clipping", f"The clipped gradients {text}", clear[0])
     named = [each for each in clear if each.parameter]
-    if len(named) == 1:
-        (only,) = named
-        return Cause(
-            "gradient", step, only.parameter, f"The gradients of `{only.parameter}` {text}", only
-        )
-    return Cause("gradient", step, None, f"The gradients that the optimizer got {text}", clear[0])
+    if lone := next((each for each in named if each.a is None or each.b is None), None):
+        text = f"At step {step} both runs give `{lone.parameter}` a gradient, but only"
+        side = "A" if lone.b is None else "B"
+        return Cause("optimizer", step, lone.parameter, f"{text} {side}'s optimizer gets it")
+    text = f"differ at step {step}, although the backward passes gave the same"
+    if _was_clipped(x) or _was_clipped(y):
+        return Cause("gradient", step, "clipping", f"The clipped gradients {text}")
+    name = named[0].parameter if len(named) == 1 else None
+    which = f"of `{name}`" if name else "that the optimizer got"
+    return Cause("gradient", step, name, f"The gradients {which} {text}")
 
 
-def _was_clipped(step: Step) -> bool:
+def _was_clipped(update: Update) -> bool:
+    if not (update.written and isinstance(step := update.written.record, Step)):
+        return False
     before, after = step.grad_norm_before_clip, step.grad_norm
     return before is not None and after is not None and after < before * (1 - ROUNDING)
 

@@ -48,7 +48,7 @@ class Moment:
     rank: int
     step: int
     backwards: int = 0
-    updates: dict[int, Update] = field(default_factory=dict)  # by track, in their order
+    updates: dict[int, Update] = field(default_factory=dict)  # by track, in the order of steps
     starts: list[ModelStart] = field(default_factory=list)
     batch: BatchChecksums | None = None  # of this step among others
     layers: LayerPrints | None = None
@@ -111,7 +111,9 @@ class _Rank:
 
     def _step(self, record: Step | SkippedStep) -> None:
         moment, track = self._at(record), record.track
-        update = _unskipped(moment, track) or moment.updates.setdefault(track, Update(record.TAG))
+        update = _unskipped(moment, track) or Update(record.TAG)
+        moment.updates.pop(track, None)
+        moment.updates[track] = update
         update.kind, update.name = record.TAG, self._names.track(track)
         update.settings = self._settings.get(track) or {CLASS: self._names.optimizer(track)}
         if isinstance(record, Step):

@@ -14,8 +14,8 @@ def _words(text: str) -> set[str]:
 
 _TIMING = _words("""
     time times timing timestamp runtime duration elapsed eta wall latency dt ms sec secs second
-    seconds minutes hours speed throughput fps sps tps mfu flops flos tflops mem memory ram vram rss
-    mb gb mib gib bytes allocated reserved gpu cpu util utilization power perf
+    seconds minutes hours took speed throughput fps ips sps tps wps mfu flops flos tflops perf mem
+    memory ram vram rss mb gb mib gib bytes allocated reserved gpu cpu util utilization power
 """)
 _EVALUATION = _words("eval evaluation val valid validation test dev")
 _RESULTS = _words("""

@@ -62,6 +62,7 @@ class Job:
     wrong_backward: bool = False
     permuted: bool = False
     frozen: bool = False
+    left_out: int = 0  # the first parameters, which the optimizer is not given
     loss: str = "torch"
     smoothing: float = 0.0
     microbatches: int = 1
@@ -100,7 +101,8 @@ def train(job):
         xs[step], ys[step] = changed(job, xs[step], ys[step])
     loader = DataLoader(TensorDataset(xs.flatten(0, 1), ys.flatten()), 16)
     kind = getattr(torch.optim, job.optimizer, None)
-    optimizer = kind and kind(model.parameters(), **{"lr": 0.01, **dict(job.settings)})
+    weights = list(model.parameters())[job.left_out :]
+    optimizer = kind and kind(weights, **{"lr": 0.01, **dict(job.settings)})
     batches = loader if job.loader else zip(xs, ys, strict=True)
     for step, (x, y) in zip(range(job.steps), batches, strict=False):
         if step == CHANGE_STEP:
@@ -183,6 +185,7 @@ CASES = [
     ({}, {"change": "betas"}, ("optimizer", 5, "betas")),
     ({}, {"settings": (("weight_decay", 0.1),)}, ("optimizer", 0, "weight_decay")),
     (SGD, {"settings": (("momentum", 0.9),)}, ("optimizer", 0, "momentum")),
+    ({}, {"left_out": 1}, ("optimizer", 0, "fc1.weight")),
     ({}, SGD, ("optimizer", 0, "class")),
     ({}, BY_HAND, ("optimizer", 0, "class")),
     (BY_HAND, {"settings": (("lr", 0.02),)}, ("optimizer", 0, None)),
@@ -206,9 +209,7 @@ CASES = [
 
 @pytest.mark.parametrize(("both", "only_b", "expected"), CASES, ids=str)
 def test_the_cause(both, only_b, expected):
-    found = compared(both, only_b)
-    print(*lines(found, ""), sep="\n")
-    assert cause_of(found) == expected
+    assert cause_of(compared(both, only_b)) == expected
 
 
 @pytest.mark.parametrize(("both", "only_b", "expected"), CASES, ids=str)

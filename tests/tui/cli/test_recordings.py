@@ -130,6 +130,27 @@ def test_diff_names_the_first_step_and_the_parameter():
     )
 
 
+def test_diff_writes_a_report_but_never_over_a_recording():
+    changes = {step: {"lrs": [0.2]} for step in range(5, 9)} | {2: {"loss": math.nan}}
+    ours = run(9, changes={2: changes[2]})
+    assert diff(ours, run(9, changes=changes), "--report", "r.json")[0] == 1
+    report = json.loads(Path("r.json").read_text())
+    assert [report[name] for name in ("step", "cause", "subject")] == [5, "optimizer", "lr"]
+    assert diff(run(2), run(2), "--report", "r.json")[0] == 0
+    report = json.loads(Path("r.json").read_text())
+    assert [report[name] for name in ("same", "step", "cause")] == [True, None, None]
+    for path, status in (("b.tui", 2), ("missing/r.json", 2), ("/dev/full", 3)):
+        assert tui("diff", "a.tui", "b.tui", "--report", path).exit_code == status
+
+
+def test_diff_shows_the_arguments_that_differ():
+    def started(*argv):
+        return [replace(START, argv=["train.py", *argv]), *list(run(2))[1:]]
+
+    status, text = diff(started("--lr", "1", "--x", "2"), started("--lr", "3", "--x", "2", "-v"))
+    assert status == 0 and text.endswith("arguments: --lr 1 in A, --lr 3 -v in B")
+
+
 def test_diff_where_columns_were_thinned(monkeypatch):
     monkeypatch.setattr(thinning, "ALLOWANCE_BYTES", 0)
     changes = {step: {"delta_norm": 1.0, "delta_norms": [1.0] * 100} for step in range(70, 200)}

@@ -108,8 +108,11 @@ class StartCheck(Check):
 
 
 def _weights_of(root: Module) -> Iterator[tuple[str, Tensor]]:
-    """Buffers are left out, since the first forward has changed some of them by now."""
-    for path, module in naming.submodules(root):
+    """In the order of `parameters()`, which a renamed model keeps. Buffers are left out, since
+    the first forward has changed some of them by now."""
+    order = {id(module): at for at, module in enumerate(Module.modules(root))}
+    parts = sorted(naming.submodules(root), key=lambda part: order.get(id(part[1]), len(order)))
+    for path, module in parts:
         for name, tensor in modules.parameters(module).items():
             if tensor is not None:
                 yield naming.join(path, name), tensor

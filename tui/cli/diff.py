@@ -66,7 +66,7 @@ def _check_report(report: str | None, recordings: tuple[Recording, Recording]) -
     if report is not None and os.path.exists(report):
         if any(path.samefile(report) for recording in recordings for path in recording.paths):
             raise Refusal(f"--report {report} would overwrite a recording that is being compared")
-    check_outputs({"--report": report}, None)
+    check_outputs({"--report": report}, [])
 
 
 def _write(report: str, fields: dict[str, Any]) -> bool:

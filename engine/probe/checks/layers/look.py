@@ -57,7 +57,7 @@ class Look:
         self.takes_prints = takes_prints
         self.inputs: list[Output] = []  # the models' data, only for prints
         self.outputs: list[Output] = []
-        self.reader = Reader(context)
+        self.reader = Reader(context, is_exact=takes_prints)
         self.is_truncated = False
         self._context = context
         self._waves = Waves()

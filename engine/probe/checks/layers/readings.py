@@ -27,6 +27,8 @@ _SATURATION = {"tanh": (-0.99, 0.99), "sigmoid": (0.01, 0.99), "hardsigmoid": (0
 HOST_PIECE_ELEMENTS = 1 << 17
 DEVICE_PIECE_ELEMENTS = 1 << 22
 DEVICE_PIECE_WORK = 2  # there, launches are what a step is short of
+# On the host a norm is much quicker in float32, and right unless the squares leave its range.
+LEAST_QUICK_NORM = 1e-12
 
 Limits = tuple[float, float]
 
@@ -73,8 +75,8 @@ def greatest(values: Sequence[float]) -> float:
 
 
 class Reader:
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    def __init__(self, context: Context, is_exact: bool) -> None:
+        self._context, self._is_exact = context, is_exact
         self.work = 0  # so far, in reads of one tensor on the host
 
     def output(
@@ -84,7 +86,8 @@ class Reader:
         reading.elements = tensor.numel()
         for piece in self._pieces(tensor):
             piece = apply(piece) if apply else piece
-            numbers = [_norm(piece), *torch.aminmax(piece), torch.count_nonzero(piece)]
+            flags = piece.bool() if piece.is_cpu else piece  # floats are slow to count there
+            numbers = [self._norm(piece), *torch.aminmax(piece), torch.count_nonzero(flags)]
             if reading.limits:
                 low, high = reading.limits
                 numbers.append(torch.count_nonzero((piece <= low) | (piece >= high)))
@@ -100,7 +103,9 @@ class Reader:
         def arrived(norms: list[float]) -> None:
             reading.norm = math.hypot(*norms)
 
-        self._context.read_numbers(list(map(_norm, pieces(tensor, DEVICE_PIECE_ELEMENTS))), arrived)
+        self._context.read_numbers(
+            list(map(self._norm, pieces(tensor, DEVICE_PIECE_ELEMENTS))), arrived
+        )
 
     def activation(self, reading: Reading, node: Node) -> None:
         """Of an op in `ACTIVATIONS`. One that saves only its input is worked out again."""
@@ -119,17 +124,20 @@ class Reader:
                 reading.grad_norm = norm / facts.scale
 
         reading.grad_elements = gradient.numel()
-        self._context.read_tensors(list(map(_norm, self._pieces(gradient))), arrived)
+        self._context.read_tensors(list(map(self._norm, self._pieces(gradient))), arrived)
 
     def _pieces(self, tensor: Tensor) -> list[Tensor]:
         cut = list(pieces(tensor, HOST_PIECE_ELEMENTS if tensor.is_cpu else DEVICE_PIECE_ELEMENTS))
         self.work += 1 if tensor.is_cpu else DEVICE_PIECE_WORK * len(cut)
         return cut
 
-
-def _norm(piece: Tensor) -> Tensor:
-    """In float64 the squares neither overflow nor vanish. Apple's devices lack it."""
-    return torch.linalg.vector_norm(piece, dtype=torch.float32 if piece.is_mps else torch.float64)
+    def _norm(self, piece: Tensor) -> Tensor:
+        """In float64 the squares neither overflow nor vanish. Apple's devices lack it."""
+        if piece.is_cpu and piece.dtype is torch.float32 and not self._is_exact:
+            if LEAST_QUICK_NORM < (quick := torch.linalg.vector_norm(piece)).item() < math.inf:
+                return quick
+        wide = torch.float32 if piece.is_mps else torch.float64
+        return torch.linalg.vector_norm(piece, dtype=wide)
 
 
 def _add_piece(reading: Reading, elements: int, numbers: list[Tensor]) -> None:

@@ -9,12 +9,12 @@ from itertools import zip_longest
 # Summing float32 in another order moves a norm by about this much.
 RELATIVE_TOLERANCE = 1e-4
 ABSOLUTE_TOLERANCE = 1e-7
-VOLATILE_FIELDS = {"pid", "argv", "started_at", "duration_s", "time_s", "step_s"}
+VOLATILE_FIELDS = {"pid", "job", "argv", "started_at", "duration_s", "time_s", "step_s"}
 VOLATILE_FIELDS |= {"data_s", "forward_s", "backward_s", "optimizer_s"}
 VOLATILE_FIELDS |= {"resident_bytes", "reserved_bytes", "host_limit_bytes"}
 MAX_FIELDS = 4  # shown for each type of record
 MAX_VALUE_CHARS = 240
-_ABSENT = "(default)"  # records leave out a field that has its default value
+_ABSENT = "(none)"  # the field is null, or only the other version has it
 
 
 def between(old, new, findings_only=False):
@@ -34,7 +34,7 @@ def between(old, new, findings_only=False):
 def _by_type(records):
     groups = defaultdict(list)
     for record in sorted(records, key=lambda record: record.get("rank", 0)):
-        kept = {name: value for name, value in record.items() if name not in VOLATILE_FIELDS}
+        kept = {k: v for k, v in record.items() if k not in VOLATILE_FIELDS and v is not None}
         groups[kept.pop("type")].append(kept)
     return groups
 

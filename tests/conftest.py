@@ -5,6 +5,12 @@ import pytest
 
 from tests.support.forked import ForkServer
 from tests.support.processes import Workspace
+from tests.support.versions import lack
+
+
+def pytest_runtest_setup(item):
+    if reason := lack(item.nodeid):
+        pytest.skip(reason)
 
 
 @pytest.fixture(autouse=True)

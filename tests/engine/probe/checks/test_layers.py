@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.checkpoint import checkpoint
 
 from engine.probe.checks.layers import look, readings
 from engine.probe.checks.layers.check import LayersCheck
@@ -98,7 +98,8 @@ def test_half_precision_does_not_overflow_and_the_loss_scale_is_taken_out():
 
 
 def saving_norms():
-    return create_selective_checkpoint_contexts([torch.ops.aten.linalg_vector_norm.default])
+    kept = [torch.ops.aten.linalg_vector_norm.default]
+    return torch.utils.checkpoint.create_selective_checkpoint_contexts(kept)
 
 
 class Checkpointed(nn.Module):

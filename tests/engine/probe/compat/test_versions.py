@@ -8,6 +8,7 @@ import torch
 
 from engine.probe.compat import nodes
 from engine.probe.compat.tracebacks import hide_own_frame
+from engine.probe.tensors.precision import product_format
 
 
 class Halves(torch.autograd.Function):
@@ -32,6 +33,11 @@ def test_a_node_knows_its_outputs(op):
     results = OPS[op](torch.ones(4, 3, requires_grad=True))
     found = [nodes.output_like(nodes.edge_of(result)) for result in results]
     assert found == [(list(result.shape), result.dtype) for result in results]
+
+
+def test_tf32_is_seen_with_the_settings_of_this_release():
+    cuda = [torch.device("cuda")]
+    assert (product_format(cuda, ["conv"]), product_format(cuda, ["matmul"])) == ("tf32", "")
 
 
 def test_a_wrapper_leaves_no_frame_and_no_reference():

@@ -55,7 +55,8 @@ def test_each_batch_comes_with_its_pass_position_and_indices(workers):
         given = [next(iter(loader))[2].tolist(), *(ids.tolist() for *_, ids in loader)]
     assert [list(batch.indices) for batch in batches] == given
     assert [(b.loader_pass.number, b.position) for b in batches] == [(0, 0), (1, 0), (1, 1), (1, 2)]
-    assert [b.worker for b in batches] == ([0, 0, 1, 0] if workers else [None] * 4)
+    is_told = workers and torch.__version__ >= "2.7"  # which worker gave a batch
+    assert [b.worker for b in batches] == ([0, 0, 1, 0] if is_told else [None] * 4)
     assert batches[0].loader.shuffles and batches[-1].loader_pass.is_complete
 
 

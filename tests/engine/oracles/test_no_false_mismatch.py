@@ -154,7 +154,7 @@ def run_configuration(kind, dtype, seed, sparse=False, steps=STEPS, **fixed):
     worst, conclusive = 0.0, []
     for step in range(steps):
         for _, comparison in examined_step(optimizer, set_grads, chance):
-            off = {key: r.nan_to_num().max() for key, r in comparison.ratios.items() if (r > 1).any()}
+            off = {key: r[r > 1].max() for key, r in comparison.ratios.items() if (r > 1).any()}
             assert not off and not comparison.absent, f"step {step}, seed {seed}, {options}: {off}"
             worst = max(worst, comparison.peak)
             conclusive.extend(comparison.ratios[WEIGHT].isfinite().tolist())

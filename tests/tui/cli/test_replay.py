@@ -34,7 +34,7 @@ probe.train(3)
 os.makedirs(probe.settings.capsule_folder)
 for step, kind, cause in ((1, "batch", "spike"), (2, "full", "error")):
     path = f"{probe.settings.capsule_folder}/{step}.capsule"
-    seed = probe.settings.seed
+    seed = sys.modules["_torch_tui_engine.probe.startup.seeds"].script_seed
     header = capsule_file.CapsuleHeader(step=step, kind=kind, seed=seed, body_bytes=4)
     size = capsule_file.write_capsule(path, header, [b"body"])
     probe.send(ProcessStart, **vars(process_start()))

@@ -87,6 +87,8 @@ def command(ctx: click.Context, path: Path | None, **options: Any) -> None:
             _say(f"{why}; trying again without them" if headless else f"{why}: --fresh hides them")
             if headless:
                 run(outputs)
+    if result.replayed.match == "none" and result.outcome.findings:
+        _say("the findings above are from the script's own training, and not from the kept step")
     text, tone = verdict(result.replayed)
     _say(text, "completed" if tone == "good" else tone)
     if not result.is_conclusive or result.lacks_origin:
@@ -122,6 +124,8 @@ def _outputs(plan: RunPlan, source: Source) -> list[str]:
 
 def _supervise(plan: RunPlan, result: ReplayResult) -> None:
     """Gates are about a whole run, and `result` writes the report."""
-    nothing: dict[str, Any] = dict.fromkeys(("notify", "format", "report", "junit", "record"))
-    outputs = Outputs(fail_on="error", gates=(), fail_fast=False, force=False, every=0, **nothing)
+    nothing: dict[str, Any] = dict.fromkeys(
+        ("notify", "format", "every", "report", "junit", "record")
+    )
+    outputs = Outputs(fail_on="error", gates=(), fail_fast=False, force=False, **nothing)
     Supervisor(plan, outputs, [], [result]).run()

@@ -8,9 +8,6 @@ import json
 import os
 import sys
 
-from .trackers import silence_trackers
-from .uploads import refuse_uploads
-
 _VARIABLE = "TORCH_TUI_PROTECTION"  # set by `runner/guard.py`
 
 
@@ -19,6 +16,9 @@ def protect() -> None:
     if _VARIABLE not in os.environ:
         return
     try:
+        from .trackers import silence_trackers
+        from .uploads import refuse_uploads
+
         settings = json.loads(os.environ[_VARIABLE])
         silence_trackers(settings["scratch"])
         if not settings["uploads"]:

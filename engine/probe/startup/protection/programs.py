@@ -29,7 +29,6 @@ _GIT_READS = (
     "version",
 )
 _COMPILERS = re.compile(r"(.*-)?(cc|c\+\+|gcc|g\+\+|clang|clang\+\+|nvcc|ptxas)(-\d+)?")
-_PYTHON = re.compile(r"python[\d.]*t?")
 _OUR_VARIABLES = ("PYTHONPATH", "TORCH_TUI_SETTINGS", "TORCH_TUI_PROTECTION")
 _SHELL_SYNTAX = re.compile(r"[<>|`(){}\n#]|(?<!&)&(?!&)|\$")
 # The short options of each that change nothing here, or that `_do` acts on.
@@ -112,7 +111,7 @@ def _expand(word: str) -> list[str]:
 
 def _is_harmless(words: list[str], shadow: Shadow, is_booted: bool) -> bool:
     name, arguments = os.path.basename(words[0]), words[1:]
-    if _PYTHON.fullmatch(name):  # it protects itself, unless it is told to skip our start-up
+    if _is_this_python(words[0]):  # it protects itself, unless it is told to skip our start-up
         return is_booted and not any(
             re.fullmatch(r"-[bBdOqsuv]*[IES]\w*", word) for word in arguments
         )
@@ -126,6 +125,13 @@ def _is_harmless(words: list[str], shadow: Shadow, is_booted: bool) -> bool:
         or arguments == ["--version"]
         or words[-2:] == ["/sbin/ldconfig", "-p"]
     )
+
+
+def _is_this_python(program: str) -> bool:
+    """Another might be too old for our start-up."""
+    import shutil
+
+    return os.path.realpath(shutil.which(program) or program) == os.path.realpath(sys.executable)
 
 
 def _can_be_done(words: list[str]) -> bool:

@@ -64,19 +64,17 @@ def replay_plan(source: Source, typed: list[str], device: str | None) -> RunPlan
 
 def changes_arguments(plan: RunPlan, start: Start | None) -> bool:
     """Secrets apart. Nothing is known of the arguments of another machine's run."""
-    if start is None or start.is_launcher:
-        return False
-    words = Redactor.for_run(plan.argv, os.environ).arguments(plan.launcher or plan.argv)
-    return _after_script(words) != _after_script(start.command)
+    now = _arguments(Redactor.for_run(plan.argv, os.environ).arguments(plan.argv))
+    before = _arguments(start.command) if start else None
+    return now is not None and before is not None and now != before
 
 
-def _after_script(words: list[str]) -> list[str]:
-    ends = (
-        i + 1 + (word == "-m")
-        for i, word in enumerate(words)
-        if word == "-m" or word.endswith(".py")
-    )
-    return words[next(ends, len(words)) :]
+def _arguments(words: list[str]) -> list[str] | None:
+    """Those of the Python script or module that the words name, if they name one."""
+    for index, word in enumerate(words):
+        if word == "-m" or word.endswith(".py"):
+            return words[index + 1 + (word == "-m") :]
+    return None
 
 
 def _as_typed(words: list[str], start: Start | None) -> RunPlan:

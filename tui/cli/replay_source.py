@@ -12,8 +12,8 @@ from engine.records.capsule_file import (
     SUFFIX,
     CapsuleError,
     CapsuleHeader,
-    read_capsule,
     read_header,
+    verify,
 )
 from engine.records.capsules import Capsule
 from engine.records.run import Finding, RunStarted
@@ -83,7 +83,7 @@ def _header(path: str, instead: str) -> CapsuleHeader:
     try:
         header = read_header(path)
         if header.kind == "full":
-            read_capsule(path)
+            verify(path)
             return header
     except CapsuleError as error:
         raise Refusal(f"{error}{instead}") from None

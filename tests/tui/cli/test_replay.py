@@ -151,6 +151,16 @@ def test_the_verdict_and_its_exit_status(match, flags, words, status):
     assert result.exit_status("error") == status
 
 
+@pytest.mark.thorough
+def test_the_rank_with_the_cause_is_replayed_alone(work):
+    work.write((ROOT / "tests/fixtures/replays/ranks.py").read_text())
+    assert work.tui("run", "train.py", "--nproc", "2").returncode == 1
+    done = work.tui("replay", *REPORT)
+    assert b"replaying step 3 of rank 1" in done.stderr
+    assert work.report()["replay"]["match"] in ("exact", "close"), done.stderr
+    assert [(f["step"], f["op"]) for f in work.report()["findings"]] == [(3, "log")]
+
+
 @pytest.mark.parametrize(
     ("script", "arguments", "options"),
     [

@@ -57,7 +57,6 @@ def replay_plan(source: Source, typed: list[str], device: str | None) -> RunPlan
         ignores=tuple(Ignore(*pair) for pair in start.ignores) if start else (),
         replay=source.path,
         trace_step=header.step,
-        max_steps=header.step + 2,  # for a script that never calls the capsule's model
         capsules="off",
     )
 

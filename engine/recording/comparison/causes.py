@@ -123,7 +123,7 @@ class Tracer:
                 )
             return Cause("data", step, batches.name, f"{since}, in the argument `{batches.name}`")
         if outputs.layer == "":
-            return Cause("data", step, None, since, outputs.evidence)
+            return Cause("data", step, None, since)
         # Without checksums, only the inputs' norms show that a layer was given the same.
         if outputs.layer and (batches.same_inputs or (a.layers and not a.layers.names[0])):
             text = f"`{outputs.layer}` is the first layer to differ, at step {step}"

@@ -51,7 +51,7 @@ def in_layers(a: Moment, b: Moment, least_gap: float) -> Outputs:
         return Outputs()
 
     def apart(i: int, j: int) -> Difference | None:
-        norms = Difference("norm", x.norms[i], y.norms[j])
+        norms = Difference("output norm", x.norms[i], y.norms[j])
         if differ(norms.a, norms.b) and norms.relative > least_gap:
             return norms
         patterns = pattern_difference(x.patterns[i], y.patterns[j])

@@ -107,12 +107,15 @@ class StartCheck(Check):
             self.context.read_norms(tensors, arrived)
 
 
-def _weights_of(root: Module) -> Iterator[tuple[str, Tensor]]:
-    """In the order of `parameters()`, which a renamed model keeps. Buffers are left out, since
-    the first forward has changed some of them by now."""
+def _parts_of(root: Module) -> list[tuple[str, Module]]:
+    """In the order of `modules()`, which holds when layers are renamed or wrapped."""
     order = {id(module): at for at, module in enumerate(Module.modules(root))}
-    parts = sorted(naming.submodules(root), key=lambda part: order.get(id(part[1]), len(order)))
-    for path, module in parts:
+    return sorted(naming.submodules(root), key=lambda part: order.get(id(part[1]), len(order)))
+
+
+def _weights_of(root: Module) -> Iterator[tuple[str, Tensor]]:
+    """Buffers are left out, since the first forward has changed some of them by now."""
+    for path, module in _parts_of(root):
         for name, tensor in modules.parameters(module).items():
             if tensor is not None:
                 yield naming.join(path, name), tensor
@@ -121,7 +124,7 @@ def _weights_of(root: Module) -> Iterator[tuple[str, Tensor]]:
 def _layers_of(root: Module) -> list[Setting]:
     """Each as its class and its plain attributes, such as "Dropout training=True p=0.1"."""
     layers = []
-    for path, module in itertools.islice(naming.submodules(root), MAX_ITEMS):
+    for path, module in _parts_of(root)[:MAX_ITEMS]:
         is_torchs = str(type(module).__module__).startswith("torch.")  # other text may be private
         words = [
             f"{name}={text.replace(' ', '')}"

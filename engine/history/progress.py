@@ -37,6 +37,7 @@ class RunState:
     stopping: str = ""  # why the probe has told the script to end
     awaited: tuple[str, ...] = ()  # names in the break condition that are not logged so far
     devices: tuple[str, ...] = ()  # where the weights are
+    estimates_saved_bytes: bool = False  # it has, in some step
     argv: tuple[str, ...] = ()  # of the script that trains, which a launcher may have started
     run: RunStarted | None = None
     end: RunEnded | None = None
@@ -57,7 +58,7 @@ class Progress:
         self._awaited: tuple[str, ...] = ()
         self._microbatch = 0
         self._microbatches: int | None = None
-        self._stepped = False
+        self._stepped = self._estimates_saved_bytes = False
         self._times: deque[tuple[int, float]] = deque(maxlen=RATE_SAMPLES)
         self._latest_time: tuple[int, float] | None = None
 
@@ -66,6 +67,7 @@ class Progress:
             self._enter(record.step, record.time_s)
             self.pause = None
             self._microbatch = record.microbatch + 1
+            self._estimates_saved_bytes |= record.saved_estimated
             self.backwards.append(replace(record, params=[], grad_norms=[]))
         elif isinstance(record, Step | SkippedStep):
             self._enter(record.step, getattr(record, "time_s", None))
@@ -149,6 +151,7 @@ class Progress:
             awaited=self._awaited,
             devices=tuple(self.devices),
             argv=self.argv or tuple(run.argv if run else ()),
+            estimates_saved_bytes=self._estimates_saved_bytes,
             run=run,
             end=end,
         )

@@ -74,8 +74,12 @@ class Recorder:
     def so_far(self) -> tuple[str, int] | None:
         """A file, and the size at which it holds every record up to now; None if there is none."""
         self._flush()
-        is_whole = self.path and not self.failed and os.path.isfile(self.path)
-        return (str(self.path), self._size) if is_whole else None
+        with self._lock, contextlib.suppress(OSError):
+            # It may have been deleted since, or replaced by another run's.
+            if self.path and self._fd is not None and self.path.is_file():
+                if os.path.samestat(self.path.stat(), os.fstat(self._fd)):
+                    return str(self.path), self._size
+        return None
 
     def close(self) -> None:
         self._flush()

@@ -38,13 +38,14 @@ def command(name: str | None, drive: bool) -> None:
     if not on_terminal():
         raise Refusal(f"attaching needs a terminal. For the log: tui open --follow {card.id}")
     ending: list[int] = []
+    reopening = f". To look again: tui open {card.id}" if card.recording else ""
     history, is_again = None, False
     while history is None:
         try:
             attachment = Attachment(card.socket, _our_name(), takes_over=drive and not is_again)
         except Unreachable as error:
             if is_again:
-                raise Refusal(f"the run has gone. To look at it: tui open {card.id}") from None
+                raise Refusal(f"the run has gone{reopening}") from None
             raise Refusal(f"cannot attach to {card.id}: {error}") from None
         for number in ENDING:  # so that the terminal is restored first
             signal.signal(number, lambda number, _: ending.append(number))
@@ -53,7 +54,7 @@ def command(name: str | None, drive: bool) -> None:
         is_again = True
     parting = f"detached. To come back: tui attach {card.id}"
     if end := history.state().end:
-        parting = f"the run is over ({end.status}). To look again: tui open {card.id}"
+        parting = f"the run is over ({end.status}){reopening}"
     with suppress(OSError):  # the terminal may have gone
         click.echo(f"tui: {clean(parting)}", err=True)
     if ending:

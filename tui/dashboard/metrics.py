@@ -247,7 +247,13 @@ def is_approximate(view: View, series: Series) -> str:
         return "~" * any(row.track is None and row.estimated for row in rows)
     if key.metric == "saved_bytes":
         saved = history.saved_tensors(view.cursor, key.rank)
-        return "≥" * any(s.blind_spots and key.track in (None, *s.tracks) for s in saved)
+        if any(s.blind_spots and key.track in (None, *s.tracks) for s in saved):
+            return "≥"
+        state = history.state(key.rank)
+        if view.cursor not in (None, state.step):  # which past steps were estimates is not kept
+            return "~" * state.estimates_saved_bytes
+        backwards = history.microbatches(key.rank)
+        return "~" * any(b.saved_estimated and key.track in (None, *b.tracks) for b in backwards)
     return "~" * (key.metric == "paired_twin")
 
 

@@ -90,6 +90,15 @@ def test_an_id_never_leads_to_another_runs_file(tmp_path):
         folders.matching_id("abc", ["abc123", "abc456"])
 
 
+def test_a_viewer_is_not_sent_to_a_file_that_another_run_has_replaced(tmp_path):
+    path = tmp_path / "run.tui"
+    first = Run(START, target=path)
+    assert first.recorder.so_far() == (str(path), path.stat().st_size)
+    Run(START, END, target=path)
+    assert first.recorder.so_far() is None
+    first.feed(END)
+
+
 def test_capsules_are_bounded_and_go_with_their_recordings(monkeypatch):
     monkeypatch.setattr(folders, "CAPSULE_BYTES", 250)
     live = Run(START)

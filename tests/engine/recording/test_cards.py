@@ -10,7 +10,7 @@ import pytest
 
 from engine.recording import Recorder, Recording, RecordingError, cards, folders
 from engine.recording.cards import CardWriter, list_runs
-from engine.records.run import Finding, Paused
+from engine.records.run import Finding, Paused, RunEnded
 from tests.support.processes import wait_until
 from tests.support.runs import END, START, run
 
@@ -33,7 +33,7 @@ class Run:
         for record in records:
             for sink in self._sinks:
                 sink(record)
-        if records[-1] == END:
+        if isinstance(records[-1], RunEnded):
             self._card.close()
             self.recorder.close()
 

@@ -131,7 +131,7 @@ def test_a_job_waits_at_its_nan_and_is_attached_evaluated_detached_and_quit(work
     assert b"error non-finite at step 7" in work.tui("open", run_id).stderr
 
 
-@pytest.mark.parametrize("loss", ["hang-up", thorough("kill")])
+@pytest.mark.parametrize("loss", [thorough("hang-up"), thorough("kill")])
 def test_a_job_that_its_viewer_has_paused_goes_on_without_it(loss, work, job, terminal):
     process = job("--", "sh", "-c", f"'{sys.executable}' {work.write_fake(TRAINS)}")
     awaits_state(work, "running")
@@ -156,7 +156,7 @@ def test_the_dashboard_of_tui_run_detaches_too(work, terminal):
     assert (own.wait(), work.report()["status"]) == (0, "completed")
 
 
-@pytest.mark.parametrize("wait", ["0.3", "3600"])
+@pytest.mark.parametrize("wait", [thorough("0.3"), "3600"])
 def test_a_hold_ends_with_its_time_or_with_a_signal_for_the_script(wait, work, job):
     process = job(work.write_fake(FAILS), "--pause-on", "error", "--wait", wait)
     logged_id(work)

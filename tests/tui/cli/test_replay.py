@@ -34,7 +34,7 @@ probe.train(3)
 os.makedirs(probe.settings.capsule_folder)
 for step, kind, cause in ((1, "batch", "spike"), (2, "full", "error")):
     path = f"{probe.settings.capsule_folder}/{step}.capsule"
-    seed = sys.modules["_torch_tui_engine.probe.startup.seeds"].script_seed
+    seed = int(os.environ.get("_TORCH_TUI_PARENT", str(probe.settings.seed)).split()[0])
     header = capsule_file.CapsuleHeader(step=step, kind=kind, seed=seed, body_bytes=4)
     size = capsule_file.write_capsule(path, header, [b"body"])
     probe.send(ProcessStart, **vars(process_start()))

@@ -10,7 +10,7 @@ from torch import nn
 from tests.support import simdevice
 from tests.support.watching import watching
 
-WARM_UP_STEPS, STEPS = 6, 12
+WARM_UP_STEPS, STEPS = 6, 16
 
 
 def stepped(model, inputs, microbatches=1, scaler=None, **options):

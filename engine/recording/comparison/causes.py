@@ -55,7 +55,8 @@ class Tracer:
         has_news = self._note_settings(a, b)
         has_news |= batches.role is not None and batches.role != self._harmless_role
         gap = max([each.gap(self._atol) for each in found], default=0.0)
-        if not (self._peak or self.suspect):
+        may_differ = a.starts or a.layers or batches.role is not None or self._settings
+        if may_differ and not (self._peak or self.suspect):
             self.suspect = self._before_the_loss(a, b, batches) or self._setting(a.step, None)
         if gap > max(self._least_gap, JUMP * self._peak) or (parts and has_news):
             self._origin = self._explain(a, b, found, batches) or self._origin

@@ -10,7 +10,7 @@ from torch.nn import Module
 from ...bounded import BoundedDict
 from ...records.base import Place
 from ..compat import nodes
-from ..script.frames import PlaceFinder, user_frames
+from ..script.frames import PlaceFinder, has_stack_room, user_frames
 from ..tensors.readable import is_plain
 from ..tensors.weak import WeakTensor
 from ..training.events import LiveBackward, ModuleCall
@@ -57,6 +57,8 @@ class Tape:
         module = call.module
         model = self._models.get(id(module))
         if model is None or model.module() is not module:
+            if not has_stack_room():
+                return
             model = self._models[id(module)] = Model(module, f"model {next(self._numbers)}")
         is_training, may_begin = vars(module).get("training"), grad_enabled and model.device
         is_marked = may_begin and (self.wants_mark or is_training is not model.is_training)
@@ -138,6 +140,8 @@ class Tape:
         return [model for model in self._models.values() if model.module() is not None]
 
     def _survey(self, site: Place | None) -> Tokens | None:
+        if not has_stack_room():
+            return None
         self._site, is_new = site, site not in self._sites and len(self._sites) < MAX_SITES
         if is_new:
             self._sites.add(site)
@@ -158,7 +162,7 @@ class Tape:
         """Before an update: sees what has changed since the marks that were surveyed."""
         calls = [call for microbatch in self.microbatches for call in microbatch.calls]
         surveyed = [call.mark.tokens for call in calls if call.mark and call.mark.tokens]
-        if surveyed:
+        if surveyed and has_stack_room():
             now, copied = self._tokens(), {p for model in self.live_models() for p in model.copied}
             for tokens in surveyed:
                 self.variables.learn(tokens, now, copied)

@@ -76,7 +76,7 @@ class Backward(Columnar, tag="backward"):
     grad_norm: float | None
     saved_bytes: int | None
     saved_at_least: bool = False  # part of the graph hides what it saves
-    saved_estimated: bool = False  # it is that of a recent pass with the same ops and input shapes
+    saved_estimated: bool = False  # it follows from recent passes with the same ops and shapes
     tracks: list[int] = []  # those whose parameters it reached
     loss_scale: float | None = None  # with one, non-finite gradients need be no fault
     time_s: float = 0.0  # since this process began to train, pauses left out

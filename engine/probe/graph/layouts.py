@@ -49,6 +49,7 @@ class Layout:
     stamps: list[Stamp | None] = field(default_factory=list)
     attempts: int = 0  # at taking them
     is_complete: bool = False
+    original: "Layout | None" = None  # an earlier one with the same ops, for other parameters
 
     @classmethod
     def of(cls, call: Hashable, params: frozenset[Hashable], graph: Sequence[Node]) -> "Layout":
@@ -69,7 +70,7 @@ class Layout:
     def for_other(self, params: frozenset[Hashable]) -> "Layout":
         """With no stamps, since other modules will have made its nodes."""
         lists = self.classes, self.by_class, self.order, self.checkpoints, self.opaque
-        return Layout(self.call, params, *lists)
+        return Layout(self.call, params, *lists, original=self.original or self)
 
     def positions_of(self, ops: Set[str]) -> list[int]:
         named = (name for name in self.by_class if nodes.op_of_class(name) in ops)

@@ -1,9 +1,7 @@
 """Counts the memory that a graph keeps for its backward pass."""
 
 import itertools
-import weakref
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +12,6 @@ from ..compat.features import Feature, has
 from ..compat.nodes import Node
 from ..compat.tensors import view_base
 from ..tensors.readable import PLAIN_CLASSES, readable
-from .layouts import Layout
 
 # These nodes save tensors that Python cannot list.
 _BLIND_SPOTS = {
@@ -25,17 +22,12 @@ _PACKED = "what a pack hook has made of a tensor"
 _UNREADABLE = "the size of a sparse, nested or subclassed tensor"
 _slots_by_class: dict[type, tuple[str, ...]] = {}  # only torch's own classes, which never die
 _UNKNOWN = ("no such slot",)
-# A count takes a good part of the pass itself where a graph has many nodes that each save little.
-MANY_NODES = 256
-LITTLE_BYTES = 1 << 16
-TRUSTED_AFTER = 6  # equal counts in a row, after which only every `COUNTED_EVERY`-th is taken
-COUNTED_EVERY = 16
 
 
 class SavedBytes(NamedTuple):
     total: int | None  # each storage counts once
     blind_spots: set[str]  # why the total is only a lower bound
-    is_estimate: bool = False  # it is that of an earlier graph like this one
+    is_estimate: bool = False  # it follows from earlier graphs like this one
 
 
 class Held:
@@ -51,39 +43,6 @@ class Held:
 
     def __iter__(self) -> Iterator[tuple[Node, str, Any]]:
         return zip(self.nodes, self.slots, self.values, strict=True)
-
-
-@dataclass(slots=True)
-class _Run:
-    """Passes of one layout in a row, whose models were given data of the same shapes."""
-
-    shapes: Any
-    counted: SavedBytes
-    passes: int = 1
-    is_steady: bool = True  # or else the sizes depend on more than those shapes
-
-
-class SavedCounter:
-    def __init__(self) -> None:
-        self._runs: weakref.WeakKeyDictionary[Layout, _Run] = weakref.WeakKeyDictionary()
-
-    def count(
-        self, graph: Sequence[Node], layout: Layout, data: Callable[[], Any], holds: bool
-    ) -> tuple[SavedBytes, Held]:
-        """As `count_saved`. `data` gives the shapes of the models' data, if they are all known."""
-        if holds or len(graph) < MANY_NODES or not (shapes := data()):
-            return count_saved(graph, holds)
-        run = self._runs.get(layout)
-        if run and run.is_steady and run.shapes == shapes:
-            run.passes += 1
-            if run.passes > TRUSTED_AFTER and run.passes % COUNTED_EVERY:
-                return run.counted._replace(is_estimate=True), Held()
-        counted, held = count_saved(graph, holds)
-        if run and run.shapes == shapes:
-            run.is_steady &= counted == run.counted
-        elif (not run or run.is_steady) and (counted.total or 0) < LITTLE_BYTES * len(graph):
-            self._runs[layout] = _Run(shapes, counted)
-        return counted, held
 
 
 def count_saved(graph: Sequence[Node], holds: bool) -> tuple[SavedBytes, Held]:

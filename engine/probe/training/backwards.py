@@ -15,7 +15,8 @@ from ...records.base import Place
 from ...records.loop import Backward
 from ..compat import nodes, saved
 from ..compat.modes import unobserved
-from ..graph.saved_bytes import Held, SavedBytes, SavedCounter, weight_bytes
+from ..graph.saved_bytes import Held, SavedBytes, weight_bytes
+from ..graph.saved_counts import SavedCounts
 from ..graph.walk import Graph, walk
 from ..script.frames import PlaceFinder
 from ..tensors.norms import Norms, measure_norms, total
@@ -52,7 +53,7 @@ class Backwards:
         self._awaiting_loss: list[tuple[LiveBackward, Held | None]] = []
         self._may_write_weights = False
         self._find_place = PlaceFinder().find
-        self._counter = SavedCounter()
+        self._saved = SavedCounts()
         self._last: tuple[list[int], list[Param], list[Track]] = ([], [], [])
 
     @unobserved
@@ -127,7 +128,7 @@ class Backwards:
             state.income.add_step(len(reach.tensors), sum(map(Tensor.numel, reach.tensors)))
         layout = state.sites.learn((place,), reach.params, graph.nodes)
         is_late = readback.is_waiting  # the loss is
-        saved_bytes, held = self._counter.count(graph.nodes, layout, state.feed.shapes, is_late)
+        saved_bytes, held = self._saved.count(graph.nodes, layout, state.feed.shapes, is_late)
         thread = threading.get_ident()
         backward = self.running[thread] = LiveBackward(
             facts, thread, reach.roots, graph, layout, saved_bytes, reach.tensors, adds

@@ -80,7 +80,7 @@ class Feed:
     def __init__(self, batches: Batches, readback: Readback) -> None:
         self._batches, self._readback, self.holds = batches, readback, False
         self.calls_left = NOTED_CALLS
-        self._with_data = 0  # of the calls since the last backward
+        self._first_inputs: list[tuple[str, WeakTensor]] = []
         self._calls: deque[_Call] = deque(maxlen=MAX_CALLS)
         self.held: deque[Microbatch] = deque(maxlen=MAX_MICROBATCHES)
 
@@ -101,24 +101,21 @@ class Feed:
         if not inputs:
             return
         held = [pair for pair in named if weak_data(pair[1])] if self.holds else []
-        self._with_data += 1
+        self._first_inputs = self._first_inputs or inputs
         self._calls.append(_Call(weakref.ref(call.module), made, inputs, held))
         if held and sum(t.nbytes for each in self._calls for _, t in each.held) > MAX_HELD_BYTES:
             self._let_go(list(self._calls)[:-1])
 
-    def shapes(self) -> list[Any] | None:
-        """Of the data that models were given for the next backward. None if not all is known."""
-        count = NOTED_CALLS - self.calls_left
-        if not (self.calls_left and 0 < count == self._with_data):
-            return None
-        return [weak.form for call in list(self._calls)[-count:] for _, weak in call.inputs]
+    def shapes(self) -> list[Any]:
+        """Of the data in the first call of a model since the last backward, if there was any."""
+        return [weak.form for _, weak in self._first_inputs]
 
     def _let_go(self, calls: Sequence[_Call]) -> None:
         for call in calls:
             call.held.clear()
 
     def loss_measured(self, backward: LiveBackward) -> None:
-        self.calls_left, self._with_data = NOTED_CALLS, 0
+        self.calls_left, self._first_inputs = NOTED_CALLS, []
         if not self.holds:
             return
         facts, graph, held = backward.facts, backward.graph.nodes, self.held

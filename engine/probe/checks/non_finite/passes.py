@@ -34,9 +34,9 @@ class Experience:
         self._looks: Counter[Hashable] = Counter()
 
     def candidates(self, running: LiveBackward | NestedBackward) -> Candidates:
-        if (known := self._candidates.get(running.layout)) is None:
-            known = likely_candidates(running.graph.nodes, running.layout)
-            self._candidates[running.layout] = known
+        layout = running.layout.original or running.layout
+        if (known := self._candidates.get(layout)) is None:
+            known = self._candidates[layout] = likely_candidates(running.graph.nodes, layout)
         return known
 
     def may_look(self, op: Hashable) -> bool:

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from engine.probe.graph import saved_bytes
+from engine.probe.graph import saved_counts
 from engine.probe.script.frames import PlaceFinder, user_place
 from engine.probe.tensors import packing
 from engine.probe.tensors.readable import readable
@@ -110,7 +110,7 @@ class Cropping(nn.Linear):
 
 def saved_in(rows, kept_rows, monkeypatch):
     """Each pass's saved bytes, and whether they are an estimate."""
-    monkeypatch.setattr(saved_bytes, "MANY_NODES", 1)
+    monkeypatch.setattr(saved_counts, "MANY_NODES", 1)
     model = Cropping(2, 2)
     with watching(checks=[]) as run:
         for count, model.rows in zip(rows, kept_rows, strict=True):
@@ -119,8 +119,22 @@ def saved_in(rows, kept_rows, monkeypatch):
 
 
 def test_a_repeating_graph_is_counted_in_turns_and_at_once_for_new_shapes(monkeypatch):
-    counts = saved_in([4] * 17 + [8], [None] * 18, monkeypatch)
-    assert counts == [(64, False)] * 6 + [(64, True)] * 9 + [(64, False), (64, True), (128, False)]
+    counts = saved_in([4] * 19 + [8], [None] * 20, monkeypatch)
+    assert counts == [(64, False)] * 6 + [(64, True)] * 11 + [(64, False), (64, True), (128, False)]
+
+
+def test_a_graph_of_varying_length_has_the_bytes_of_its_length(monkeypatch):
+    def saved(lengths):
+        cell = nn.Sequential(nn.Linear(3, 3), nn.Tanh())
+        with watching(checks=[]) as run:
+            for length in lengths:
+                sum(cell(torch.ones(2, 3)).sum() for _ in range(length)).backward()
+        return [b.saved_bytes for b in run.backwards], [b.saved_estimated for b in run.backwards]
+
+    lengths = [3, 3, 7, 2, 5, 9, 4, 4, 12, 2]
+    counted, _ = saved(lengths)
+    monkeypatch.setattr(saved_counts, "MANY_NODES", 1)
+    assert saved(lengths) == (counted, [False] * 8 + [True] * 2)
 
 
 def test_a_graph_whose_sizes_vary_by_themselves_is_always_counted(monkeypatch):

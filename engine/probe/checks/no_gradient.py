@@ -1,6 +1,7 @@
 """Finds an optimizer's trainable parameters that no backward reaches."""
 
 import itertools
+import operator
 from collections.abc import Sequence
 
 from ...records.evidence import IdleParams
@@ -33,17 +34,18 @@ class NoGradientCheck(Check):
             reached = set(ids_of(self._reached))
             for backward in (*step.inputs.used, *step.inputs.dropped):
                 reached.update(backward.params or ())
+            unreached = map(operator.not_, map(reached.__contains__, ids_of(step.params)))
+            flags = map(operator.and_, unreached, step.trainable)
             idle = [
                 param
-                for index, param in itertools.compress(enumerate(step.params), step.trainable)
-                if param.id not in reached
-                and not param.is_flat
+                for index, param in itertools.compress(enumerate(step.params), flags)
+                if not param.is_flat
                 and norms.get(index, 0) == 0
                 and (index not in norms or step.track.reached)
             ]
         elif not step.track.state(_Sent).idle[0]:
             return
-        ids = [param.id for param in idle]
+        ids = ids_of(idle)
         called = [param.id for param in idle if id(param.module()) in step.called]
         sent = step.track.state(_Sent)
         if (ids, called) != sent.idle:

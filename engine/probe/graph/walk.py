@@ -16,6 +16,7 @@ from ..compat.nodes import Node
 DEEP_NODES = 2_000
 NODES_A_BREAK = 32
 _BREAK_KEY = "torch_tui_inputs"
+_variable = operator.attrgetter("variable")
 _edges_of, _first = operator.attrgetter("next_functions"), operator.itemgetter(0)
 
 
@@ -42,7 +43,7 @@ def walk(roots: Iterable[Any], limit: int | None = None) -> Graph:
     for node in itertools.filterfalse(seen.__contains__, map(_first, edges)):
         seen.add(node)
         found.append(node)
-    leaves += [node.variable for node in nodes.leaves_among(found[:limit])]
+    leaves += map(_variable, nodes.leaves_among(found[:limit]))
     if len(found) > DEEP_NODES:
         _break_recursion(found)
     return Graph(found, leaves)

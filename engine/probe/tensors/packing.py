@@ -122,9 +122,11 @@ def _stack(indices: list[int], tensors: Sequence[Tensor]) -> Tensor:
 
 
 def _wide(tensor: Tensor) -> Tensor:
+    if _kind(tensor) in _WIDE_ON_HOST:
+        return tensor
     if not (tensor.is_cpu and tensor.is_floating_point()):
         raise Unpackable
-    return tensor if tensor.dtype is torch.float64 else tensor.float()
+    return tensor.float()
 
 
 def _make_plan(sizes: tuple[int, ...], tensors: Sequence[Tensor]) -> Plan:

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import operator
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -31,6 +32,7 @@ from .state import LoopState
 # of them, weights aside, are held until the loss arrives. A pass that saves more is heavy enough to
 # wait for its loss on entry.
 MAX_HELD_BYTES = 64 << 20
+_tracks, _master_of = operator.attrgetter("tracks"), operator.attrgetter("master_of")
 
 
 class Reach(NamedTuple):
@@ -71,10 +73,16 @@ class Backwards:
         known, params, tracks = self._last
         tensors = leaves
         if key != known:
-            tensors = self._parameters_among(leaves)
-            params, tensors = self._resolve(tensors or leaves)  # a loop from scratch has no others
+            optimized = state.catalog.optimized(leaves)
+            # A loop from scratch has only leaves that are no parameters.
+            params, tensors = (
+                (optimized, leaves)
+                if optimized
+                else self._resolve(self._parameters_among(leaves) or leaves)
+            )
             tracks = self._tracks_of(params)
-            if all(p.tracks and not p.master_of for p in params) and key[1:] == [*map(id, tensors)]:
+            is_held = all(map(_tracks, params)) and not any(map(_master_of, params))
+            if is_held and key[1:] == [*map(id, tensors)]:
                 self._last = (key, params, tracks)
         live = [track for track in tracks if not track.bypassed]
         reaches_inputs = len(tensors) < len(leaves)
@@ -99,7 +107,7 @@ class Backwards:
         return claimed, tensors
 
     def _tracks_of(self, params: list[Param]) -> list[Track]:
-        tracks = {track: None for param in params for track in param.tracks}
+        tracks = dict.fromkeys(itertools.chain.from_iterable(map(_tracks, params)))
         for track in tracks:
             track.reached = True
             self._state.tracks.announce(track)

@@ -5,8 +5,10 @@ parameter is known by `id()`, which is trusted while an optimizer or its module 
 """
 
 import itertools
+import operator
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -25,6 +27,7 @@ FREE_SEARCHES = 10  # after these, a script that keeps making models must wait i
 SEARCH_COST = 4_000.0  # in the scheduler's units; a search takes about 0.15 s
 MIN_SWEEP_SIZE = 2048
 MAX_LABELS = 10_000
+_tracks, _masters = operator.attrgetter("tracks"), operator.attrgetter("master", "flat")
 
 
 class Catalog:
@@ -63,6 +66,17 @@ class Catalog:
         if param.master_of or param.is_flat:  # its optimizer has gone, so the id may be reused
             return None
         return param if param.layout[:1] in ((), (tensor.shape,)) else None
+
+    def optimized(self, tensors: Sequence[Tensor]) -> list[Param] | None:
+        """A quicker `resolve`. None unless optimizers hold them all as they are."""
+        ids = list(map(id, tensors))
+        params: list[Any] = list(map(self._params.get, ids))
+        if not (all(params) and all(map(_tracks, params))):
+            return None
+        if set(map(_masters, params)) != {(None, None)} or self._stand_ins.keys() & ids:
+            return None
+        self._tell_news()
+        return params
 
     def by_id(self, param_id: int) -> Param | None:
         return next((param for param in self._params.values() if param.id == param_id), None)

@@ -22,6 +22,7 @@ NOISE = 10  # times the greatest gap so far, it may be the same one
 SLOW_STEPS = 2  # a setting such as momentum shows only this much later
 # These often differ between runs that compute the same, so they explain no change that comes later.
 _IMPLEMENTATION = (CLASS, "foreach", "fused", "capturable", "differentiable")
+_UNSEEN_BATCHES = "the recordings do not show whether the batches were the same"
 
 
 class Cause(NamedTuple):
@@ -58,10 +59,12 @@ class Tracer:
         may_differ = a.starts or a.layers or batches.role is not None or self._settings
         if may_differ and not (self._peak or self.suspect):
             self.suspect = self._before_the_loss(a, b, batches) or self._setting(a.step, None)
-        if gap > max(self._least_gap, JUMP * self._peak) or (parts and has_news):
+        if batches.role is not None and self._origin and self._origin.kind == "data":
+            pass  # the batches go on differing
+        elif gap > max(self._least_gap, JUMP * self._peak) or (parts and has_news):
             self._origin = self._explain(a, b, found, batches) or self._origin
-        elif not (self._origin and self._origin.kind == "data"):
-            self._harmless_role = self._harmless_role if batches.role is None else batches.role
+        elif batches.role is not None:
+            self._harmless_role = batches.role
         if gap and not self._peak:
             self._first_gap_step = a.step
         self._peak = max(self._peak, gap)
@@ -119,9 +122,7 @@ class Tracer:
         since = f"The batches differ from step {step}"
         if batches.role not in (None, Role.LATER, self._harmless_role):
             if batches.role == Role.LABELS:
-                return Cause(
-                    "data", step, "labels", f"{since}, in their labels and not their inputs"
-                )
+                return Cause("data", step, "labels", f"{since}, in their labels alone")
             return Cause("data", step, batches.name, f"{since}, in the argument `{batches.name}`")
         if outputs.layer == "":
             return Cause("data", step, None, since)
@@ -158,8 +159,10 @@ class Tracer:
         if batches.role == Role.LATER:
             text = f"a later call's `{batches.name}` differs, which may be data or a model's output"
             return _unknown(step, text)
+        if batches.role is not None:
+            return _unknown(step, "the batches differ, but have done so before to no effect")
         if not (self._knows_start and batches.same_inputs):
-            return _unknown(step, "the recordings do not show whether the batches were the same")
+            return _unknown(step, _UNSEEN_BATCHES)
         if not batches.same_labels:
             same = "every layer's output is" if outputs.are_same else "the inputs are"
             return _unknown(step, f"{same} the same, but the labels were not seen")
@@ -190,7 +193,7 @@ class Tracer:
                 return _changed_after_backward(step, x, y, clear)
         # A new model's loss may be the same for any batch.
         if x.loss is None or not (step or batches.same_inputs):
-            return _unknown(step, "the recordings do not show whether the batches were the same")
+            return _unknown(step, _UNSEEN_BATCHES)
         text = f"The gradients differ at step {step}, although the loss does not"
         # A backward lists its parameters from the loss on.
         if first := next((each for each in raw or clear if each.parameter), None):

@@ -1,1 +1,1 @@
-"""Says what is being trained, and on what."""
+"""Says what is being trained, how and on what: for the views, and for comparing two runs."""

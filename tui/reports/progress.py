@@ -155,7 +155,7 @@ class ProgressLog:
             parts.append(
                 f"delta_norm {number(manual.delta_norm, estimated=manual.delta_estimated)}"
             )
-        at_least = "at least " if backward.saved_at_least else ""
+        at_least = "at least " if backward.saved_at_least else "~" * backward.saved_estimated
         self._show_step([*parts, f"saved {at_least}{byte_size(backward.saved_bytes)}"])
 
     def _show_step(self, parts: list[str]) -> None:

@@ -7,11 +7,12 @@ import sys
 import torch
 
 from ...records.run import Hello
+from ..training.placement import has_process_group
 
 
 def own_hello() -> Hello:
     rank, world_size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
+    if has_process_group():
         rank = str(torch.distributed.get_rank())
         world_size = str(torch.distributed.get_world_size())
     distributed = rank.isdigit() and world_size.isdigit()

@@ -132,6 +132,7 @@ def test_secrets_that_only_the_script_is_given_stay_out_of_what_we_write(work, s
     assert b"sesame" not in written
 
 
+@pytest.mark.thorough
 def test_a_script_left_in_the_background_makes_the_verdict_incomplete(work, shell):
     work.write_fake("Path('began').touch(); FakeProbe().train_until('end')")
     script = shell("python train.py >log 2>&1 &\nuntil [ -e began ]; do sleep 0.05; done")

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -12,14 +11,9 @@ import torch
 from ....oracles.arrays import Array
 from ....oracles.comparison import Observed
 from ....oracles.rounding import Precision
+from ...script.numpy_values import numpy_classes
 from ...tensors.readable import scalar
-from ...tensors.sampling import (
-    Gather,
-    Rows,
-    SparseTickets,
-    Stride,
-    Ticket,
-)
+from ...tensors.sampling import Gather, Rows, SparseTickets, Stride, Ticket
 
 
 class Number(NamedTuple):
@@ -36,8 +30,8 @@ def noted(value: Any, gather: Gather) -> Any:
         return float(tensor) if tensor.is_cpu else Number(gather.add(tensor.reshape(1).float()))
     if type(value) in (tuple, list):
         return tuple(noted(item, gather) for item in value)
-    if isinstance(value, numbers.Real):  # numpy's, whose arithmetic may warn
-        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    if isinstance(value, numpy_classes("number")):  # its arithmetic may warn
+        return value.item()
     return value
 
 

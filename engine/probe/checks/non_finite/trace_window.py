@@ -4,6 +4,8 @@ import threading
 from collections.abc import Callable
 from dataclasses import replace
 
+import torch
+
 from ....records.autograd import NonFinite
 from ...compat import nodes
 from ...compat.compiler import DYNAMO
@@ -72,7 +74,10 @@ class TraceWindow:
         if any(
             name.startswith(("torch.optim.optimizer", "torch.nn.utils.clip")) for name in packages
         ):
-            return cause if calls or in_graph else replace(cause, phase="optimizer")
+            # A closure runs inside the step too, as all of Lightning's `training_step` does.
+            awaits_backward = not self._loop.microbatch or self._loop.step_looks_complete
+            in_closure = calls or in_graph or awaits_backward or torch.is_grad_enabled()
+            return cause if in_closure else replace(cause, phase="optimizer")
         prepares_data = not (in_graph or calls or in_loop(users(frames)))
         if prepares_data or any(name.startswith("torch.utils.data") for name in packages):
             return (

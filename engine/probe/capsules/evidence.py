@@ -44,8 +44,9 @@ def of_frames(frames: Sequence[FrameType], limit: int = MAX_TENSORS) -> Evidence
 def _activations(graph: Sequence[Node]) -> Iterator[Tensor]:
     seen = set()
     for node in graph:
-        for _, value in saved.flattened(saved.tensors(node)):
-            if not (is_plain(value) and value.is_floating_point()):
+        for name, value in saved.flattened(saved.tensors(node)):
+            is_statistic = name.startswith("running_")  # which DDP replaces with rank 0's
+            if is_statistic or not (is_plain(value) and value.is_floating_point()):
                 continue
             is_weight = nn.Parameter in (type(value), type(view_base(value)))
             place = value.data_ptr(), value.numel()

@@ -49,7 +49,8 @@ class _Overlays:
 
     def __init__(self, scratch: str, needed: list[str]) -> None:
         """`needed` are folders in which the script is likely to write."""
-        self._scratch, self._needed = scratch, needed
+        self._scratch = scratch
+        self._needed = {path: os.stat(path) for path in needed}  # while we can see their owners
         self._root = os.path.join(scratch, "root")
         self._covered: list[str] = []
         self._privileged = _leave_the_shared_mounts()
@@ -145,7 +146,7 @@ class _Overlays:
         mount = max((m for m in self._mounts if _is_within(folder, m)), key=len, default="/")
         if not any(_is_within(folder, path) and _is_within(path, mount) for path in self._covered):
             raise OSError(f"{folder} cannot be overlaid")
-        info = os.stat(folder)
+        info = self._needed[folder]
         is_ours = (info.st_uid, info.st_gid) == (os.getuid(), os.getgid())
         if not (self._privileged or is_ours or info.st_mode & stat.S_ISVTX):
             raise OSError(

@@ -73,6 +73,7 @@ SCRIPTS = {
         print(db.execute("select * from t").fetchall())
     """,
 }
+QUICK = ("writes", "clears", "moves", "commands")
 
 
 @pytest.fixture
@@ -112,9 +113,7 @@ def run(home, source, way, launcher=None, **options):
     return done.stdout
 
 
-@pytest.mark.parametrize(
-    "name", [thorough(name) if name == "workers" else name for name in SCRIPTS]
-)
+@pytest.mark.parametrize("name", [name if name in QUICK else thorough(name) for name in SCRIPTS])
 def test_a_script_sees_its_own_changes_and_nobody_else_does(home, name):
     shutil.copytree(home, twin := home.with_name("twin"), symlinks=True)
     expected = run(twin, SCRIPTS[name], None)
@@ -154,7 +153,7 @@ def test_with_no_kernel_guard_what_cannot_be_redirected_is_refused(home):
     assert run(home, source, "python").split() == ["True", *["refused"] * 5]
 
 
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("way", [thorough("overlay"), "python"])
 def test_hidden_paths_are_not_there_and_can_be_made_again(home, way):
     source = "os.mkdir('out'); print(tree('.'))"
     hidden = [str(home / "work" / name) for name in ("out", "data.txt")]
@@ -198,7 +197,7 @@ def server():
         mock.shutdown()
 
 
-@pytest.mark.parametrize("uploads", [False, True])
+@pytest.mark.parametrize("uploads", [False, thorough(True)])
 def test_a_script_may_download_but_not_upload(home, server, uploads):
     source = f"""
         from urllib.request import urlopen

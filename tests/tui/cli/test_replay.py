@@ -76,6 +76,7 @@ def test_only_the_capsules_script_is_started_again_as_its_launcher_did_it(work):
     assert snapshot(work.folder, OURS) == before  # the state folder too: it is still the latest run
 
 
+@pytest.mark.thorough
 def test_a_script_that_stumbles_on_its_own_outputs_is_tried_without_them(work):
     kept(work, "train.py", "--new-folder")
     work.env["MATCH"] = "different"
@@ -189,6 +190,7 @@ def test_from_a_nan_at_step_300_to_its_line_and_a_checked_fix(work, script, argu
     ]
     assert snapshot(work.folder, OURS) == before
 
-    work.write(source.replace("torch.log(", "torch.log1p(0.5 * "))
-    done = work.tui("replay", *REPORT, *options)
-    assert (done.returncode, work.report()["replay"]["cured"]) == (0, True), done.stderr
+    if options:  # a further start of torch, so only in the thorough cases
+        work.write(source.replace("torch.log(", "torch.log1p(0.5 * "))
+        done = work.tui("replay", *REPORT, *options)
+        assert (done.returncode, work.report()["replay"]["cured"]) == (0, True), done.stderr

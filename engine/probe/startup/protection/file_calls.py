@@ -19,8 +19,8 @@ _EDITORS = ("chmod", "chown", "utime", "truncate", "setxattr", "removexattr", "c
 _OF_LINKS = ("lchmod", "lchown", "lchflags")
 _MAKERS = ("mkdir", "mkfifo", "mknod")
 # The audit events of changes, with the positions of their paths.
-_EVENTS = {f"os.{name}": (0,) for name in (*_EDITORS, "mkdir", "remove", "rmdir")}
-_EVENTS |= {"os.rename": (0, 1), "os.link": (0, 1), "os.symlink": (1,)}
+_EVENTS = {"os.rename": [0, 1], "os.link": [0, 1], "os.symlink": [1]}
+_EVENTS |= {f"os.{name}": [0] for name in (*_EDITORS, "mkdir", "remove", "rmdir")}
 
 
 def is_path(value: object) -> bool:
@@ -132,7 +132,7 @@ class _Calls:
         posix.link(self._shadow.to_write(src), self._shadow.to_write(dst, follow=False))
 
     def audit(self, event: str, arguments: tuple[Any, ...]) -> None:
-        positions = (0,) if event == "open" and arguments[2] & _WRITING else _EVENTS.get(event, ())
+        positions = [0] if event == "open" and arguments[2] & _WRITING else _EVENTS.get(event, [])
         for path in filter(is_path, (arguments[position] for position in positions)):
             text = os.path.normpath(os.fsdecode(path))
             if not self._shadow.is_ours(text):

@@ -74,7 +74,7 @@ class Contents:
         values, steady = self._sorted(found)
         limit = MAX_LEAN_BYTES if is_lean else float("inf")
         return {
-            "weights": {p: w for p, w in weights if can_store(w) and w.requires_grad >= is_lean},
+            "weights": {p: w for p, w in weights if w.requires_grad or not is_lean},
             "requires_grad": {path: weight.requires_grad for path, weight in weights},
             "optimizers": {
                 name: _optimizer(track, with_gradients, is_lean)
@@ -89,16 +89,15 @@ class Contents:
         Such a number is left out, so that a replay keeps its own rank and the user's new `eps`."""
         values, steady = {}, []
         for path, live in found.items():
-            is_ready = is_generator_state(live)
-            value = live if is_ready else value_now(live)
+            value = live if is_generator_state(live) else value_now(live)
             if value is MISSING:
                 continue
-            if not is_ready and not is_generator_state(value):
-                if self._variables.is_as_at_first(path, live):
-                    is_data = path[0] not in self._parts and _size(value) > MAX_STEADY_BYTES
-                    if is_data or not isinstance(value, Tensor):
-                        continue
-                    steady.append(path)
+            if not is_generator_state(value) and self._variables.is_as_at_first(path, live):
+                if not isinstance(value, Tensor):
+                    continue
+                if path[0] not in self._parts and value.nbytes > MAX_STEADY_BYTES:
+                    continue
+                steady.append(path)
             values[path] = value
         return values, steady
 
@@ -150,10 +149,6 @@ class Contents:
         return found[-1]
 
 
-def _size(value: Any) -> int:
-    return value.nbytes if isinstance(value, Tensor) else 0
-
-
 def _is_whole(call: Call, held: Slots) -> bool:
     return all(path in held for path, _, _ in call.held if path[0] in (ARGUMENTS, TARGETS))
 
@@ -167,10 +162,10 @@ def _unchanged(buffers: Slots, model: Model) -> list[Path]:
 def _optimizer(track: Track, with_gradients: bool, is_lean: bool) -> dict[str, Any]:
     """Its state is read directly, since `state_dict` would run the script's hooks."""
     tensors, state = track.tensors(), vars(track.optimizer()).get("state")
-    has_state = isinstance(state, dict) and not is_lean
+    entries = [dict.get(state, tensor) for tensor in tensors] if isinstance(state, dict) else None
     return {
         "shapes": shapes_of(tensors),
-        "weights": [tensor if tensor.requires_grad >= is_lean else None for tensor in tensors],
+        "weights": [t if t.requires_grad or not is_lean else None for t in tensors],
         "gradients": gradients_of(tensors) if with_gradients and not is_lean else None,
-        "state": [dict.get(state, tensor) for tensor in tensors] if has_state else None,  # type: ignore[arg-type]
+        "state": None if is_lean else entries,
     }

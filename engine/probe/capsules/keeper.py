@@ -53,8 +53,9 @@ class Keeper(Check):
         self._cause_step: int | None = None  # where the latest NaN or Inf began
         self._is_done = False  # with errors
         self._spikes = self._bad_losses = 0
-        self._skips = self._skipped_at = 0
-        self._version = self._optimizers = self._updates = self._updated_step = 0
+        self._skips = self._skipped_at = 0  # by a loss scale, and the step of those
+        self._updates = self._updated_step = 0  # likewise, by optimizers
+        self._optimizers = self._version = 0  # how many there were at that version of the tracks
         self._has_collapsed = False
         on_record: dict[Any, Any] = {
             NonFinite: self._non_finite,
@@ -121,9 +122,8 @@ class Keeper(Check):
         if self._due is not None:
             self._keep_due()
         elif self._bad_losses and any(map(_is_trained_on, self._tape.microbatches)):
-            self._harm(
-                step.facts.step
-            )  # from an accelerator, the record would come after the update
+            # From an accelerator, the record of that harm would come after the update.
+            self._harm(step.facts.step)
 
     def step_measured(self, facts: StepFacts) -> None:
         """With several optimizers, the calls before one's update may serve another's backward."""

@@ -75,9 +75,8 @@ class Restorer:
             if kept["gradients"] and kept["gradients"][at]:
                 weight.grad = torch.empty_like(weight).copy_(kept["gradients"][at].tensor)
             if with_state and kept["state"] and kept["state"][at]:
-                vars(track.optimizer())["state"][weight] = _revived(
-                    kept["state"][at], weight.device
-                )
+                state = vars(track.optimizer())["state"]
+                state[weight] = _revived(kept["state"][at], weight.device)
 
     def expect(self, kept: dict[str, Any]) -> None:
         """Takes the slots of the step or of a call. They are filled once their roots are there."""
@@ -87,9 +86,8 @@ class Restorer:
     def fill(self) -> None:
         roots = {**frame_roots(user_frames()), **optimizer_roots(self._tracks), **self._parts}
         for path in [path for path in self._waiting if path[0] in roots]:
-            put(
-                roots[path[0]], path[1:], functools.partial(self._replaced, self._waiting.pop(path))
-            )
+            kept = self._waiting.pop(path)
+            put(roots[path[0]], path[1:], functools.partial(self._replaced, kept))
 
     def pass_on(self, start: Path, given: dict[Any, Any]) -> None:
         """Fills the arguments of a call. An edited script may have corrected, on purpose, what it
@@ -144,9 +142,8 @@ class Restorer:
     def set_random(self, states: list[Stored], was_on: str) -> None:
         torch.set_rng_state(states[0].tensor.clone())
         if states[1:] and self.device.type == was_on:
-            torch.get_device_module(self.device).set_rng_state(
-                states[1].tensor.clone(), self.device
-            )
+            backend = torch.get_device_module(self.device)
+            backend.set_rng_state(states[1].tensor.clone(), self.device)
 
 
 def _revived(kept: Any, device: torch.device) -> Any:

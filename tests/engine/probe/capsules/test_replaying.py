@@ -33,7 +33,8 @@ SCALED = SCALED.replace("optimizer.step()", "scaler.step(optimizer); scaler.upda
 @pytest.mark.parametrize("source", [LATE_NAN, SCALED], ids=["plain", "GradScaler"])
 def test_a_nan_at_step_300_replays_to_its_line_and_sample(tmp_path, source):
     script = Script(tmp_path, source).run()
-    outcome = script.replay()
+    (capsule,) = script.errors
+    outcome = script.replay(capsule)
     assert (outcome.step, outcome.match, outcome.was_bad) == (300, "exact", True)
     assert outcome.is_bad and not (outcome.is_edited or outcome.is_cured or outcome.why_not)
     (finding,) = script.replayed.findings

@@ -48,9 +48,8 @@ class SmallRunner:
     def environment(self, env):
         """Adds to `env` what starts the probe."""
         socket = self._listener.path
-        settings = Settings(
-            socket=socket, boot_path=[str(BOOT_FOLDER)], seed=SEED, **self._settings
-        )
+        usual = {"seed": SEED, "capsule_folder": os.path.join(self._listener.folder, "capsules")}
+        settings = Settings(socket=socket, boot_path=[str(BOOT_FOLDER)], **usual | self._settings)
         return env | {
             "PYTHONPATH": os.pathsep.join(filter(None, [str(BOOT_FOLDER), env.get("PYTHONPATH")])),
             SETTINGS_VARIABLE: json.dumps(settings.as_dict()),

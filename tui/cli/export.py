@@ -38,7 +38,7 @@ def _exporter(name: str) -> exports.Export:
         return importlib.import_module(f".{name}", exports.__name__).export
     except ImportError as error:
         raise Refusal(
-            f"--to {name} needs a package ({error}): pip install 'torch-tui[{name}]'"
+            f"--to {name} needs a package in tui's own environment ({error}): pip install {name}"
         ) from None
 
 

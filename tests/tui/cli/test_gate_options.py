@@ -1,8 +1,7 @@
 """Gates on the command line and in `[tool.tui]`, and `tui open --step`."""
 
-import shlex
-
 import json
+import shlex
 
 import pytest
 from click.testing import CliRunner

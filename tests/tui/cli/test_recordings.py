@@ -249,7 +249,7 @@ def test_export_refusals(monkeypatch):
     assert "Is a directory" in tui("export", path, "--to", "csv", "-o", ".").stderr
     monkeypatch.delitem(sys.modules, "tui.reports.exports.tensorboard", raising=False)
     monkeypatch.setitem(sys.modules, "tensorboard.compat.proto.event_pb2", None)
-    assert "torch-tui[tensorboard]" in tui("export", path, "--to", "tensorboard").stderr
+    assert "pip install tensorboard" in tui("export", path, "--to", "tensorboard").stderr
 
 
 def test_export_into_a_closed_pipe_ends_quietly(here):

@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 MARKS = not thorough
 
-.PHONY: demo test test-all check compare bench docs screenshots
+.PHONY: demo test test-all test-oldest test-newest check compare bench docs screenshots
 
 demo: $(VENV)/.product
 	$(BIN)/tui run scenarios/accum.py
@@ -17,6 +17,13 @@ test: $(VENV)/.dev
 
 test-all:
 	$(MAKE) test MARKS=
+
+# Each has an environment of its own. transformers 5 does not run on torch 2.4.
+test-oldest:
+	$(MAKE) test VENV=.venv-oldest PYTHON=python3.10 TORCH=torch==2.4.0 PINS="'numpy<2' 'transformers<5'"
+
+test-newest:
+	$(MAKE) test VENV=.venv-newest TORCH=torch
 
 check: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -52,5 +59,5 @@ $(VENV)/.product: pyproject.toml | $(BIN)/python
 	touch $@
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet '$(TORCH)' --editable '.[dev]'
+	$(BIN)/pip install --quiet '$(TORCH)' $(PINS) --editable '.[dev]'
 	touch $@ $(VENV)/.product

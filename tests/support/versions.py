@@ -6,6 +6,7 @@ import operator
 NEEDED_BY = {
     "_C._autograd.SavedTensor.data": (
         "test_a_checkpoint_is_not_run_again_and_is_listed",
+        "test_a_checkpoint_changes_no_number_and_no_gradient",
         "test_an_accelerators_bias_is_read_by_its_saved_name",
     ),
     "accelerator.device_index": ("test_on_the_simulated_accelerator",),
@@ -17,17 +18,28 @@ NEEDED_BY = {
         "test_the_buffers_of_a_scripted_model",
     ),
     "nn.utils.clip_grads_with_norm_": ("test_the_norm_before_and_the_norm_given[in two halves",),
-    "optim.Adafactor": ("still_charted[not element-wise]",),
-    "optim.Muon": ("still_charted[Muon",),
-    "utils.checkpoint.create_selective_checkpoint_contexts": ("and_no_gradient[options1]",),
+    "optim.Adafactor": ("still_charted[not element-wise]", "optimizers_sgd_family"),
+    "optim.Muon": ("still_charted[Muon", "muon_with_adamw"),
+}
+# What no name shows, by the first release that has it.
+NEEDED_SINCE = {
+    ("2.5", "float16 losses on the CPU"): ("its_overflows_are_no_fault[262144.0-options8",),
+    ("2.6", "public `fully_shard`"): ("fsdp2",),
+    ("2.7", "decoupled decay in Adam"): ("optimizers_adam_family",),
 }
 
 
 def lack(test_id):
-    """Why this torch cannot run the test, or None."""
+    """Why this torch cannot run the test, or None. Only a listed test makes it import torch."""
+    for (release, feature), tests in NEEDED_SINCE.items():
+        if any(test in test_id for test in tests):
+            import torch
+
+            if torch.__version__ < release:
+                return f"torch {torch.__version__} has no {feature}"
     for path, tests in NEEDED_BY.items():
         if any(test in test_id for test in tests):
-            import torch.utils.checkpoint  # only now, since many tests need no torch
+            import torch
 
             try:
                 operator.attrgetter(path)(torch)

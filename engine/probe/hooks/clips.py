@@ -44,20 +44,20 @@ def install(patches: Patches, calls: Calls, clipping: Clipping) -> None:
     def tell(limit: Any, tensors: Sequence[Any] | None) -> None:
         calls.clipped(Clip(limit if isinstance(limit, _NUMBERS) else None, find_place(), tensors))
 
-    def by_norm(args: list[Any], kwargs: dict[str, Any]) -> None:
-        limit = argument(args, kwargs, 1, "max_norm")
-        tensors = _listed(argument(args, kwargs, 0, "parameters"))
-        clipping.called(limit)
+    def clipped_by_norm(given: tuple[Any, Sequence[Any] | None], norm: Any) -> None:
+        limit, tensors = given
         if tensors is not None and not is_recording():
-            explain(tensors, limit, argument(args, kwargs, 2, "total_norm"))
+            explain(tensors, limit, norm)
         tell(limit, tensors)
 
-    def by_unseen_norm(args: list[Any], kwargs: dict[str, Any]) -> None:
+    def by_norm(args: list[Any], kwargs: dict[str, Any]) -> None:
         clipping.called(limit := argument(args, kwargs, 1, "max_norm"))
-        tell(limit, _listed(argument(args, kwargs, 0, "parameters")))
+        tensors = _listed(argument(args, kwargs, 0, "parameters"))
+        clipped_by_norm((limit, tensors), argument(args, kwargs, 2, "total_norm"))
 
-    def by_value(args: list[Any], kwargs: dict[str, Any]) -> tuple[Any, Sequence[Any] | None]:
-        clipping.called(limit := argument(args, kwargs, 1, "clip_value"))
+    def began(name: str, args: list[Any], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        """Gives the limit, which has that name, and the tensors."""
+        clipping.called(limit := argument(args, kwargs, 1, name))
         if not args or type(args[0]) not in _ITERATORS:
             return limit, _listed(argument(args, kwargs, 0, "parameters"))
         # Each item is noted as torch takes it. All pass, since `append` returns None.
@@ -65,13 +65,12 @@ def install(patches: Patches, calls: Calls, clipping: Clipping) -> None:
         args[0] = itertools.filterfalse(seen.append, args[0])
         return limit, seen
 
-    observers = {
-        "clip_grad_value_": Observer(by_value, lambda given, _: tell(*given)),
-        "clip_grads_with_norm_": Observer(by_norm),
-    }
+    by_value = Observer(functools.partial(began, "clip_value"), lambda given, _: tell(*given))
+    observers = {"clip_grad_value_": by_value, "clip_grads_with_norm_": Observer(by_norm)}
     # Halfway through, `clip_grad_norm_` has made a list of its parameters, and knows their norm.
     if not observe_clip_factors(patches, Observer(by_norm)):
-        observers["clip_grad_norm_"] = Observer(by_unseen_norm)
+        whole = Observer(functools.partial(began, "max_norm"), clipped_by_norm)
+        observers["clip_grad_norm_"] = whole
     utils = torch.nn.utils
     for name, observer in observers.items():
         if hasattr(utils, name):

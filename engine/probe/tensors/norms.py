@@ -24,7 +24,9 @@ def total(norms: Iterable[float | None]) -> float | None:
     try:
         combined = math.hypot(*known)
     except TypeError:
-        return total(norm for norm in known if norm is not None) if None in known else None
+        if None not in known:
+            raise
+        return total(norm for norm in known if norm is not None)
     if not known:
         return None
     return math.nan if combined == math.inf and any(map(math.isnan, known)) else combined

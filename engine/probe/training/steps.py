@@ -43,7 +43,7 @@ class StepCall:
     place: Place | None
     closure_calls: int = 0
     event: LiveStep | None = None  # once its gradients have been read
-    ids: Any = None  # of the parameters that had one
+    ids: list[int] | None = None  # of the parameters that had one
     # On the outermost call:
     main: "StepCall | None" = None
     weighing: Weighing | None = None
@@ -221,7 +221,7 @@ class Steps:
         state.clock.update_done(track)
         if state.unstepped and track in state.unstepped:
             state.unstepped = None
-        known = event.facts, main.ids, now_s, step_s, stretch, settings
+        known = event.facts, main.ids or [], now_s, step_s, stretch, settings
         weighing.ask(main.params, functools.partial(reports.deltas_arrived, *known))
         if not weighing.is_shared:
             weighing.finish(state.readback)

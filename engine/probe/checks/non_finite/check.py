@@ -164,9 +164,8 @@ class NonFiniteCheck(Check):
 
     def backward_failed(self, backward: LiveBackward, error: BaseException) -> None:
         self.backward_ended(backward)
-        found_nan = (
-            "nan values" in str(error) and not backward.facts.by_grad_scaler
-        )  # by anomaly detection
+        # As anomaly detection says it.
+        found_nan = "nan values" in str(error) and not backward.facts.by_grad_scaler
         self.context.later(self._failed, backward.facts, found_nan)
 
     def _failed(self, facts: BackwardFacts, found_nan: bool) -> None:
@@ -179,7 +178,7 @@ class NonFiniteCheck(Check):
     def backward_measured(self, facts: BackwardFacts) -> None:
         reporter, watch = self._reporter, self._passes.pop(facts.pending)
         bad = [] if math.isfinite(facts.grad_norm or 0.0) else bad_positions(facts.grad_norms)
-        params = [facts.params[position].id for position in bad] if bad else []
+        params = [facts.params[position].id for position in bad]
         reporter.backward_place, reporter.backward_step = facts.place, facts.step
         if not bad and is_bad_but_taken_away(facts, watch):
             bad = [0]

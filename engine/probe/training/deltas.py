@@ -109,4 +109,4 @@ def weighing_of(optimizer: Any, params: list[Param], tensors: list[Tensor]) -> W
 def weighing_for_closure(params: list[Param], tensors: list[Tensor]) -> Weighing:
     """Of those that may get a gradient."""
     flags = [tensor.requires_grad or tensor.grad is not None for tensor in tensors]
-    return Weighing(*(list(itertools.compress(each, flags)) for each in (params, tensors)))
+    return Weighing([*itertools.compress(params, flags)], [*itertools.compress(tensors, flags)])

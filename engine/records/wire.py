@@ -6,6 +6,7 @@ may be different versions of Python, and the probe's has only the standard libra
 
 import io
 import pickle
+import sys
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any, Generic, TypeVar
@@ -15,6 +16,7 @@ from .plain import Plain
 
 LENGTH_BYTES = 4
 PROTOCOL = 5
+PICKLING_DEPTH = 64  # each container within a record counts twice against the recursion limit
 _BUILTINS: dict[str, Any] = {kind.__name__: kind for kind in (dict, list, str, float, int)}
 
 T = TypeVar("T")
@@ -53,9 +55,18 @@ class FrameWriter:
         self._pickler.fast = True  # it remembers nothing that it has written
 
     def frame(self, message: Plain) -> bytes:
-        body = self._body
-        body.clear()
-        self._pickler.dump((message.TAG, message.__dict__))
+        body, content = self._body, (message.TAG, message.__dict__)
+        try:
+            body.clear()
+            self._pickler.dump(content)
+        except RecursionError:  # the script has left too little of its stack
+            limit = sys.getrecursionlimit()
+            sys.setrecursionlimit(limit + PICKLING_DEPTH)
+            try:
+                body.clear()
+                self._pickler.dump(content)
+            finally:
+                sys.setrecursionlimit(limit)
         return len(body).to_bytes(LENGTH_BYTES, "little") + body
 
 

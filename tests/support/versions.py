@@ -24,6 +24,7 @@ NEEDED_BY = {
 # What no name shows, by the first release that has it.
 NEEDED_SINCE = {
     ("2.5", "float16 losses on the CPU"): ("its_overflows_are_no_fault[262144.0-options8",),
+    ("2.5", "`acc_events` in the profiler"): ("profiler_on_a_schedule",),
     ("2.6", "public `fully_shard`"): ("fsdp2", "test_sharded_norms_are_the_whole_tensors"),
     ("2.7", "decoupled decay in Adam"): ("optimizers_adam_family",),
 }

@@ -5,7 +5,7 @@ import re
 MAX_COMMAND_BYTES = 2**20
 _COMMANDS = (b"::add-mask::", b"##[add-mask]")
 _MASK = re.compile(
-    rb"(?:^|(?<=\r))[ \t]*+(?:::add-mask::|##\[add-mask\])[^\r\n]*+(?:\r\n?|\n|\Z)", re.M
+    rb"(?:^|(?<=\r))[ \t]*(?:::add-mask::|##\[add-mask\])[^\r\n]*(?:\r\n?|\n|\Z)", re.M
 )
 
 

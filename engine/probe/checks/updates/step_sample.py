@@ -29,8 +29,8 @@ from .rows import Batch, Number, Row, Side, noted, resolved
 _SCALAR_STATE = ("step", "eta", "mu", "mu_product")  # a 0-dim weight's moments look just like them
 _SELF_UPDATING = ("k", "weight_sum", "lr_max")  # settings that schedule-free steps advance
 _BORROWED = ("lr", "weight_decay", "momentum", "betas", "eps")
-MAX_ELEMENTS = 24_000  # of all samples together: the oracle needs about 250 bytes for each
-FEWEST_ELEMENTS = 16  # of one parameter
+MAX_ELEMENTS = 10_000  # of all samples together: the oracle needs about 250 bytes for each
+FEWEST_ELEMENTS = 8  # of one parameter
 MAX_OTHER_GROUPS = 16  # each is a few trials of the oracle
 
 

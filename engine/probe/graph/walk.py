@@ -3,13 +3,15 @@
 import itertools
 import operator
 import random
+import threading
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from ..compat import nodes
+from ..compat.compiler import never_compiled
 from ..compat.nodes import Node
 
 # A smaller graph can be freed by recursion even on a thread's small stack.
@@ -49,12 +51,33 @@ def walk(roots: Iterable[Any], limit: int | None = None) -> Graph:
     return Graph(found, leaves)
 
 
+class _Break:
+    """Leaves its inputs to the outermost one that is being freed, which frees them in a loop.
+    Python does the same for nested containers, but from 3.13 on too late for the stack."""
+
+    _waiting: ClassVar[list[Any]] = []
+    _is_freeing = threading.Lock()
+
+    def __init__(self, inputs: Any) -> None:
+        self._inputs = inputs
+
+    @never_compiled
+    def __del__(self) -> None:
+        self._waiting.append(self.__dict__.pop("_inputs"))
+        if self._is_freeing.acquire(blocking=False):
+            try:
+                while self._waiting:
+                    self._waiting.pop()
+            finally:
+                self._is_freeing.release()
+
+
 def _break_recursion(graph: Sequence[Node]) -> None:
     """Torch frees a graph in a loop, but by recursion once Python has touched its nodes, and a long
-    chain then overflows the C stack. Python puts off freeing containers that are nested too deeply.
-    So some nodes also hold their inputs in a container, which cuts any long chain into short runs.
+    chain then overflows the C stack. So some nodes also hold their inputs in a `_Break`, which cuts
+    any long chain into short runs.
 
     They are picked at random, since a fixed stride could miss the chain in a graph that repeats.
     """
     for node in random.Random(0).sample(graph, len(graph) // NODES_A_BREAK):
-        node.metadata[_BREAK_KEY] = node.next_functions
+        node.metadata[_BREAK_KEY] = _Break(node.next_functions)

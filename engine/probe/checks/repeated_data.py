@@ -6,8 +6,6 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import torch.distributed as dist
-
 from ...bounded import BoundedDict
 from ...records.batches import BatchDigests, LoaderInfo, RepeatedByWorkers, RepeatedOrder
 from ..compat.features import Feature
@@ -17,6 +15,7 @@ from ..training.batches import LoadedBatch, Loader, Pass
 from ..training.check import Check
 from ..training.context import Context
 from ..training.events import BackwardFacts, Exit, LiveBackward, ModuleCall
+from ..training.placement import has_process_group
 
 BATCHES = 24  # at the start of a pass, or `ROUNDS` from each worker if that is more
 ROUNDS = 4
@@ -99,10 +98,10 @@ class RepeatedDataCheck(Check):
         loader = current.loader
         for earlier in [each for each in self._open if each.loader is loader or each.is_complete]:
             self._judge(earlier)
-        is_shared = loader.workers > 1 or _has_ranks()
+        is_shared = loader.workers > 1 or has_process_group()
         is_early = current.number < DIGESTED_PASSES and self._digested < MAX_DIGESTED
         if loader.shuffles or (is_shared and is_early):
-            self._open[current] = _Opening(is_shared and is_early, _has_ranks())
+            self._open[current] = _Opening(is_shared and is_early, has_process_group())
 
     def forward_began(self, call: ModuleCall) -> None:
         for opening in self._open.values() if call.grad_enabled else ():
@@ -160,10 +159,6 @@ class RepeatedDataCheck(Check):
                 self.context.emit(RepeatedOrder(passes=passes, samples=samples, **about))
         for key in keys:
             self._orders[key] = _Order(passes, first.step, first.loss)
-
-
-def _has_ranks() -> bool:
-    return dist.is_available() and dist.is_initialized()
 
 
 def _info(loader: Loader) -> LoaderInfo:

@@ -13,7 +13,6 @@ from ..script.variables import is_a
 from ..training.calls import Calls
 from ..training.checkpoints import saved_optimizer
 from ..training.events import FileLoad, OptimizerLoad, WeightsLoad
-from ..training.state import LoopState
 
 # `from_pretrained` never calls `load_state_dict`, but hands its report to this function.
 _TRANSFORMERS, _REPORT = "transformers.modeling_utils", "log_state_dict_report"
@@ -23,7 +22,7 @@ def _owner_and_state(args: list[Any], kwargs: dict[str, Any]) -> tuple[Any, Any]
     return (args[0], argument(args, kwargs, 1, "state_dict")) if args else None
 
 
-def install(patches: Patches, state: LoopState, calls: Calls) -> None:
+def install(patches: Patches, calls: Calls) -> None:
     def file_loaded(_: Any, content: Any) -> None:
         if is_a(content, dict):
             calls.loop_call(FileLoad(content))

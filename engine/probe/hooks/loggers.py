@@ -11,7 +11,6 @@ from ..compat.loggers import LIGHTNING_CONNECTOR, LIGHTNING_PACKAGES, lightning_
 from ..compat.patches import Observer, Patches, argument
 from ..script.frames import is_user_file
 from ..script.variables import is_a
-from ..training.calls import Calls
 from ..training.logbook import BAR
 from ..training.state import LoopState
 from . import plans
@@ -96,7 +95,7 @@ _LOGGERS = (
 )
 
 
-def install(patches: Patches, state: LoopState, calls: Calls) -> None:
+def install(patches: Patches, state: LoopState) -> None:
     def unless_relayed(args: list[Any], kwargs: dict[str, Any]) -> Any:
         return None if _is_relayed() else (args, kwargs)
 

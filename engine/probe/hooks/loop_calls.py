@@ -1,4 +1,4 @@
-"""Sees the loop's other calls: building an optimizer, clearing gradients, `eval()`, saving."""
+"""Sees the loop's other calls: clearing gradients, `eval()`, saving."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,15 +9,12 @@ from ..compat.patches import Observer, Patches, argument
 from ..compat.training_calls import observe_functions
 from ..script.frames import user_frame, user_place
 from ..training.calls import Calls
-from ..training.events import FunctionCall, OptimizerBuilt, Save, ScaleRead, SwitchToEval
+from ..training.events import FunctionCall, Save, ScaleRead, SwitchToEval
 
 
 def install(
     patches: Patches, calls: Calls, note_written: Callable[[object], None], with_functions: bool
 ) -> None:
-    def built(args: list[Any], _: Any) -> None:
-        calls.loop_call(OptimizerBuilt(args[0], user_place()))
-
     def switch_to_eval(args: list[Any], _: Any) -> None:
         frame = user_frame()
         calls.loop_call(SwitchToEval(args[0], user_place(), frame and frame.f_code))
@@ -30,7 +27,6 @@ def install(
         if torch.is_grad_enabled():
             calls.loop_call(FunctionCall(function, arguments, keywords))
 
-    patches.observe(torch.optim.Optimizer, "__init__", Observer(built))
     for owner in (torch.optim.Optimizer, torch.nn.Module):
         patches.observe(owner, "zero_grad", Observer(lambda *_: calls.gradients_cleared()))
     scale_read = Observer(lambda *_: calls.loop_call(ScaleRead()))

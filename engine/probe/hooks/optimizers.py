@@ -5,11 +5,15 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from torch.optim import Optimizer
+
 from ..compat.imports import after_import
 from ..compat.modes import is_recording
 from ..compat.patches import Observer, Patches, argument, reduced_to
 from ..compat.training_calls import observe_optimizers
 from ..script.frames import user_place
+from ..training.calls import Calls
+from ..training.events import OptimizerBuilt
 from ..training.gradient_calls import GradientCalls
 from ..training.state import LoopState
 from ..training.steps import StepCall, Steps
@@ -25,14 +29,20 @@ _WRAPPERS = {
 
 class OptimizerHook:
     def __init__(
-        self, state: LoopState, steps: Steps, gradient_calls: GradientCalls, safe_point: SafePoint
+        self,
+        state: LoopState,
+        steps: Steps,
+        calls: Calls,
+        gradient_calls: GradientCalls,
+        safe_point: SafePoint,
     ) -> None:
-        self._gradient_calls = gradient_calls
+        self._calls, self._gradient_calls = calls, gradient_calls
         self._state, self._steps, self._safe_point = state, steps, safe_point
 
     def install(self, patches: Patches) -> None:
         self._patches = patches
-        observe_optimizers(patches, Observer(self._built), self._observer(None))
+        observe_optimizers(patches, Observer(self._appeared), self._observer(None))
+        patches.observe(Optimizer, "__init__", Observer(self._built))
         for package in _WRAPPERS:
             after_import(package, functools.partial(patches.guard.enter, self._wrap, package))
 
@@ -45,6 +55,10 @@ class OptimizerHook:
             self._patches.observe(kind, "step", self._observer(inner))
 
     def _built(self, args: list[Any], _: Any) -> None:
+        self._calls.loop_call(OptimizerBuilt(args[0], user_place()))
+
+    def _appeared(self, args: list[Any], _: Any) -> None:
+        """It may also have been unpickled or copied, which calls no constructor."""
         self._state.tracks.register(args[0], user_place())
 
     def _before(self, inner: str | None, args: list[Any], kwargs: dict[str, Any]) -> Any:

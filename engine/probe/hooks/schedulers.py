@@ -12,10 +12,9 @@ from ..compat.patches import Observer, Patches
 from ..script.frames import user_place
 from ..training.calls import Calls
 from ..training.events import SchedulerBuilt
-from ..training.state import LoopState
 
 
-def install(patches: Patches, state: LoopState, calls: Calls) -> None:
+def install(patches: Patches, calls: Calls) -> None:
     def built(args: list[Any], _: Any) -> None:
         calls.loop_call(SchedulerBuilt(args[0], user_place()))
 

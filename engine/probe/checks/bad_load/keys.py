@@ -9,7 +9,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from torch import Tensor, distributed
+from torch import Tensor
 from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
@@ -22,6 +22,7 @@ from ...training.check import Check
 from ...training.checkpoints import storage_of, tensors_by_key
 from ...training.context import Context
 from ...training.events import LiveBackward, LoopCall, ModuleCall, WeightsLoad
+from ...training.placement import has_process_group
 from .pairing import Shapes, pair
 
 MAX_WAITING = 16  # loads that are yet to be judged
@@ -158,8 +159,7 @@ class SkippedKeysCheck(Check):
 def _still_unfilled(load: _Load) -> Shapes:
     """The script may also have copied into a weight by hand. DDP's broadcast would look alike."""
     module = load.module()
-    is_distributed = distributed.is_available() and distributed.is_initialized()
-    now = {} if module is None or is_distributed else tensors_by_key(module)
+    now = {} if module is None or has_process_group() else tensors_by_key(module)
     versions = {id(tensor): _version(tensor) for tensor in now.values()}
     return {
         key: target.shape

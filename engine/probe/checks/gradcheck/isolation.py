@@ -14,6 +14,7 @@ import torch
 
 from ...compat import accelerator
 from ...compat.modes import DispatchMode
+from ...training.placement import has_process_group
 from .trial import Result
 
 TIME_LIMIT_S = 300  # a copy of a process can hang on a lock that another thread held
@@ -49,7 +50,7 @@ def in_process(work: Work, arguments: Sequence[Any]) -> Result:
 
 def _attempt(work: Work, arguments: Sequence[Any]) -> Result:
     try:
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
+        if has_process_group():
             with _NoCollectives().while_unobserved():
                 return work(arguments)
         return work(arguments)

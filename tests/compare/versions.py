@@ -75,7 +75,7 @@ def _run(case):
 
     run = _server().watched(case.folder / case.script, *case.args, flags=case.flags)
     records = [{"type": type(each).__name__.lower(), **plain(each)} for each in run.records]
-    text = json.dumps({"exit status": run.returncode, "records": records})
+    text = json.dumps({"exit status": run.returncode, "records": records}, default=bytes.hex)
     engine = Path(sys.modules["engine"].__file__).parent
     for folder in (run.folder, case.folder, engine.parent, sys.prefix):
         text = text.replace(f"{folder}/", "")

@@ -61,7 +61,7 @@ def test_findings_are_compared_as_they_stand_at_the_end():
         "~ non-finite line: 7 -> 9",
         "- zero-lr at step 3: It broke.",
         "+ unchecked: the probe failed",
-        "step loss: 1 -> None (1 of 1 records, from step 0)",
+        "step loss: 1 -> (none) (1 of 1 records, from step 0)",
     ]
 
 

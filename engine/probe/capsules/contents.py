@@ -132,7 +132,7 @@ class Contents:
             "is_training": call.is_training,
             "grad_enabled": call.grad_enabled,
             "site": mark and mark.site and sources.site_at(mark.site),
-            "random": mark and mark.random,
+            "random": mark and list(map(_as_tensor, mark.random)),
             "slots": values | buffers,
             "steady": steady + _unchanged(buffers, call.model),
         }
@@ -147,6 +147,10 @@ class Contents:
             if found[-1] is None:
                 self._state.batches.identify(data, rows, readback, found.append)
         return found[-1]
+
+
+def _as_tensor(state: bytes) -> Tensor:
+    return torch.frombuffer(bytearray(state), dtype=torch.uint8)
 
 
 def _is_whole(call: Call, held: Slots) -> bool:

@@ -1,6 +1,7 @@
 """What a healthy step holds on to until its update: references, within a budget."""
 
 from collections.abc import Iterable
+from ctypes import string_at
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -32,7 +33,7 @@ class Mark(NamedTuple):
     """The moment of a call at which a replay can begin: the first for each batch."""
 
     site: Place | None
-    random: list[Tensor]  # the state of torch's generator on the CPU, and then on the device
+    random: list[bytes]  # the state of torch's generator on the CPU, and then on the device
     tokens: Tokens | None  # if it was surveyed
 
 
@@ -128,10 +129,11 @@ def still_there(held: Held) -> Slots:
     return found
 
 
-def random_states(device: torch.device | None) -> list[Tensor]:
-    """A device keeps its generator's state on the host, so this launches nothing."""
+def random_states(device: torch.device | None) -> list[bytes]:
+    """A device keeps its generator's state on the host, so this launches nothing. A tensor that
+    outlived this call would show in the script's profile of its memory."""
     states = [torch.default_generator.get_state()]
     if device and device.type not in ("cpu", "meta"):
         if read := getattr(torch.get_device_module(device), "get_rng_state", None):
             states.append(read(device))
-    return states
+    return [string_at(state.data_ptr(), state.nbytes) for state in states]

@@ -155,7 +155,7 @@ USES = {
 
 @pytest.mark.parametrize("use", USES)
 def test_only_a_rank_that_uses_its_batches_whole_is_compared(use, monkeypatch):
-    monkeypatch.setattr("engine.probe.checks.repeated_data._has_ranks", lambda: True)
+    monkeypatch.setattr("engine.probe.checks.repeated_data.has_process_group", lambda: True)
     run = watched(lambda _, fit: fit(USES[use](data.DataLoader(TABLE, 8))))
     assert [len(set(record.digests)) for record in run.of(BatchDigests)] == [8] * (use == "whole")
 

@@ -40,7 +40,11 @@ MAY_IMPORT = {
     "capsules": (*CORE, "control"),
     "startup": (*CORE, "hooks", "control", "capsules", "checks", "session", "api"),
 }
-FROM_OUTSIDE = {"checks": ["engine.oracles"], "control": ["engine.conditions"]}
+FROM_OUTSIDE = {
+    "checks": ["engine.oracles"],
+    "control": ["engine.conditions"],
+    "startup": ["engine.python_options"],
+}
 # Underscored names that are the standard library's, not torch's.
 PYTHONS_OWN = {
     "_getframe",

@@ -1,9 +1,7 @@
 """Chooses how a replay is kept from changing the user's files. See docs/replay.md."""
 
-import itertools
 import json
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -12,6 +10,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal
+
+from ..python_options import isolating_option
 
 Way = Literal["overlay", "read-only", "python"]
 WAYS: tuple[Way, ...] = ("overlay", "read-only", "python")  # the strongest first
@@ -74,9 +74,7 @@ class Protection:
 
 def runs_our_start_up(command: Sequence[str]) -> bool:
     """Whether it is a Python that reads PYTHONPATH. With no help from the kernel, it has to be."""
-    options = itertools.takewhile(lambda word: word.startswith("-"), command[1:])
-    is_isolated = any(re.match(r"-[bBdOqsuv]*[IES]", word) for word in options)
-    return os.path.basename(command[0]).startswith("python") and not is_isolated
+    return os.path.basename(command[0]).startswith("python") and not isolating_option(command[1:])
 
 
 def _short_temp() -> str:

@@ -2,13 +2,13 @@
 
 import json
 import os
-import re
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
+from ..python_options import isolating_option
 from ..records.commands import SETTINGS_VARIABLE
 from .plan import BOOT_FOLDER, PARENT_VARIABLE
 from .processes import Job
@@ -17,7 +17,6 @@ _ELSEWHERE = {"ssh", "pdsh", "srun", "sbatch", "salloc", "qsub", "bsub", "docker
 _ELSEWHERE |= {"kubectl", "apptainer", "singularity", "enroot", "sudo", "tmux", "screen"}
 _NEVER_EXECUTED = 0x40  # a flag in /proc/PID/stat
 _FLAGS_FIELD = 6  # of that file, counted from the state
-_ISOLATING = re.compile(r"-[bBdiOPqRsuvx]*([IES])")
 
 
 class Boots:
@@ -123,11 +122,8 @@ def _why_unseen(process: psutil.Process) -> str:
         return ""
     if SETTINGS_VARIABLE not in variables:
         return f"its environment was cleared. Pass {SETTINGS_VARIABLE} and PYTHONPATH on to it"
-    for word in words[1:]:
-        if match := _ISOLATING.match(word):
-            return f"python -{match[1]} keeps our probe out. Leave that option out"
-        if not word.startswith("-"):
-            break
+    if option := isolating_option(words[1:]):
+        return f"python {option} keeps our probe out. Leave that option out"
     if str(BOOT_FOLDER) not in variables.get("PYTHONPATH", "").split(os.pathsep):
         return "its PYTHONPATH was replaced. Add to it instead, as in PYTHONPATH=.:$PYTHONPATH"
     return ""

@@ -143,6 +143,7 @@ def test_with_no_kernel_guard_what_cannot_be_redirected_is_refused(home):
         for attempt in (
             lambda: subprocess.run(["find", "out", "-delete"]),
             lambda: subprocess.run([sys.executable, "-I", "-c", "open('data.txt', 'w')"]),
+            lambda: subprocess.run([sys.executable, "-X", "dev", "-RI", "-c", "open('new', 'w')"]),
             lambda: os.execv("/bin/rm", ["rm", "data.txt"]),
             lambda: io.FileIO("data.txt", "w"),
             lambda: os.unlink("data.txt", dir_fd=os.open(".", os.O_RDONLY)),
@@ -150,7 +151,7 @@ def test_with_no_kernel_guard_what_cannot_be_redirected_is_refused(home):
             try: attempt()
             except PermissionError: print("refused")
     """
-    assert run(home, source, "python").split() == ["True", *["refused"] * 5]
+    assert run(home, source, "python").split() == ["True", *["refused"] * 6]
 
 
 @pytest.mark.parametrize("way", [thorough("overlay"), "python"])

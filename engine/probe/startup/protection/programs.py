@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ....python_options import isolating_option
 from .shadow import Shadow
 from .wrapping import refusal, wrap
 
@@ -112,9 +113,7 @@ def _expand(word: str) -> list[str]:
 def _is_harmless(words: list[str], shadow: Shadow, is_booted: bool) -> bool:
     name, arguments = os.path.basename(words[0]), words[1:]
     if _is_this_python(words[0]):  # it protects itself, unless it is told to skip our start-up
-        return is_booted and not any(
-            re.fullmatch(r"-[bBdOqsuv]*[IES]\w*", word) for word in arguments
-        )
+        return is_booted and not isolating_option(arguments)
     if name == "git":
         writes = any(word.startswith("--output") for word in arguments)
         return not writes and any(word in _GIT_READS for word in arguments[:1])

@@ -3,6 +3,7 @@
 import math
 import os
 import re
+from collections.abc import Sequence
 
 MISSING = "–"
 TAB_COLUMNS = 4
@@ -84,6 +85,12 @@ def duration(seconds: float | None) -> str:
 def counted(count: int, noun: str) -> str:
     """Such as "1 error" or "1,200 steps"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def shared_length(texts: Sequence[str]) -> int:
+    """Of the start that they all have in common."""
+    differing = (at for at, letters in enumerate(zip(*texts, strict=False)) if len({*letters}) > 1)
+    return next(differing, min(map(len, texts)))
 
 
 def location(file: str, line: int | None = None, cwd: str | None = None) -> str:

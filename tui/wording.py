@@ -2,13 +2,12 @@
 
 import re
 from collections.abc import Sequence
-from os.path import commonprefix
 
 from engine.records.run import Finding
 from engine.records.setup import BatchTensor, ModuleWeights, Setup
 from engine.records.spikes import Spike
 
-from .text import counted, number
+from .text import counted, number, shared_length
 
 MAX_INDICES = 5  # of rows or samples, in a sentence
 MAX_MODULES_CHARACTERS = 120
@@ -111,15 +110,16 @@ def weight_lines(setup: Setup) -> list[tuple[str, str]]:
     if len(kinds) < 2:
         return []
     # What all names begin with goes, such as peft's "base_model.model.", unless an index follows.
-    shared = commonprefix([row.name for row in setup.modules]).rfind(".") + 1
+    names = [row.name for row in setup.modules]
+    shared = names[0].rfind(".", 0, shared_length(names)) + 1
     start = 0 if any(_is_indexed(row.name[shared:]) for row in setup.modules) else shared
     has_one_dtype = len({dtype for _, dtype in kinds}) == 1
     lines = []
     for (trainable, dtype), rows in list(kinds.items())[:MAX_KINDS]:
         count = weight_count(sum(row.weights for row in rows)) + f" {dtype}" * (not has_one_dtype)
         outermost_first = sorted(rows, key=lambda row: row.name.count("."))
-        names = _first_of([module_name(setup, row.name[start:]) for row in outermost_first])
-        lines.append(("trainable" if trainable else "frozen", f"{count} in {names}"))
+        first = _first_of([module_name(setup, row.name[start:]) for row in outermost_first])
+        lines.append(("trainable" if trainable else "frozen", f"{count} in {first}"))
     return lines
 
 

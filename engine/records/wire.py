@@ -74,8 +74,12 @@ def frame(message: Plain) -> bytes:
     return FrameWriter().frame(message)
 
 
+def command_type(tag: str) -> type[Command]:
+    return next(kind for kind in Command.__subclasses__() if tag == kind.TAG)
+
+
 def build_command(tag: str, fields: dict[str, Any]) -> Command:
-    return _build(next(kind for kind in Command.__subclasses__() if tag == kind.TAG), fields)
+    return _build(command_type(tag), fields)
 
 
 def _build(kind: Any, fields: dict[str, Any]) -> Any:

@@ -12,7 +12,7 @@ from ..records.base import Record
 from ..records.codec import build_record
 from ..records.plain import Plain
 from ..records.tail import read_ahead
-from ..records.wire import FrameReader, frame
+from ..records.wire import FrameReader, FrameWriter
 
 RECEIVE_BYTES = 2**18
 MAX_FOLDER_BYTES = 70  # a socket's whole path must fit in about 104
@@ -27,6 +27,7 @@ class Connection:
         self.socket = accepted
         self.closed = False
         self.unsent = bytearray()
+        self._writer = FrameWriter()
 
     def read(self) -> bytes:
         try:
@@ -38,8 +39,11 @@ class Connection:
         self.closed = not chunk
         return chunk
 
+    def add(self, message: Plain) -> None:
+        self.unsent += self._writer.frame(message)
+
     def send(self, message: Plain) -> None:
-        self.unsent += frame(message)
+        self.add(message)
         self.flush()
 
     def flush(self) -> None:

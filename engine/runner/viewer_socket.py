@@ -13,7 +13,7 @@ import msgspec
 from ..conditions import parse_condition
 from ..records.base import Record
 from ..records.commands import Command, Go
-from ..records.wire import FrameReader, UnreadableFrame, frame
+from ..records.wire import FrameReader, UnreadableFrame, command_type
 from .controls import Attach, StillHere
 from .serving import FLUSH_S
 from .transport import Connection, is_own, listen
@@ -28,8 +28,7 @@ FAREWELL_S = 2.0  # for all viewers together to take the run's end
 
 def _build_command(tag: str, fields: dict[str, Any]) -> Command:
     """What is malformed must reach neither the run's thread nor the script."""
-    kind = next(kind for kind in Command.__subclasses__() if tag == kind.TAG)
-    command = msgspec.convert(fields, kind)
+    command = msgspec.convert(fields, command_type(tag))
     if isinstance(command, Go) and command.condition is not None:
         parse_condition(command.condition)
     return command
@@ -46,7 +45,7 @@ class _ViewerConnection(Connection):
     def keep(self, record: Record) -> None:
         self.has_overflowed |= len(self.unsent) > MAX_UNSENT_BYTES
         if not self.has_overflowed:
-            self.unsent += frame(record)
+            self.add(record)
 
 
 class ViewerSocket:

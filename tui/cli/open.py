@@ -1,6 +1,5 @@
 """`tui open`: a recorded run in the dashboard, or its log again."""
 
-import os
 import sys
 import time
 from pathlib import Path
@@ -14,7 +13,7 @@ from engine.records.run import Output, RunEnded
 
 from ..config import load_config, parse_gates
 from ..reports.gates import Gates
-from ..reports.text import TextLog
+from ..reports.text import TextLog, wants_colour
 from ..text import clean
 from .errors import Refusal
 from .preflight import on_terminal, working_folder
@@ -110,7 +109,7 @@ def _await_first_bytes(path: Path) -> None:
 
 def _replay(recording: Recording, follow: bool, gates: Gates, notes: list[str]) -> int:
     """Prints what a headless run printed, with the script's text cleaned. Returns its status."""
-    colour = sys.stderr.isatty() and not os.environ.get("NO_COLOR")
+    colour = wants_colour(sys.stderr.isatty())
     log = TextLog(lambda line: _print(line, "stderr"), colour=colour, gates=gates)
     log.notes, gates.on_failure = notes, log.gate_failed
     unfinished: dict[tuple[int, str], str] = {}

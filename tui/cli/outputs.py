@@ -1,6 +1,5 @@
 """The log and the reports that `tui run` was asked for, as the sinks of one run."""
 
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +13,7 @@ from engine.runner.streams import Streams
 from ..reports.gates import Gate, Gates
 from ..reports.jsonl import JsonLines
 from ..reports.report import Report
-from ..reports.text import TextLog
+from ..reports.text import TextLog, wants_colour
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,8 +47,7 @@ class Reports:
     ) -> None:
         out, err = console.out, console.err
         jsonl = outputs.format == "jsonl"
-        is_dumb = os.environ.get("TERM") == "dumb"
-        colour = err.is_terminal and not os.environ.get("NO_COLOR") and not is_dumb
+        colour = wants_colour(err.is_terminal)
         self.gates = gates = Gates(outputs.gates)
         self.log = TextLog(err.write_line, outputs.every or (0 if jsonl else None), colour, gates)
         gates.keepers = list(recorders)

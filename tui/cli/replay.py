@@ -19,7 +19,7 @@ from engine.runner.written_files import written_between
 
 from ..config import load_config
 from ..reports.replay_verdict import ReplayResult, verdict
-from ..reports.text import TextLog
+from ..reports.text import TextLog, wants_colour
 from . import preflight
 from .errors import Refusal
 from .outputs import Outputs
@@ -98,7 +98,7 @@ def command(ctx: click.Context, path: Path | None, **options: Any) -> None:
 
 
 def _say(text: str, tone: str = "") -> None:
-    colour = sys.stderr.isatty() and not os.environ.get("NO_COLOR")
+    colour = wants_colour(sys.stderr.isatty())
     with suppress(OSError):  # the terminal may have gone
         TextLog(lambda line: click.echo(line, err=True), colour=colour).say(text, tone)
 

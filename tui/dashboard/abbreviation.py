@@ -4,10 +4,10 @@ import functools
 import re
 from collections import Counter
 from collections.abc import Iterator
-from os.path import commonprefix
 
 from rich.cells import cell_len
 
+from ..text import shared_length
 from .spans import ELLIPSIS, safe, tail
 
 Path = tuple[str, ...]
@@ -55,7 +55,7 @@ def _cuts(path: Path, neighbours: tuple[str, ...]) -> Iterator[tuple[int, str]]:
     yield from ((at, ELLIPSIS) for at in spare)
     for at in (at for at in reversed(words) if at not in spare):
         others = children.get(path[:at], set()) - {path[at]}
-        shared = max((len(commonprefix([path[at], other])) for other in others), default=0)
+        shared = max((shared_length([path[at], other]) for other in others), default=0)
         if shared + 2 < len(path[at]):
             yield at, path[at][: shared + 1] + ELLIPSIS
 

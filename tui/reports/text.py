@@ -1,5 +1,6 @@
 """The log lines of a headless run, and the summary that closes every run."""
 
+import os
 import shlex
 from collections import Counter
 from collections.abc import Callable
@@ -24,6 +25,10 @@ MAX_LINE_CHARACTERS = 2_000
 LAST_OUTPUT_CHARACTERS = 8_000
 LAST_OUTPUT_LINES = 15
 _COLOURS = {"error": "red", "failed": "red", "warning": "yellow", "completed": "green"}
+
+
+def wants_colour(is_terminal: bool) -> bool:
+    return is_terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
 
 
 class TextLog:

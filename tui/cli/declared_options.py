@@ -92,7 +92,8 @@ class _Search:
         elif isinstance(node, ast.Call):
             name = module.full_name(node.func)[1]
             last = name.rpartition(".")[2]
-            texts = [str(a.value) for a in node.args if isinstance(a, ast.Constant)]
+            constants = (given.value for given in node.args if isinstance(given, ast.Constant))
+            texts = [value for value in constants if isinstance(value, str)]
             if last in _TAKE_SPELLINGS:
                 self.options.update(part for text in texts for part in text.split("/"))
             elif last.startswith("DEFINE_"):  # absl

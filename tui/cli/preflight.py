@@ -57,10 +57,10 @@ def check_outputs(outputs: dict[str, str | None], scripts: Sequence[str]) -> Non
 
 
 def _check_writable(option: str, path: str) -> None:
-    if Path(path).is_fifo():  # opening and closing it would end its reader
-        return
     existed = os.path.exists(path)
     try:
+        if Path(path).is_fifo():  # opening and closing it would end its reader
+            return
         open(path, "a").close()
         if not existed:
             os.unlink(os.path.realpath(path))

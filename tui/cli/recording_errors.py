@@ -1,4 +1,4 @@
-"""How `open`, `diff` and `export` tell the user what is wrong with a recording."""
+"""How the commands that read a recording tell the user what is wrong with it."""
 
 import contextlib
 import os

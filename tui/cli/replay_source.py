@@ -6,7 +6,7 @@ import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
-from engine.recording import Recording, RecordingError
+from engine.recording import Recording
 from engine.records.capsule_file import (
     MAGIC,
     SUFFIX,
@@ -21,6 +21,7 @@ from engine.rules.wording.commands import best_capsule, trace_command
 from engine.runner.starts import Start, own_start
 
 from .errors import Refusal
+from .recording_errors import refusing
 
 
 @dataclass(frozen=True)
@@ -51,12 +52,10 @@ def find_source(path: Path | None, step: int | None) -> Source:
 
 
 def _in_recording(path: Path | None, step: int | None) -> Source:
-    try:
+    with refusing():
         recording = Recording(path)
         history = recording.load()
         recording.stop.set()
-    except RecordingError as error:
-        raise Refusal(str(error)) from None
     run = history.state().run
     capsule = _chosen(history.capsules(), history.findings(), step, run)
     beside = os.path.join(recording.paths[0].parent, os.path.basename(capsule.path))

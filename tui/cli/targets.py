@@ -1,6 +1,7 @@
 """What `tui run` is to start: a script, a scenario, a module or any other command."""
 
 import ast
+import glob
 import os
 import re
 import shutil
@@ -79,7 +80,7 @@ def _start_of_file(path: str) -> list[str] | None:
     is_tool = os.path.dirname(program[0]) == os.path.dirname(os.path.abspath(path))
     if "python" in " ".join(program) and not is_tool:
         return None
-    if not os.access(program[0], os.X_OK):
+    if not (os.path.isfile(program[0]) and os.access(program[0], os.X_OK)):
         raise Refusal(f"cannot run {path}: its first line names {program[0]}, which is not there")
     return [*program, path]
 
@@ -127,7 +128,7 @@ def _not_found(target: str, scenarios: list[str]) -> str:
     if " " in target and launch_words("".join(target.split()[:1])):
         return "the command is in quotes. Leave them out, or write: tui run -- sh -c 'COMMAND'"
     folder, name = os.path.split(target)
-    files = (path.name for kind in ("*.py", "*.sh") for path in Path(folder).glob(kind))
+    files = (file for kind in ("*.py", "*.sh") for file in glob.glob(kind, root_dir=folder or "."))
     near = closest(name, files)
     near = os.path.join(folder, near) if near else closest(name.removesuffix(".py"), scenarios)
     hint = f". Did you mean {near!r}?" if near else ""

@@ -57,6 +57,7 @@ def test_it_has(has_seed, script):
         "import tool\ndef main(): tool.helper()\nmain()",
         "from loop import x\nx()",
         "def f(:",
+        pytest.param(f"print(0x{'f' * 5000})", id="a number that is too long to print"),
     ],
 )
 def test_it_has_not(has_seed, script):

@@ -93,6 +93,12 @@ def test_its_place_or_a_double_dash_settles_whose_an_option_is(work, typed):
     assert start["command"] == ["tui", "run", "train.py", "--seed", "3", "--"]
 
 
+@pytest.mark.parametrize("typed", ["run train.py --report {}", "run {}/train.py", "replay {}"])
+def test_a_path_that_cannot_be_looked_at_gets_one_line_too(refusal, typed):
+    too_long = "x" * 300
+    assert too_long in refusal(*typed.format(too_long).split())
+
+
 def test_a_refusal_cannot_be_made_to_write_escape_codes(refusal):
     assert "\x1b" not in refusal("run", "\x1b[2J\n.py")
 

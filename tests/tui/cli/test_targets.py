@@ -31,6 +31,7 @@ def typed(work, monkeypatch):
     work.write("python train.py", "plain.sh")
     work.write('#!/bin/sh -e\npython train.py "$@"', "run.sh")
     work.write("#!/no/such/shell\n", "broken.sh")
+    work.write("#!/bin/\0\0", "damaged.sh")
     work.write("#!/usr/bin/env python\n", "extensionless")
     work.write("all:\n\trm -r out", "Makefile")
     (work.folder / work.write("ls -l", "job")).chmod(0o755)
@@ -72,6 +73,7 @@ def test_what_is_started_and_the_line_that_repeats_it(typed, line, started):
         ("-- ./rnu.sh", "no such file: ./rnu.sh. Did you mean './run.sh'?"),
         ("-- 'sh run.sh'", "the command is in quotes"),
         ("broken.sh", "its first line names /no/such/shell"),
+        ("damaged.sh", "its first line names /bin/"),
         ("--nproc 2 -- sh run.sh", "--nproc needs a Python script"),
         ("env python train.py --seed 3", "For the script: tui run env python train.py -- --seed 3"),
         ("run.sh --seed 3", "both tui and the script take --seed"),

@@ -87,7 +87,10 @@ def _find(name: str | None) -> Card:
 
 
 def _our_name() -> str:
-    return f"the viewer on {os.ttyname(0)} (pid {os.getpid()})"
+    where = ""
+    with suppress(OSError):  # inside a container, the host's terminal has no name
+        where = f" on {os.ttyname(0)}"
+    return f"the viewer{where} (pid {os.getpid()})"
 
 
 def _view(attachment: Attachment, ending: list[int], notice: str) -> History | None:

@@ -1,6 +1,8 @@
 """`tui ls`, `tui attach` and `--pause-on`, as a user meets them."""
 
+import errno
 import json
+import os
 import signal
 import socket
 import sys
@@ -8,10 +10,12 @@ import time
 from contextlib import suppress
 
 import pytest
+from click.testing import CliRunner
 
 from engine.recording import Recording
 from engine.records.run import Paused
 from tests.support.processes import PATIENCE_S, Terminal, thorough, wait_until
+from tui.cli import attach, cli
 
 NAN = """
     import torch
@@ -194,3 +198,16 @@ def test_all_ranks_hold_at_one_step_and_none_in_a_collective(fault, step, work, 
     records = Recording(work.folder / "run.tui").records()
     last = {r.rank: (r.step, r.point == "step") for r in records if isinstance(r, Paused)}
     assert last == dict.fromkeys((0, 1), (step, False))  # none has made that step's update
+
+
+def test_a_terminal_with_no_name_is_no_obstacle(work, monkeypatch):
+    def unnamed(fd):
+        raise OSError(errno.ENODEV, os.strerror(errno.ENODEV))
+
+    monkeypatch.chdir(work.folder)
+    monkeypatch.setattr(os, "ttyname", unnamed)
+    monkeypatch.setattr(attach, "on_terminal", lambda: True)
+    with socket.socket(socket.AF_UNIX) as nobody_listens:
+        nobody_listens.bind("view")
+        result = CliRunner().invoke(cli, ["attach", "view"], catch_exceptions=False)
+    assert result.exit_code == 2 and "Connection refused" in result.stderr

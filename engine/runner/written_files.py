@@ -14,6 +14,7 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 
 MAX_ENTRIES = 20_000  # that are looked at under one folder, so that a dataset does not take long
+MAX_FOLDER_ENTRIES = MAX_ENTRIES // 4  # of those, in any one listing
 MAX_HIDDEN = 500  # their paths must fit in one variable of the environment
 CLOCK_SLACK_S = 0.02  # files are stamped by a coarser clock
 _CACHES = ("__pycache__", ".pytest_cache", ".triton", "torchinductor_*")
@@ -73,7 +74,7 @@ def _files_at(root: str, seen: set[str]) -> Iterator[str]:
             continue
         seen.add(folder)
         with suppress(OSError), os.scandir(folder) as entries:
-            for _, entry in zip(range(MAX_ENTRIES // 4), entries, strict=False):
+            for entry in itertools.islice(entries, MAX_FOLDER_ENTRIES):
                 room -= 1
                 if entry.name.startswith(".") or entry.name.endswith(_EDITED_BY_THE_USER):
                     continue
@@ -122,9 +123,9 @@ def written_between(
 
 def _newest_first(folder: str) -> list[str]:
     """So that a dataset does not use up the search before it has come to the outputs."""
+    changed_at = {}
     with os.scandir(folder) as entries:
-        some = list(itertools.islice(entries, MAX_ENTRIES // 4))
-        return [
-            entry.path
-            for entry in sorted(some, key=lambda entry: -entry.stat(follow_symlinks=False).st_mtime)
-        ]
+        for entry in itertools.islice(entries, MAX_FOLDER_ENTRIES):
+            with suppress(OSError):  # a job that still runs may have removed it since
+                changed_at[entry.path] = entry.stat(follow_symlinks=False).st_mtime
+    return sorted(changed_at, key=lambda path: -changed_at[path])

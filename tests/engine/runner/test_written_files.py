@@ -1,10 +1,11 @@
 """The files that a restart would put at risk."""
 
 import os
+from contextlib import nullcontext
 
 import pytest
 
-from engine.runner.written_files import WrittenFiles
+from engine.runner.written_files import WrittenFiles, written_between
 from tests.support.processes import Workspace
 
 SCRIPT = """
@@ -48,3 +49,16 @@ def test_what_a_script_wrote_is_found_wherever_and_however_it_wrote_it(project, 
     ]
     written.close()
     assert not os.path.exists(written.log)
+
+
+def test_a_file_that_goes_while_its_folder_is_searched_is_passed_over(project, monkeypatch):
+    passing, scandir = project.folder / project.write("data", "checkpoint.part"), os.scandir
+
+    def list_and_lose(folder):
+        entries = list(scandir(folder))
+        passing.unlink()
+        return nullcontext(iter(entries))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "scandir", list_and_lose)
+        assert written_between(0.0, None, [], []) == [os.path.abspath("old.txt")]

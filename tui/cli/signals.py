@@ -3,6 +3,7 @@
 import os
 import signal
 from collections.abc import Iterable
+from functools import cache
 from itertools import filterfalse
 from types import FrameType
 
@@ -19,7 +20,7 @@ class Signals:
         self._early: list[int] = []
         self._terminals = [fd for fd in (0, 1, 2) if os.isatty(fd)]
         # As by nohup or a shell script's `&`. The script may still set a handler, so we listen.
-        self.ignored = frozenset(filter(_is_ignored, RELAYED))
+        self.ignored = _ignored_at_the_start()
         self._take(RELAYED)
 
     def direct_to(self, run: LiveRun) -> None:
@@ -60,6 +61,12 @@ class Signals:
         else:
             self.asked_to_end |= number in ENDING
             run.pass_on(number)
+
+
+@cache
+def _ignored_at_the_start() -> frozenset[int]:
+    """Asked once: a replay's second try would find our own handlers in their place."""
+    return frozenset(filter(_is_ignored, RELAYED))
 
 
 def _is_ignored(number: int) -> bool:

@@ -117,6 +117,16 @@ def test_signals_ignored_at_the_start_end_nothing_however_often_they_come(work):
     assert (finish(process).returncode, work.report()["status"]) == (0, "completed")
 
 
+def test_nohup_holds_for_a_second_run_in_one_process_as_in_a_replay(work):
+    script = work.write("""
+        import signal
+        from tui.cli.signals import Signals
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+        print([signal.SIGHUP in Signals().ignored for _ in range(2)])
+    """)
+    assert work.python(script).stdout == b"[True, True]\n"
+
+
 def test_nohup_holds_for_ranks_although_torchrun_handles_the_hangup(work):
     process = start_ignoring(work, NOTES_SIGNALS, "--nproc", "1")
     to_the_group(process, signal.SIGHUP)

@@ -26,6 +26,7 @@ from .redaction import Redactor
 
 SUFFIX = ".start"
 KEY_FILE = "replay.key"
+KEY_BYTES = 32
 # Variables of a terminal, a login or a job, which is over by the time of a replay.
 _PASSING = (
     *("TORCH_TUI_", "_TORCH_TUI_", "SLURM", "PBS_", "LSB_", "SSH_", "TMUX", "STY", "XDG_RUNTIME"),
@@ -98,8 +99,7 @@ class StartKeeper:
         """Without the file, a replay asks for the command."""
         body = json.dumps(msgspec.to_builtins(start)).encode()  # a path need not be UTF-8
         with suppress(OSError):
-            with suppress(FileExistsError):
-                _write_private(state_folder() / KEY_FILE, secrets.token_bytes(32), os.O_EXCL)
+            _make_key()
             signed = _signature(capsule, body) + b"\n" + body
             _write_private(Path(capsule + SUFFIX), signed, os.O_TRUNC)
 
@@ -118,10 +118,20 @@ def _write_private(path: Path, data: bytes, flag: int) -> None:
         file.write(data)
 
 
+def _make_key() -> None:
+    path, key = state_folder() / KEY_FILE, secrets.token_bytes(KEY_BYTES)
+    try:
+        _write_private(path, key, os.O_EXCL)
+    except FileExistsError:
+        if path.stat().st_size < KEY_BYTES:  # as a full disk leaves it
+            _write_private(path, key, os.O_TRUNC)
+
+
 def _signature(capsule: str, body: bytes) -> bytes:
     """It covers the capsule's place, so that a copy of someone's whole state folder fails too."""
     path = state_folder() / KEY_FILE
-    if path.stat().st_uid != os.geteuid():
+    info = path.stat()
+    if info.st_uid != os.geteuid() or info.st_size < KEY_BYTES:  # anyone can sign with an empty key
         raise PermissionError(path)
     message = os.fsencode(os.path.realpath(capsule)) + b"\0" + body
     return hmac.new(path.read_bytes(), message, "sha256").hexdigest().encode()

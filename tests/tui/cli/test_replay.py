@@ -1,8 +1,10 @@
 """`tui replay`, through the command. A script with no torch stands in where it can."""
 
+import hmac
 import os
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
@@ -105,6 +107,18 @@ def test_someone_elses_command_runs_only_once_it_is_typed(work, refusal):
     assert "2.capsule -- train.py" in refusal("run.tui")
     done = work.tui("replay", "2.capsule", "--", "train.py")
     assert (done.returncode, done.stdout) == (0, printed)
+
+
+def test_an_empty_key_is_replaced_and_vouches_for_nothing(work, refusal):
+    key = work.folder / work.write("", "state/torch-tui/replay.key")
+    _, capsule = kept(work)
+    start = Path(capsule + ".start")
+    body = start.read_bytes().partition(b"\n")[2]
+    signature = hmac.new(b"", os.fsencode(os.path.realpath(capsule)) + b"\0" + body, "sha256")
+    assert signature.hexdigest().encode() not in start.read_bytes()
+    key.write_bytes(b"")
+    start.write_bytes(signature.hexdigest().encode() + b"\n" + body)
+    assert "not run unasked" in refusal()
 
 
 def test_each_refusal_names_its_cause(work, refusal):

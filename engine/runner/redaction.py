@@ -76,6 +76,8 @@ class Redactor:
             return self._cached_text(value)
         if isinstance(value, list):
             return [self._value(item) for item in value]
+        if isinstance(value, dict):  # of logged numbers, or variables that `starts.py` sifts itself
+            return {self._value(name): item for name, item in value.items()}
         kind: Any = type(value)
         if isinstance(value, Plain) and (names := _text_fields(kind)):
             return replace(value, **{name: self._value(getattr(value, name)) for name in names})

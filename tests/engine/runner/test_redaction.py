@@ -4,6 +4,7 @@ import shlex
 
 import pytest
 
+from engine.records.loop import Logged
 from engine.records.run import Output, RunEnded
 from engine.runner.redaction import MARK, OutputRedactor, Redactor
 from tests.support.runs import finding
@@ -112,3 +113,8 @@ def test_a_value_goes_even_if_its_name_was_passed_on_earlier():
     ready = [*output.feed(Output(text="api_key: ")), *output.release(only_idle=False)]
     ready += output.feed(Output(text="abc123\n"))
     assert [item.text for item in ready] == ["api_key: ", f"{MARK}\n"]
+
+
+def test_a_secret_in_a_logged_name_goes():
+    shown = Redactor().record(Logged(step=0, values={f"loss/{HF}": 1.0, "lr": 0.1}))
+    assert shown.values == {f"loss/{MARK}": 1.0, "lr": 0.1}

@@ -1,1 +1,1 @@
-"""Child processes, transport, stepping, recording and history. Nothing here imports torch."""
+"""A run's processes, signals, transport, stepping and viewers. Nothing here imports torch."""

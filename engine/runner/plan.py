@@ -19,8 +19,8 @@ PARENT_VARIABLE = "_TORCH_TUI_PARENT"  # in what a launcher's scripts start; see
 
 
 def draw_seed(launched: bool) -> int:
-    """One from the upper half gives each of a launcher's scripts a seed of its own, so that
-    scripts which would have drawn different numbers still do."""
+    """For a launcher it comes from the upper half of the range. That tells `startup/seeds.py` to
+    give each script a seed of its own, so that those which would have differed still do."""
     half = SEED_LIMIT // 2
     return secrets.randbelow(half) + (half if launched else 0)
 

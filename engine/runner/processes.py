@@ -110,13 +110,18 @@ def group_of(pid: int) -> int | None:
     return None
 
 
+def stat_fields(pid: int) -> list[bytes]:
+    """Those of /proc/PID/stat from the state on: the name before it may hold spaces."""
+    return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+
+
 def unreaped_return_code(pid: int) -> int | None:
     """As `Popen.returncode`, for a failed process that its parent has not yet waited for.
 
     psutil does not give this field.
     """
     try:
-        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        fields = stat_fields(pid)
     except OSError:
         return None
     if len(fields) <= _EXIT_CODE_FIELD or not (status := int(fields[_EXIT_CODE_FIELD])):

@@ -11,7 +11,7 @@ import psutil
 from ..python_options import isolating_option
 from ..records.commands import SETTINGS_VARIABLE
 from .plan import BOOT_FOLDER, PARENT_VARIABLE
-from .processes import Job
+from .processes import Job, stat_fields
 
 _ELSEWHERE = {"ssh", "pdsh", "srun", "sbatch", "salloc", "qsub", "bsub", "docker", "podman"}
 _ELSEWHERE |= {"kubectl", "apptainer", "singularity", "enroot", "sudo", "tmux", "screen"}
@@ -110,7 +110,7 @@ def _has_torch(process: psutil.Process) -> bool:
 
 def _is_fork(process: psutil.Process) -> bool:
     """Such as a DataLoader's worker, which has its parent's probe. A sandbox may hide the flag."""
-    fields = Path(f"/proc/{process.pid}/stat").read_bytes().rpartition(b")")[2].split()
+    fields = stat_fields(process.pid)
     parent = process.parent()
     is_alike = parent is not None and parent.cmdline() == process.cmdline()
     return is_alike or bool(int(fields[_FLAGS_FIELD]) & _NEVER_EXECUTED)

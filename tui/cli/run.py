@@ -9,6 +9,7 @@ import click
 
 from engine.conditions import ConditionError, parse_condition
 from engine.records.commands import Go
+from engine.runner.controls import MAX_STEP
 from engine.runner.plan import SEED_LIMIT, RunPlan, draw_seed
 
 from ..config import load_config, parse_gates, parse_ignore
@@ -22,10 +23,9 @@ from .outputs import Outputs
 from .supervisor import Supervisor
 from .targets import Target, find_target
 
-MAX_COUNT = 2**62  # what a record can carry
-STEP = {"type": click.IntRange(0, MAX_COUNT), "metavar": "N"}
-COUNT = {"type": click.IntRange(1, MAX_COUNT), "metavar": "N"}
-SECONDS = {"type": click.FloatRange(0, MAX_COUNT), "metavar": "SECONDS"}
+STEP = {"type": click.IntRange(0, MAX_STEP), "metavar": "N"}
+COUNT = {"type": click.IntRange(1, MAX_STEP), "metavar": "N"}
+SECONDS = {"type": click.FloatRange(0, MAX_STEP), "metavar": "SECONDS"}
 PAUSE_ON = ("error", "warning", "spike", "never")
 CAPSULES = ("off", "batch", "full")
 GATE = {"metavar": "CONDITION", "multiple": True}
@@ -105,7 +105,7 @@ def command(ctx: click.Context, **options: Any) -> None:
     python = None if target.launcher else python_with_torch()
     if options["device"] is not None:
         preflight.check_device(options["device"], options["nproc"], python)
-    if options["seed"] is None:  # as random as before, and repeatable
+    if options["seed"] is None:  # the run is as random as under python, yet can be repeated
         options["seed"] = draw_seed(launched=python is None)
 
     headless = (

@@ -17,11 +17,8 @@ from .scenarios import bundled
 
 _PYTHONS_FILES = (".py", ".pyw", ".pyc", ".pyz", ".zip")
 _SHELLS_FILES = (".sh", ".bash", ".slurm", ".sbatch")
-_EXECUTABLES = (
-    b"\x7fELF",
-    b"\xcf\xfa\xed\xfe",
-    b"\xca\xfe\xba\xbe",
-)  # how Linux's and macOS's begin
+# How compiled programs begin, on Linux and on macOS.
+_EXECUTABLES = (b"\x7fELF", b"\xcf\xfa\xed\xfe", b"\xca\xfe\xba\xbe")
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 _SOURCE_FILE = re.compile(r"(?<![\w./-])[\w./-]+\.(?:py|sh)\b")
 MAX_SOURCES = 20

@@ -17,11 +17,6 @@ from tests.support.runs import END, START, run
 WARNING = Finding(rule="zero-lr", severity="warning", step=1, message="")
 
 
-@pytest.fixture(autouse=True)
-def _state(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
-
-
 class Run:
     def __init__(self, *records, target=None, has_card=True):
         self.recorder = Recorder(target and str(target), True, lambda text: None)

@@ -39,6 +39,10 @@ class Client:
         for record in self.attachment.records():
             self.records.append(record)
 
+    def awaits_the_end(self):
+        self.reader.join(PATIENCE_S)
+        assert not self.reader.is_alive(), "the run has kept the connection open"
+
     def of(self, kind):
         return [record for record in self.records if isinstance(record, kind)]
 
@@ -84,7 +88,7 @@ def test_the_recording_and_the_socket_give_each_step_once(start):
     client = Client(run)
     goes_on(run)
     client.controls.stop()
-    client.reader.join(PATIENCE_S)
+    client.awaits_the_end()
     past = client.attachment.start
     history = Recording(Path(past.recording)).load_start(past.size_bytes)
     assert history.state().state == "running"
@@ -122,7 +126,7 @@ def test_a_viewer_that_reads_nothing_is_dropped_and_holds_nothing_up(start, monk
     Path("flood").touch()
     wait_until(lambda: sum(len(r.text) for r in run.records if isinstance(r, Output)) > 2e6)
     stuck.reader.start()
-    stuck.reader.join(PATIENCE_S)
+    stuck.awaits_the_end()
     assert sum(len(record.text) for record in stuck.of(Output)) < 1e6 and goes_on(run)
 
 
@@ -153,7 +157,7 @@ def test_a_malformed_command_costs_only_its_sender(start, junk):
     run = start()
     client = Client(run)
     client.attachment._socket.sendall(junk)
-    client.reader.join(PATIENCE_S)
+    client.awaits_the_end()
     assert goes_on(run)
 
 

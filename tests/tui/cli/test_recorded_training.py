@@ -6,9 +6,7 @@ import socket
 import sys
 from xml.etree import ElementTree
 
-import pytest
-
-from tests.support.processes import TUI, Workspace, finish
+from tests.support.processes import TUI, finish
 
 RANKS = """
     import torch, torch.distributed as dist
@@ -55,11 +53,6 @@ LOOP = """
             input()
         optimizer.step()
 """
-
-
-@pytest.fixture
-def work(tmp_path):
-    return Workspace(tmp_path)
 
 
 def test_two_launchers_write_one_folder_whose_ranks_are_judged_together(work):

@@ -174,7 +174,8 @@ def test_a_name_that_is_not_utf_8_still_gives_strict_json(work):
 def test_a_traced_rerun_says_whether_the_losses_repeated(work):
     script = work.write_fake("FakeProbe().train(5)")
     assert b"repeat" not in work.tui("run", script, "--seed", "1").stderr
-    assert b"repeat" in work.tui("run", script, "--seed", "1", "--trace-step", "4").stderr
+    traced = work.tui("run", script, "--seed", "1", "--trace-step", "4")
+    assert b"the losses repeated those of the earlier run, through step 4" in traced.stderr
 
 
 def test_junit_and_github_are_written(work):

@@ -111,6 +111,7 @@ async def test_the_header_says_when_the_weights_are_not_on_the_device_asked_for(
     async with watching(FakeRun(1, device="cuda"), size=(80, 24)) as user:
         await user.sees("You asked for cuda, but the weights are on cpu.")
     async with watching(FakeRun(1, device="cpu")) as user:
+        await user.sees("cpu", panel=user.panes.header)
         assert "You asked" not in user.text()
 
 

@@ -40,8 +40,8 @@ def test_a_setup_and_its_change():
 
 
 def test_a_thousand_models_or_changes_give_a_few_lines():
-    assert len(logged(replace(SETUP, model=f"net#{n}", step=n) for n in range(1000))) < 15
-    assert len(logged(replace(SETUP, step=n) for n in range(1000))) < 25
+    assert 0 < len(logged(replace(SETUP, model=f"net#{n}", step=n) for n in range(1000))) < 15
+    assert 0 < len(logged(replace(SETUP, step=n) for n in range(1000))) < 25
 
 
 def test_spikes_are_told_briefly_and_fail_nothing(tmp_path):

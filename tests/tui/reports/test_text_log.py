@@ -71,7 +71,9 @@ def test_progress_lines(optimizer, every, steps):
 def test_a_name_cannot_forge_a_line_a_colour_or_a_ci_command():
     hostile = "a\n::error::x\r##[error]y\x1b[31m"
     fields = {"message": hostile, "evidence": [hostile], "file": hostile, "test": hostile}
-    for line in logged([replace(START, argv=[hostile]), replace(FINDING, **fields), END]):
+    lines = logged([replace(START, argv=[hostile]), replace(FINDING, **fields), END])
+    assert any("::error::x" in line for line in lines)
+    for line in lines:
         assert line.startswith("tui: ") and line.isprintable() and "##[" not in line
 
 

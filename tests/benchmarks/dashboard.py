@@ -1,6 +1,6 @@
 """The dashboard on a real pseudo-terminal: first paint, key to paint, and the cost of drawing.
 
-python tests/benchmarks/dashboard.py
+python -m tests.benchmarks.dashboard
 """
 
 import fcntl
@@ -168,6 +168,7 @@ def flood(folder):
 
 
 if __name__ == "__main__":
+    random.seed(0)
     if sys.argv[1:] == ["--child"]:
         serve_long_run()
     else:

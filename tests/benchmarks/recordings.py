@@ -1,6 +1,6 @@
 """Memory of the runner's history and recorder, bytes a step, and the time to open a long run.
 
-python tests/benchmarks/recordings.py [STEPS]
+python -m tests.benchmarks.recordings [STEPS]
 """
 
 import os

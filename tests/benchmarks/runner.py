@@ -1,6 +1,6 @@
 """The `tui` process on its own: start-up, records a second, memory over a long run, and output.
 
-python tests/benchmarks/runner.py
+python -m tests.benchmarks.runner
 
 Times are CPU time. The script is a stand-in that sends records without torch.
 """

@@ -2,6 +2,7 @@
 
 import functools
 import gzip
+import hashlib
 import importlib.metadata
 import io
 import json
@@ -19,7 +20,7 @@ from pathlib import Path
 from tests.compare.cases import ROOT
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "torch-tui", "compare")
-PARTS = ("engine", "tui", "tests/support")  # each version is run by its own helpers
+PARTS = ("engine", "tui", "tests/support")  # each version is run by its own test support
 
 
 class Version:
@@ -33,13 +34,14 @@ class Version:
                 shutil.copytree(Path(name, part), Path(self._copy.name, part))
             return
         try:
-            tree = _git("rev-parse", "--verify", f"{name}:engine").decode().strip()
+            trees = [_git("rev-parse", "--verify", f"{name}:{part}") for part in PARTS]
         except subprocess.CalledProcessError:
             raise ValueError(f"{name} is neither a commit nor a folder with engine/") from None
         with tarfile.open(fileobj=io.BytesIO(_git("archive", name, *PARTS))) as archive:
             archive.extractall(self._copy.name, filter="data")
         torch = importlib.metadata.version("torch")
-        self._cache = CACHE / f"{tree}-torch{torch}-python{platform.python_version()}"
+        code = hashlib.sha256(b"".join(trees)).hexdigest()
+        self._cache = CACHE / f"{code}-torch{torch}-python{platform.python_version()}"
 
     def results(self, cases, jobs):
         """Yields each case's exit status and records, as plain data."""

@@ -49,7 +49,7 @@ def test_live_runs_come_first_and_cards_follow_them(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("changes", "age_s", "state"),
+    ("changes", "age_s", "expected"),
     [
         ({}, 0, "running"),
         ({"pid": 2**22 + 1}, 0, "killed"),
@@ -58,11 +58,11 @@ def test_live_runs_come_first_and_cards_follow_them(tmp_path):
         ({"host": "node17"}, 2 * cards.SILENCE_S, "killed"),
     ],
 )
-def test_a_card_is_believed_only_while_its_run_lives(changes, age_s, state):
+def test_a_card_is_believed_only_while_its_run_lives(changes, age_s, expected):
     path = folders.card_path(Run(*run(2)).id)
     changes = changes | {"state": "running", "updated_at": time.time() - age_s}
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-    assert list_runs()[0].state == state
+    assert list_runs()[0].state == expected
 
 
 def test_a_recording_with_no_readable_card_is_listed_from_its_two_ends():

@@ -19,7 +19,8 @@ def refusing() -> Iterator[None]:
     """Turns an unreadable recording, or output that cannot be written, into one line."""
     try:
         yield
-        sys.stdout.flush()
+        if sys.stdout:  # None after `>&-`, which does not hinder a replay
+            sys.stdout.flush()
     except RecordingError as error:
         raise Refusal(str(error)) from None
     except OSError as error:

@@ -59,7 +59,11 @@ class Inputs:
 
     def moment(self, key: str, initial: float = 0.0) -> Rounded:
         if key in self.state:
-            return self.state[key]
+            if isinstance(stored := self.state[key], Rounded):
+                return stored
+            if stored != 0:  # a plain 0 is how a textbook starts a moment
+                raise TypeError(f"the state {key} is not element-wise")
+            initial = 0.0
         start = torch.full_like(self.weight.value, initial)
         precision = self.weight.precision
         error = precision.eps * abs(initial) + precision.smallest if initial else 0.0

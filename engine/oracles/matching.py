@@ -170,7 +170,7 @@ def _refuse_options(oracle: Oracle, keys: Iterable[str], aliases: bool = False) 
 
 
 def _root_class(kind: type) -> type:
-    """torch's Optimizer, without importing torch."""
+    """torch's Optimizer, without importing `torch.optim`."""
     return next((base for base in reversed(kind.__mro__) if base.__name__ == "Optimizer"), kind)
 
 

@@ -140,6 +140,34 @@ def test_textbook_names_and_counts(counted_in):
     assert_checked(train(lambda model: Adam(model.parameters())))
 
 
+def starting_from(zero, rate=0.9):
+    class Adam(optim.Optimizer):
+        def __init__(self, params):
+            super().__init__(params, {"lr": 0.01, "betas": (0.9, 0.99), "eps": 1e-8})
+            self.state.update({p: {"m": zero, "v": zero, "t": 0} for p in each(self)})
+
+        @torch.no_grad()
+        def step(self):
+            for p, state in self.state.items():
+                t = state["t"] = state["t"] + 1
+                m = state["m"] = 0.9 * state["m"] + (1 - rate) * p.grad
+                v = state["v"] = 0.99 * state["v"] + 0.01 * p.grad**2
+                p -= 0.01 * m / (1 - 0.9**t) / ((v / (1 - 0.99**t)).sqrt() + 1e-8)
+
+    return train(lambda model: Adam(model.parameters()))
+
+
+@pytest.mark.parametrize("zero", [0, 0.0, torch.zeros(())], ids=repr)
+def test_moments_may_start_as_a_plain_zero(zero):
+    assert_checked(starting_from(zero))
+    (finding,) = starting_from(zero, rate=0.0).findings
+    assert (finding.rule, finding.step) == ("update-mismatch", 0)
+
+
+def test_a_moment_that_is_another_plain_number_is_listed():
+    assert_unchecked(starting_from(0.5), "exp_avg is not element-wise")
+
+
 AROUND_STEP = {
     "clips": (lambda o: nn.utils.clip_grad_norm_(each(o), 0.1), None),
     "centralises": (lambda o: [p.grad.sub_(p.grad.mean()) for p in each(o)], None),

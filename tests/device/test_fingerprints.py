@@ -21,7 +21,8 @@ def fingerprints(device, features):
         with watching(checks=[StartCheck, ChecksumCheck]) as run, simdevice.counting() as seen:
             for x, y in zip(xs, ys, strict=True):
                 F.cross_entropy(model(x), y).backward()
-            assert [what for what in seen if what.startswith("sync") and "event" not in what] == []
+    if device == "sim":
+        assert simdevice.drains(seen) == []
     return run.of(BatchChecksums), run.of(ModelStart)[0].weights[0].pattern
 
 

@@ -22,7 +22,7 @@ def test_they_are_measured_with_no_drain():
             optimizer.zero_grad()
             (model(batch) - target + batch[:, :1] - 1).square().mean().backward()
             optimizer.step()
-    assert [what for what in seen if what.startswith("sync") and "event" not in what] == []
+    assert simdevice.drains(seen) == []
     first = run.of(Layers)[0]
     assert first.rms[0] == pytest.approx(model[0](x).square().mean().sqrt().item(), rel=1e-3)
     assert first.grad_rms[2] == pytest.approx(2 / 8, rel=1e-3)

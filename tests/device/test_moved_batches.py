@@ -28,7 +28,7 @@ def test_a_batch_is_known_on_the_device_with_no_drain(home):
         for batch in reversed(batches):
             x = batch.to("sim", non_blocking=True)
             F.mse_loss(model(x), x[:, :1] * 2).backward()
-    assert [what for what in seen if what.startswith("sync") and "event" not in what] == []
+    assert simdevice.drains(seen) == []
     assert [rows.samples for rows in found] == [[8, 9, 10, 11], [4, 5, 6, 7], [0, 1, 2, 3]]
     expected = (model(x) - x[:, :1] * 2).square().cpu()[:, 0].tolist()
     assert found[-1].losses == pytest.approx(expected, rel=1e-4)

@@ -115,6 +115,12 @@ def counting():
         seen.update(Counter(_native().counts()) - before)
 
 
+def drains(seen):
+    """The waits in a finished count that had no work queued behind them."""
+    assert seen, "nothing is counted until the block has ended"
+    return [what for what in seen if what.startswith("sync") and what != "sync event"]
+
+
 @contextlib.contextmanager
 def capturing():
     """`torch.cuda` reports the capture too, since that is where callers ask."""

@@ -409,9 +409,6 @@ def graphs_in_reference_cycles():
     return model
 
 
-LOOPS = [v for v in list(globals().values()) if getattr(v, "__module__", None) == __name__]
-
-
 def recovering_from_lack_of_memory():
     def exhausted(*_):
         raise torch.cuda.OutOfMemoryError
@@ -431,3 +428,6 @@ def recovering_from_lack_of_memory():
                 optimizer.zero_grad()
         optimizer.zero_grad()
     return model
+
+
+LOOPS = [v for v in list(globals().values()) if getattr(v, "__module__", None) == __name__]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from tests.support.watching import _as_script, watching
+from tests.support.watching import as_script, watching
 
 FOLDER = Path(__file__).parent.parent / "fixtures" / "nans"
 SCRIPTS = sorted(FOLDER.glob("*.py"))
@@ -42,7 +42,7 @@ def run(script, *args, **options):
     """Whatever the script raises is kept in `.error`."""
     if "torch.compile" in Path(script).read_text():
         torch.compiler.reset()
-    with _as_script(script, args), warnings.catch_warnings(), watching(**options) as watched:
+    with as_script(script, args), warnings.catch_warnings(), watching(**options) as watched:
         warnings.simplefilter("ignore")
         try:
             watched.namespace = runpy.run_path(str(script), run_name="__main__")

@@ -112,7 +112,7 @@ def watching(*, go=None, on_pause=None, lagged=False, checks=CHECKS, strict=True
 
 
 @contextlib.contextmanager
-def _as_script(path, args):
+def as_script(path, args):
     """Undoes what scripts commonly do to the process."""
     argv, modules, stdout = sys.argv, set(sys.modules), io.StringIO()
     sys.argv = [str(path), *args]
@@ -136,14 +136,14 @@ def _as_script(path, args):
 
 def run_plain(path, *args):
     """The script's output with no probe."""
-    with _as_script(path, args) as stdout, contextlib.suppress(SystemExit):
+    with as_script(path, args) as stdout, contextlib.suppress(SystemExit):
         runpy.run_path(str(path), run_name="__main__")
     return stdout.getvalue()
 
 
 def run_script(path, *args, **options):
     """Run a script under `watching`. A SystemExit is kept in `.error`; other errors propagate."""
-    with _as_script(path, args) as stdout, watching(**options) as run:
+    with as_script(path, args) as stdout, watching(**options) as run:
         try:
             run.namespace = runpy.run_path(str(path), run_name="__main__")
         except SystemExit as error:

@@ -75,7 +75,7 @@ ADAM_SLIPS = [
         "never adv",
     ),
     ('state["step"] += 1', 'state["step"].fill_(1)', 1, "never advances"),
-    ('state["step"] += 1', 'state["step"] += 2', 0, ""),
+    ('state["step"] += 1', 'state["step"] += 2', 0, "t = t_old + 1 + 1|one ahead"),
     ("alpha=1 - b1", "alpha=1", 0, "m = beta1 * m_old + g"),
     ("alpha=1 - b1", "alpha=b1", 0, "`m = "),
     ("m.mul_(b1).add_(g, alpha=1 - b1)", "m.lerp_(g, b1)", 0, "`m = "),
@@ -108,7 +108,7 @@ ADAM_SLIPS = [
 def test_a_slip_in_each_line_of_adam(old, new, step, text, subclass):
     (finding,) = adamw(old, new, subclass=subclass).findings
     assert (finding.rule, finding.severity, finding.step) == ("update-mismatch", "warning", step)
-    assert text in finding.message
+    assert any(words in finding.message for words in text.split("|"))
 
 
 def test_one_count_that_every_parameter_advances():

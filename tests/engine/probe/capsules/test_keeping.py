@@ -183,7 +183,8 @@ def test_a_write_that_fails_leaves_no_file_and_the_script_runs_on(tmp_path, monk
 def test_a_healthy_step_lets_go_of_its_batch(tmp_path, optimizers):
     with watching(capsule_folder=str(tmp_path)) as run:
         model = nn.Linear(4, 1)
-        steppers = [torch.optim.SGD([p], 0.01) for p in model.parameters() if optimizers]
+        weights = list(model.parameters())
+        steppers = [torch.optim.SGD(weights[at::optimizers], 0.01) for at in range(optimizers)]
         for _ in range(3):
             x, y = torch.randn(8, 4), torch.randn(8, 1)
             storages = [weakref.ref(tensor.untyped_storage()) for tensor in (x, y)]

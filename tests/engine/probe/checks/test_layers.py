@@ -1,6 +1,5 @@
 """The `layers` record, against values that the tests work out themselves."""
 
-import gc
 import weakref
 
 import pytest
@@ -13,6 +12,7 @@ from engine.probe.checks.layers import look, readings
 from engine.probe.checks.layers.check import LayersCheck
 from engine.records.commands import Go
 from engine.records.layers import Layers
+from tests.support.memory import collector_off
 from tests.support.watching import watching
 
 
@@ -171,7 +171,9 @@ def test_each_function_gives_what_it_returned(op):
         outputs[0].square().sum().backward()
 
     (record,) = looked_at(step)
-    assert row(record, f"{op}()")[:3] == expected(outputs[0])[:3]
+    *values, _, grad_rms = row(record, f"{op}()")
+    *wanted, _, wanted_grad_rms = expected(outputs[0])
+    assert (values, grad_rms) == (wanted, wanted_grad_rms)
 
 
 def test_a_model_that_is_never_called_itself_names_its_parts():
@@ -260,13 +262,9 @@ def test_odd_outputs_are_passed_over():
 
 def test_a_forward_with_no_backward_is_freed():
     model = nn.Sequential(nn.Linear(2, 2), nn.Tanh())
-    gc.disable()
-    try:
-        with watching(checks=[LayersCheck]):
-            x = torch.ones(1, 2)
-            saved = weakref.ref(x)
-            model(x)
-            del x
-            assert saved() is None
-    finally:
-        gc.enable()
+    with collector_off(), watching(checks=[LayersCheck]):
+        x = torch.ones(1, 2)
+        saved = weakref.ref(x)
+        model(x)
+        del x
+        assert saved() is None

@@ -6,6 +6,7 @@ import torch
 
 from engine.probe.control import inspection
 from engine.probe.control.inspection import PIECE_ELEMENTS, view_tensor
+from tests.support.memory import Temporaries
 
 LONG = PIECE_ELEMENTS + 77
 SHAPES = [(700,), (LONG,), (LONG // 3, 7), (2, LONG), (30, 4, 5, LONG // 400), (2, 2, LONG)]
@@ -91,11 +92,13 @@ def test_a_large_tensor_costs_little_memory_and_no_random_numbers():
     tensor = torch.nn.Parameter(random_tensor(1, 4_000)).expand(2_000, -1)
     state = torch.get_rng_state()
     tracemalloc.start()
-    view = view_tensor("weight", tensor)
+    with Temporaries(tensor) as seen:
+        view = view_tensor("weight", tensor)
     peak_bytes = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert sum(view.histogram) == 8_000_000
-    assert peak_bytes < 16 * 2**20
+    assert peak_bytes < 16 * 2**20  # Python's objects alone: tracemalloc does not see tensors
+    assert 0 < seen.largest_bytes <= 8 * PIECE_ELEMENTS
     assert torch.equal(torch.get_rng_state(), state)
 
 

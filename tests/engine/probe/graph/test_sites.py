@@ -56,9 +56,8 @@ def test_graphs_that_never_repeat_are_seldom_stamped_and_borrow_their_lines():
     assert 0 < sum(stamped[-128:]) < 8 and not stamped[-1]
     (finding,) = run.findings
     assert (finding.op, finding.line) == ("log", Expert.forward.__code__.co_firstlineno + 2)
-    assert not run.of(NonFinite)[
-        0
-    ].module  # in the graph that lent the line, another expert ran there
+    # In the graph that lent the line, another expert ran there.
+    assert not run.of(NonFinite)[0].module
 
 
 def test_each_new_model_is_stamped_however_many_came_before():

@@ -20,11 +20,11 @@ from engine.records.evaluations import EvaluationPass
 from engine.records.logs import MAX_LOGGED_NAMES, AwaitedNames, PlannedSteps
 from engine.records.loop import Logged
 from engine.records.run import Hello, Paused
+from tests.support.loops import each_lag
 from tests.support.processes import ROOT
 from tests.support.watching import watching
 
 FIXTURES = ROOT / "tests" / "fixtures" / "logs"
-lags = pytest.mark.parametrize("lagged", [False, True])
 
 
 class Loop:
@@ -100,7 +100,7 @@ def test_experiment_trackers(forked):
     assert [(record.source, record.values) for record in run.of(Logged)] == expected
 
 
-@lags
+@each_lag
 @pytest.mark.parametrize("is_early", [False, True])
 def test_a_loss_has_its_own_step_before_or_after_the_update_and_is_not_kept(lagged, is_early):
     with watching(checks=[], lagged=lagged) as run:
@@ -136,7 +136,7 @@ def test_a_process_that_never_trains_stays_silent():
     assert run.of(Hello | Logged | PlannedSteps) == []
 
 
-@lags
+@each_lag
 def test_an_evaluations_bar_gives_its_last_values_and_leaves_the_training_loss_alone(lagged):
     with watching(checks=[], lagged=lagged) as run:
         loop = Loop()
@@ -175,7 +175,7 @@ def test_a_loop_that_only_logs_is_thinned():
     assert series(run, "score") == [(0, 1)]
 
 
-@lags
+@each_lag
 def test_an_evaluation_gives_eval_loss_unless_the_script_logs_it(lagged):
     with watching(checks=[], lagged=lagged, go=Go(condition="eval_loss < 1")) as run:
         loop = Loop()
@@ -195,7 +195,7 @@ def test_names_past_the_limit_are_left_out_and_that_is_said():
     assert f"first {MAX_LOGGED_NAMES} names" in text
 
 
-@lags
+@each_lag
 @pytest.mark.parametrize("condition", ["val_top_1 > 2", "val/top_1 > 2 and loss > 0 or typo > 0"])
 def test_a_condition_on_a_logged_name(lagged, condition):
     with watching(checks=[], lagged=lagged, go=Go(condition=condition)) as run:

@@ -4,12 +4,11 @@ import math
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from engine.probe.control.inspection import view_tensor
 from engine.probe.tensors import non_finite
 from engine.probe.tensors.non_finite import Level, bad_rows, level, same_places, summarize
+from tests.support.memory import Temporaries
 
 
 def spoilt(*shape):
@@ -44,23 +43,6 @@ def test_tensors_with_no_finite_value():
     assert summarize(torch.empty(0, 3)).low is None
     scalar = summarize(torch.tensor(math.inf))
     assert (scalar.low, scalar.first_bad[0].index, scalar.bad_rows) == (None, [], [])
-
-
-class Temporaries(TorchDispatchMode):
-    """Notes the largest new storage, and the largest input that a reduction would have to copy."""
-
-    def __init__(self, tensor):
-        super().__init__()
-        self.own, self.largest_bytes = tensor.untyped_storage().data_ptr(), 0
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **(kwargs or {}))
-        storages = [t.untyped_storage() for t in tree_leaves(result) if torch.is_tensor(t)]
-        sizes = [storage.nbytes() for storage in storages if storage.data_ptr() != self.own]
-        if "aminmax" in func.__name__ and not args[0].is_contiguous():
-            sizes.append(args[0].nbytes)
-        self.largest_bytes = max([self.largest_bytes, *sizes])
-        return result
 
 
 @pytest.mark.parametrize(

@@ -6,10 +6,10 @@ import pytest
 import torch
 from torch import nn
 
+from tests.support.loops import each_lag
 from tests.support.models import sgd
 from tests.support.watching import watching
 
-both_paths = pytest.mark.parametrize("lagged", [False, True], ids=["cpu", "lagged"])
 utils = nn.utils
 
 
@@ -42,7 +42,7 @@ CLIPS = {
 }
 
 
-@both_paths
+@each_lag
 @pytest.mark.parametrize("clip", CLIPS.values(), ids=CLIPS)
 def test_the_norm_before_and_the_norm_given(lagged, clip):
     model, before, given = two_layers(), [], []
@@ -69,7 +69,7 @@ def test_a_step_with_no_clip_or_a_limit_of_inf_has_none():
     assert [step.grad_norm_before_clip is None for step in run.steps] == [False, True, True, False]
 
 
-@both_paths
+@each_lag
 def test_it_is_the_norm_that_the_clip_saw_after_unscaling_and_dividing(lagged):
     model, printed = two_layers(), []
     with watching(lagged=lagged) as run:

@@ -18,10 +18,10 @@ from engine.probe.tensors.readback import Readback
 from engine.probe.training import clock, deltas
 from engine.probe.training.tracks import Track
 from engine.records.loop import Logged, ManualUpdate, Params, SkippedStep
+from tests.support.loops import each_lag
+from tests.support.memory import collector_off
 from tests.support.models import loss_of, mlp, sgd, train_step
 from tests.support.watching import watching
-
-both_paths = pytest.mark.parametrize("lagged", [False, True], ids=["cpu", "lagged"])
 
 
 def norm(tensors):
@@ -36,7 +36,7 @@ def change(before, model):
     return [a.double() - b.double() for a, b in zip(before, model.parameters(), strict=True)]
 
 
-@both_paths
+@each_lag
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
 @pytest.mark.parametrize("width", [8, 5000], ids=["packed", "mixed"])
 def test_accumulated_and_clipped_step(lagged, dtype, width):
@@ -78,7 +78,7 @@ def test_a_weight_too_large_to_pack_has_exact_norms(layout, size):
     assert step.weight_norms == pytest.approx([norm([p]) for p in model.parameters()], rel=1e-5)
 
 
-@both_paths
+@each_lag
 def test_a_large_weight_has_an_estimated_delta_and_exact_norms(lagged):
     model = nn.Linear(1024, 512)
     with watching(lagged=lagged) as run:
@@ -112,7 +112,7 @@ def test_norms_of_awkward_tensors(tensor, expected):
     assert seen == [2.0, expected and pytest.approx(expected, rel=1e-3), 3.0]
 
 
-@both_paths
+@each_lag
 @pytest.mark.parametrize("fused", [False, True])
 def test_the_scale_is_taken_out_and_skipped_attempts_are_left_out(lagged, fused):
     model = mlp()
@@ -243,7 +243,7 @@ def test_nothing_is_kept_alive_or_attached():
     assert len(run.steps) == 3
 
 
-@both_paths
+@each_lag
 def test_no_graph_outlives_its_backward(lagged):
     class Marker:
         pass
@@ -255,12 +255,8 @@ def test_no_graph_outlives_its_backward(lagged):
         return weakref.ref(marker)
 
     model = mlp()
-    gc.disable()
-    try:
-        with watching(lagged=lagged):
-            alive = [backward(model)() is not None for _ in range(4)]
-    finally:
-        gc.enable()
+    with collector_off(), watching(lagged=lagged):
+        alive = [backward(model)() is not None for _ in range(4)]
     assert alive == [False] * 4
 
 

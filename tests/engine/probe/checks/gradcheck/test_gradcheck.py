@@ -1,4 +1,3 @@
-import contextlib
 import random
 from pathlib import Path
 
@@ -73,7 +72,7 @@ def test_a_right_backward_passes(name, size):
     with watching() as run:
         engine.gradcheck(function(*RIGHT[name]), inputs(size))
     assert run.findings == run.backwards == []
-    assert size > 5 or [record.passed for record in run.of(GradientChecked)] == [True]
+    assert [record.passed for record in run.of(GradientChecked)] == [True]
 
 
 @pytest.mark.parametrize("text", WRONG)
@@ -143,13 +142,15 @@ def test_the_flag_changes_neither_results_nor_random_numbers():
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the process is then not forked")
 def test_a_forked_check_leaves_no_side_effect():
-    def calls_made(context):
+    def calls_made():
         calls, layer = [], nn.Linear(7, 7)
-        with context:
-            function(lambda x: calls.append(1) or x.sin(), sine)(layer(inputs())).sum().backward()
+        function(lambda x: calls.append(1) or x.sin(), sine)(layer(inputs())).sum().backward()
         return len(calls)
 
-    assert calls_made(watching(gradcheck=True)) == calls_made(contextlib.nullcontext()) == 1
+    with watching(gradcheck=True) as run:
+        watched = calls_made()
+    assert [record.passed for record in run.of(GradientChecked)] == [True]
+    assert watched == calls_made() == 1
 
 
 def test_the_fused_scenario_saves_less_and_trains_alike():

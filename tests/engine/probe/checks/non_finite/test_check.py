@@ -1,7 +1,5 @@
 """What a finding holds, when there is none, and what the search leaves untouched."""
 
-import contextlib
-import gc
 import math
 import sys
 import weakref
@@ -16,6 +14,7 @@ from engine.probe.checks.non_finite.reporter import MAX_SEARCHES
 from engine.records.autograd import NonFinite
 from engine.records.commands import Go
 from engine.records.run import Paused
+from tests.support.memory import collector_off
 from tests.support.origins import non_finite
 from tests.support.roots import ROOT_LINE, Root, batches, positive_model, train
 from tests.support.watching import watching
@@ -221,36 +220,33 @@ def test_only_a_failed_test_for_nan_makes_an_ending_a_finding(ending, ops):
     assert [finding.op for finding in run.findings] == ops
 
 
-def outcome(context):
+def outcome():
     """Of a run whose loss goes bad in a checkpointed block, behind dropout and batch norm."""
     torch.manual_seed(0)
     block = nn.Sequential(nn.BatchNorm1d(2), nn.Dropout(0.1), nn.Linear(2, 2), Root())
     stem, calls = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)), []
     block.register_forward_pre_hook(lambda *_: calls.append(1))
-    with context:
-        checkpoint(block, stem(torch.randn(8, 2)), use_reentrant=False).mean().backward()
+    checkpoint(block, stem(torch.randn(8, 2)), use_reentrant=False).mean().backward()
     tensors = [*stem.buffers(), *block.buffers(), torch.get_rng_state()]
     return len(calls), [tensor.tolist() for tensor in tensors]
 
 
 def test_the_search_runs_no_user_code_and_changes_no_state():
-    assert outcome(watching()) == outcome(contextlib.nullcontext())
+    with watching() as run:
+        watched = outcome()
+    assert non_finite(run) and watched == outcome()
 
 
 def test_no_tensor_outlives_its_step():
-    gc.disable()
-    try:
-        with watching():
-            model, alive = positive_model(), []
-            for value in (1.0, 0.0, 1.0, -1.0):
-                x = torch.full((3, 2), value)
-                alive.append(weakref.ref(x))
-                model.zero_grad()
-                model(x).mean().backward()
-                del x
-                assert not any(held() is not None for held in alive)
-    finally:
-        gc.enable()
+    with collector_off(), watching():
+        model, alive = positive_model(), []
+        for value in (1.0, 0.0, 1.0, -1.0):
+            x = torch.full((3, 2), value)
+            alive.append(weakref.ref(x))
+            model.zero_grad()
+            model(x).mean().backward()
+            del x
+            assert not any(held() is not None for held in alive)
 
 
 def test_a_failed_search_still_gives_the_finding(monkeypatch):

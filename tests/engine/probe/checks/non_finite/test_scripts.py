@@ -1,6 +1,5 @@
 """Whole scripts that make a NaN, each beside its healthy twin."""
 
-import functools
 import os
 import time
 
@@ -95,7 +94,6 @@ def test_healthy_look_alikes(name, trace_step):
     assert (watched.error, non_finite(watched)) == (None, [])
 
 
-@functools.cache
 def scenario(*args):
     return run(FOLDER.parents[2] / "scenarios" / "nonfinite.py", *args)
 

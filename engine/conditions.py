@@ -33,7 +33,9 @@ def parse_condition(text: str, on_nan: bool | None = None) -> Callable[[Values],
     """A comparison with a missing value is false. One with a NaN is `on_nan`, if that is given."""
     try:
         return _test(ast.parse(text.strip(), mode="eval").body, on_nan)
-    except (SyntaxError, RecursionError, MemoryError, OverflowError):
+    except ConditionError:
+        raise
+    except (SyntaxError, ValueError, RecursionError, MemoryError, OverflowError):
         raise ConditionError(f"{text!r} is not a condition such as 'grad_norm > 10'") from None
 
 

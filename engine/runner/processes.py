@@ -13,6 +13,8 @@ import psutil
 from ..records.commands import SETTINGS_VARIABLE
 
 _EXIT_CODE_FIELD = 49  # of /proc/PID/stat, counted from the state
+# These pass each signal on to their child, which would then get it twice.
+_FORWARDERS = {"uv"}
 
 
 class Job:
@@ -54,7 +56,8 @@ class Job:
     def signal_group(self, number: int) -> None:
         """Signals the members in the script's process group, as a terminal would."""
         group = group_of(self.script_pid)
-        send(number, (process.pid for process in self.members() if group_of(process.pid) == group))
+        members = (process for process in self.members() if group_of(process.pid) == group)
+        send(number, (process.pid for process in members if not _forwards_signals(process)))
 
     def written_bytes(self) -> int:
         """How much the members have written to storage; 0 where the system does not say."""
@@ -63,6 +66,12 @@ class Job:
             with suppress(psutil.Error, AttributeError):
                 total += process.io_counters().write_bytes
         return total
+
+
+def _forwards_signals(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return process.name() in _FORWARDERS and bool(process.children())
+    return False
 
 
 def living(processes: Iterable[psutil.Process]) -> list[psutil.Process]:

@@ -22,7 +22,7 @@ def test_conditions(text, holds):
 
 
 @pytest.mark.parametrize(
-    "text", ["", "loss", "loss >", "loss / lr > 1", "exit() > 1", "loss > 'a'", "\0"]
+    "text", ["", "loss", "loss >", "loss / lr > 1", "exit() > 1", "loss > 'a'", "\0", "\udcff"]
 )
 def test_anything_else_is_refused(text):
     with pytest.raises(ConditionError):

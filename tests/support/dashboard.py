@@ -20,6 +20,10 @@ NAMES = ["body.0.weight", "body.0.bias", "body.1.weight", "head.weight"]
 PATIENCE_S = 120
 
 
+def chart(user, title):
+    return next(p for p in user.panes.charts.panels if p.subject and p.subject.title == title)
+
+
 class FakeRun:
     """Feeds a History, and notes what it is asked to do as `Controls`."""
 

@@ -185,6 +185,21 @@ def test_a_signal_that_would_only_kill_the_shell_goes_to_the_script(work, shell)
     assert (done.returncode, done.stdout) == (5, b"")
 
 
+def test_a_launcher_that_forwards_signals_is_spared_those_that_its_script_gets(work):
+    work.write_fake("""
+        signal.signal(signal.SIGINT, lambda *_: Path("interrupted").write_text("1"))
+        probe = FakeProbe()
+        Path("ready").write_text("1")
+        probe.train_until("interrupted")
+    """)
+    (uv := work.folder / "uv").symlink_to(shutil.which("bash"))
+    code = f"trap 'echo forwarded' INT; {sys.executable} train.py; echo ended"
+    process = work.start("run", "--", str(uv), "-c", code)
+    work.read("ready")
+    process.send_signal(signal.SIGINT)
+    assert finish(process).stdout == b"ended\n"
+
+
 def test_a_chosen_seed_is_every_scripts_and_a_drawn_one_leaves_them_different(work, shell):
     script = work.write(DRAWS)
     parent = f"python -c 'import os; os.system(\"python {script}\")'"

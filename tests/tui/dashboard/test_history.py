@@ -6,11 +6,7 @@ from textual import events
 
 from engine.records.loop import Logged, SkippedStep, Step
 from engine.records.run import Unchecked
-from tests.support.dashboard import FakeRun, watching
-
-
-def chart(user, title):
-    return next(p for p in user.panes.charts.panels if p.subject and p.subject.title == title)
+from tests.support.dashboard import FakeRun, chart, watching
 
 
 async def test_charts_table_and_output_follow_the_cursor():

@@ -11,15 +11,11 @@ from engine.records.evaluations import EvaluationPass
 from engine.records.logs import AwaitedNames, PlannedSteps
 from engine.records.loop import Backward, Logged
 from engine.records.spikes import Spike
-from tests.support.dashboard import FakeRun, watching
+from tests.support.dashboard import FakeRun, chart, watching
 from tui.reports.exports import csv as csv_export
 from tui.reports.exports import tensorboard as tensorboard_export
 
 sizes = pytest.mark.parametrize("size", [(80, 24), (160, 48)])
-
-
-def chart(user, title):
-    return next(p for p in user.panes.charts.panels if p.subject and p.subject.title == title)
 
 
 @sizes

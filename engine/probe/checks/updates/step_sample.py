@@ -210,7 +210,7 @@ class StepSample:
         settings = {key: resolved(v, old) for key, v in self._settings[first.group].items()}
         grad, meddled = before.pop(GRAD), ""
         kept = after.pop(GRAD, None)  # absent if step() cleared it
-        is_intact = kept is not None and kept.equal(grad.value)
+        is_intact = kept is not None and kept.allclose(grad.value, 0, 0, equal_nan=True)
         if self._watch_meddling and not (self.grad_scale or is_intact):
             meddled = "changes the gradients inside step()"
         for key, value in self._settings_after.get(first.group, {}).items():

@@ -33,6 +33,8 @@ def test_the_users_sitecustomize_runs_and_torch_waits_for_the_script(work):
 
 def test_a_seed_repeats_a_run_and_no_two_processes_share_it(work):
     def draws():
+        for earlier in work.folder.glob("draw-*"):
+            earlier.unlink()
         stdout = work.tui("run", work.write(DRAWS), "--seed", "7").stdout
         return [stdout, *(work.read(f"draw-{name}").split()[-1] for name in ("main", 0, 1))]
 

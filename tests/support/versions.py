@@ -27,6 +27,11 @@ NEEDED_SINCE = {
     ("2.5", "`acc_events` in the profiler"): ("profiler_on_a_schedule",),
     ("2.6", "public `fully_shard`"): ("fsdp2", "test_sharded_norms_are_the_whole_tensors"),
     ("2.6", "tensors as betas"): ("test_correct_optimizers_stay_within_tolerance[AdamW-",),
+    ("2.6", "`torch.load` that Trainer will resume with"): (
+        "test_trainers_values_come_once_at_their_steps",
+        "test_lightnings_values_are_those_that_it_reduced",
+        "test_trainers_give_their_total_and_their_own_step",
+    ),
     ("2.7", "decoupled decay in Adam"): (
         "optimizers_adam_family",
         "test_correct_optimizers_stay_within_tolerance[Adam-",

@@ -2,10 +2,12 @@
 
 import functools
 import sys
+from collections.abc import Collection
 from typing import Any
 
 import torch
 
+from ..compat import pretrained
 from ..compat.imports import after_import
 from ..compat.patches import Observer, Patches, argument
 from ..script.frames import user_place
@@ -13,9 +15,6 @@ from ..script.variables import is_a
 from ..training.calls import Calls
 from ..training.checkpoints import saved_optimizer
 from ..training.events import FileLoad, OptimizerLoad, WeightsLoad
-
-# `from_pretrained` never calls `load_state_dict`, but hands its report to this function.
-_TRANSFORMERS, _REPORT = "transformers.modeling_utils", "log_state_dict_report"
 
 
 def _owner_and_state(args: list[Any], kwargs: dict[str, Any]) -> tuple[Any, Any] | None:
@@ -37,14 +36,12 @@ def install(patches: Patches, calls: Calls) -> None:
         if saved := saved_optimizer(call[1]):
             calls.loop_call(OptimizerLoad(call[0], saved, user_place()))
 
-    def reported(keywords: dict[str, Any], _: Any) -> None:
-        if is_a(model := keywords.get("model"), torch.nn.Module):
-            if hasattr(report := keywords.get("loading_info"), "missing_keys"):
-                weights_loaded((model, None), report)
+    def pretrained_loaded(model: Any, missing: Collection[str], unused: Collection[str]) -> None:
+        if is_a(model, torch.nn.Module):
+            calls.loop_call(WeightsLoad(model, None, missing, unused, user_place()))
 
     def observe_transformers() -> None:
-        if hasattr(module := sys.modules[_TRANSFORMERS], _REPORT):
-            patches.observe(module, _REPORT, Observer(lambda _, keywords: keywords, reported))
+        pretrained.observe_pretrained(patches, sys.modules[pretrained.MODULE], pretrained_loaded)
 
     patches.observe(torch, "load", Observer(lambda *_: True, file_loaded))
     for owner, after in (
@@ -52,4 +49,4 @@ def install(patches: Patches, calls: Calls) -> None:
         (torch.optim.Optimizer, optimizer_loaded),
     ):
         patches.observe(owner, "load_state_dict", Observer(_owner_and_state, after))
-    after_import(_TRANSFORMERS, functools.partial(patches.guard.enter, observe_transformers))
+    after_import(pretrained.MODULE, functools.partial(patches.guard.enter, observe_transformers))

@@ -55,8 +55,8 @@ def make_optimizer(
         settings = {"name": group.name, "lr": group.lr, "weight_decay": group.weight_decay}
         if fault == "default-lr":
             del settings["lr"]
-        named = [(name, weight) for name, weight in weights.items() if group.holds(name)]
-        param_groups.append({"params": named, **settings})
+        params = [weight for name, weight in weights.items() if group.holds(name)]
+        param_groups.append({"params": params, **settings})
     return torch.optim.SGD(param_groups, **DUMMY_DEFAULTS)
 
 

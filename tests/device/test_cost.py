@@ -133,7 +133,8 @@ def test_a_deleted_model_leaves_next_to_nothing():
 def test_nothing_waits_inside_a_graph_capture():
     with watching() as run:
         scaler = torch.amp.GradScaler("sim", init_scale=4.0)
-        step, _ = stepped(nn.Linear(8, 1), torch.randn(4, 8), scaler=scaler, fused=True)
+        options = {"scaler": scaler, "fused": True, "capturable": True}
+        step, _ = stepped(nn.Linear(8, 1), torch.randn(4, 8), **options)
         step()
         with simdevice.counting() as seen, simdevice.capturing():
             step()

@@ -8,6 +8,7 @@ NEEDED_BY = {
         "test_a_checkpoint_is_not_run_again_and_is_listed",
         "test_a_checkpoint_changes_no_number_and_no_gradient",
         "test_an_accelerators_bias_is_read_by_its_saved_name",
+        "likeliest_cause[in a checkpoint]",
     ),
     "accelerator.device_index": ("test_on_the_simulated_accelerator",),
     "backends.mkldnn.matmul": ("test_tf32.py",),

@@ -13,6 +13,7 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 _NO_CONTEXT = contextlib.nullcontext
+_is_grad_enabled = torch.is_grad_enabled
 _graph_task = private("_C._current_graph_task_id", Feature.NESTED_PASSES, lambda: -1)
 _is_tracing = private("_C._get_tracing_state", Feature.OPTIONAL, lambda: None)
 _set_grad = private("_C._set_grad_enabled", Feature.OPTIONAL, torch.set_grad_enabled)
@@ -56,15 +57,16 @@ def unobserved(function: Callable[Arguments, Result]) -> Callable[Arguments, Res
     @functools.wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         with _no_function_modes():
-            grad_was_enabled = torch.is_grad_enabled()
-            _set_grad(False)
+            if grad_was_enabled := _is_grad_enabled():
+                _set_grad(False)
             try:
                 if _count_modes() or _is_autocasting() or _is_profiling():
                     with _no_dispatch_modes(), no_autocast(), _unprofiled():
                         return function(*args, **kwargs)
                 return function(*args, **kwargs)
             finally:
-                _set_grad(grad_was_enabled)
+                if grad_was_enabled:
+                    _set_grad(True)
 
     return call
 

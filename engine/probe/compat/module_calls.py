@@ -3,7 +3,7 @@
 import sys
 import threading
 from collections.abc import Callable, Sized
-from types import FrameType, MethodType
+from types import MethodType
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -17,7 +17,8 @@ from .patches import Observer, Patches
 MAX_DEPTH = 12  # of the layers that are seen: each costs a frame of the script's recursion limit
 
 _call = private("nn.Module._call_impl", Feature.MODULE_CALLS)
-_CALLER = getattr(private("nn.Module._wrapped_call_impl", Feature.MODULE_CALLS), "__code__", None)
+# The code in which torch calls a module, whose `self` is that module.
+CALLER = getattr(private("nn.Module._wrapped_call_impl", Feature.MODULE_CALLS), "__code__", None)
 
 
 class Layers(NamedTuple):
@@ -56,9 +57,9 @@ class _ModuleCall:
             self._called.add(id(module))
             thread = self._thread
             if not thread.inside_root:
-                if sys._getframe(1).f_code is _CALLER:
+                if sys._getframe(1).f_code is CALLER:
                     return MethodType(self._root_call, module)
-            elif thread.depth < MAX_DEPTH and sys._getframe(1).f_code is _CALLER:
+            elif thread.depth < MAX_DEPTH and sys._getframe(1).f_code is CALLER:
                 return MethodType(self._layer_call, module)
         return MethodType(_call, module)
 
@@ -127,8 +128,3 @@ def observe_deletions(patches: Patches, ids: set[int], deleted: Callable[[Any], 
             enter(deleted, module)
 
     patches.set(nn.Module, "__del__", finalize)
-
-
-def called_in(frame: FrameType) -> nn.Module | None:
-    """The module, if this is the frame in which torch calls one."""
-    return frame.f_locals["self"] if frame.f_code is _CALLER else None

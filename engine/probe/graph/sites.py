@@ -42,8 +42,8 @@ def current_stamp() -> Stamp:
     for _ in range(MAX_FRAMES):
         if frame is None:
             break
-        if (module := module_calls.called_in(frame)) is not None:
-            called.append(id(module))
+        if frame.f_code is module_calls.CALLER:
+            called.append(id(frame.f_locals["self"]))
         elif user is None and is_user_file(frame.f_code.co_filename):
             user = frame
         frame = frame.f_back

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Hashable
 from types import CodeType, FrameType
 
-from ..compat.module_calls import called_in
+from ..compat.module_calls import CALLER
 from .frames import user_frames
 from .variables import variables
 
@@ -37,7 +37,7 @@ def splits_in_scope() -> Splits:
 def result_is_discarded() -> bool:
     """The innermost module call that is running is a statement of its own, or assigns to `_`."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and called_in(frame) is None:
+    while frame is not None and frame.f_code is not CALLER:
         frame = frame.f_back
     caller = frame and frame.f_back
     return caller is not None and _discards(caller.f_code, caller.f_lasti)

@@ -48,6 +48,11 @@ class Unpackable(RuntimeError):
 
 def small_norms(tensors: Sequence[Any]) -> tuple[list[Any], Sequence[int]]:
     """The norms, and the indices of those that are left to be read one by one."""
+    if len(tensors) == 1:  # as where each parameter has an optimizer of its own
+        (only,) = tensors
+        is_small = type(only) is Tensor and 0 < only.numel() <= SMALL_ELEMENTS
+        if is_small and _kind(only) in _WIDE_ON_HOST and all_have_memory(tensors):
+            return [_norm(only).item()], ()
     if plan := plan_for(tensors):
         try:
             norms = list(map(Tensor.item, map(_norm, _singles(plan, tensors))))

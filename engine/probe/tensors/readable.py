@@ -20,6 +20,7 @@ FLOATING_TYPES = {*HALF_TYPES, torch.float32, torch.float64, torch.complex64, to
 # Once a storage is freed, a tensor's address is only its offset, times at most this many bytes.
 # That is quicker to ask for than the storage, which would get a Python object for good.
 _WIDEST_BYTES = 16
+_BEYOND_ANY_STORAGE = 1 << 44  # bytes, so a higher address is no mere offset
 
 _is_nested = operator.attrgetter("is_nested")
 
@@ -92,8 +93,10 @@ def all_have_memory(tensors: Sequence[Tensor]) -> bool:
     try:
         if any(map(_is_nested, tensors)):
             return False
-        offset = max(map(Tensor.storage_offset, tensors))
-        return bool(min(map(Tensor.data_ptr, tensors)) > _WIDEST_BYTES * offset)
+        lowest: int = min(map(Tensor.data_ptr, tensors))
+        if lowest > _BEYOND_ANY_STORAGE:
+            return True
+        return bool(lowest > _WIDEST_BYTES * max(map(Tensor.storage_offset, tensors)))
     except RuntimeError:
         return False
 

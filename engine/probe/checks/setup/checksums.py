@@ -154,7 +154,7 @@ class ChecksumCheck(Check):
         if self._lacks_labels and taken:
             if any(key[0] == LABELS for key in taken):
                 self._lacks_labels = False
-            elif rest := self._loaded.get(_digest(next(iter(taken.values())))):
+            elif self._loaded and (rest := self._loaded.get(_digest(next(iter(taken.values()))))):
                 taken[_LOADED] = rest
         steps = self._steps
         if step == self._last_step and steps:

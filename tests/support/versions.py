@@ -1,6 +1,7 @@
-"""The tests that need something which only some releases of torch have."""
+"""The tests that need something which only some releases of torch or Python have."""
 
 import operator
+import sys
 
 # By its path under `torch`, each with a part of the id of every test that needs it.
 NEEDED_BY = {
@@ -36,12 +37,17 @@ NEEDED_SINCE = {
     ("2.7", "decoupled decay in Adam"): (
         "optimizers_adam_family",
         "test_correct_optimizers_stay_within_tolerance[Adam-",
+        "test_complex_and_double_weights[Adam-",
     ),
 }
 
 
 def lack(test_id):
-    """Why this torch cannot run the test, or None. Only a listed test makes it import torch."""
+    """Why these releases cannot run the test, or None. Only a listed test makes it import torch."""
+    if sys.version_info < (3, 11) and "near_the_recursion_limit" in test_id:
+        return (
+            "Python 3.10 counts calls of C functions too, which leaves the probe too little stack"
+        )
     for (release, feature), tests in NEEDED_SINCE.items():
         if any(test in test_id for test in tests):
             import torch

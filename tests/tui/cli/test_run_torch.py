@@ -18,7 +18,8 @@ LOADER = """
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     pids = {os.getpid()}
     try:
-        for pid in torch.utils.data.DataLoader(Pids(), num_workers=2):
+        loader = torch.utils.data.DataLoader(Pids(), num_workers=2, multiprocessing_context="fork")
+        for pid in loader:
             pids.add(int(pid))
             model(torch.ones(1)).square().sum().backward()
             optimizer.step()

@@ -61,3 +61,14 @@ async def test_a_past_step_shows_the_batch_in_its_capsule(tmp_path):
         await user.sees("4811")
         await user.press("left")
         await user.sees("Cannot read the capsule")
+
+
+async def test_the_sample_that_a_finding_names_comes_first_and_is_marked():
+    run = FakeRun(3)
+    run.find(2, samples=[77])
+    async with watching(run, (80, 24)) as user:
+        await user.press("9")
+        await user.sees("Fetching")
+        run.feed(BatchContents(request=1, step=2, size=2, rows=ROWS))
+        await user.sees("✕ 77", "151 supervised", "4811")
+        assert "✕ 4811" not in user.text()

@@ -1,6 +1,6 @@
 """The rows of the paused step's batch, worst first, beside the contents of the selected one."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from functools import lru_cache
 from typing import cast
 
@@ -54,7 +54,7 @@ class BatchPane(Pane):
         self._is_open = False  # the selected row fills the pane
 
     def inputs(self) -> Hashable:
-        return self.view.stamp, self._session.is_over, self._capsule()
+        return self.view.stamp, self._session.is_over, self._capsule(), self.view.finding
 
     def _fetch(self) -> None:
         """Asks at each new pause, and only while the pane is on the screen."""
@@ -109,13 +109,15 @@ class BatchPane(Pane):
         if isinstance(contents, str):
             self._rows, self.note = [], ""
             return self.empty("\n\n".join([*self._blamed(), contents]), width)
-        self._rows = contents.rows
+        # Batch norm spreads one row's NaN to the losses of all, and a capsule may have no losses.
+        named = self._named_samples((self._capsule() or contents).step)
+        self._rows = sorted(contents.rows, key=lambda row: row.sample not in named)
         size = counted(contents.size, "row")
         is_cut = contents.size > len(self._rows)
         self.note_origin(None, f"{len(self._rows)} of {size}" if is_cut else size)
         if self._is_open:
             return self.sheet(self._details(contents, width - 2, height), width, height)
-        columns, cells = self._table(width)
+        columns, cells = self._table(width, named)
         left = columns.used() + GUTTER + 2
         shown = self.visible_range(len(cells), height - 1)
         lines = [self._line(columns.row(cells[at]), at == self._index, left - 2) for at in shown]
@@ -139,14 +141,19 @@ class BatchPane(Pane):
             return [f"The {finding.rule} finding at step {finding.step} came from {named}."]
         return []
 
-    def _table(self, width: int) -> tuple[Columns, list[list[Span | Line]]]:
+    def _named_samples(self, step: int) -> Sequence[int]:
+        """Those that the selected finding blames, if it is of this step."""
+        finding = self.view.finding
+        return (finding.samples or ()) if finding and finding.step == step else ()
+
+    def _table(self, width: int, named: Sequence[int]) -> tuple[Columns, list[list[Span | Line]]]:
         rows = self._rows
         texts: dict[str, list[Span]] = {}
         if any(row.microbatch for row in rows):
             texts["micro"] = [(str(row.microbatch + 1), "muted") for row in rows]
         texts["row"] = [(str(row.row), "") for row in rows]
         if any(row.sample is not None for row in rows):
-            texts["sample"] = [(MISSING if r.sample is None else str(r.sample), "") for r in rows]
+            texts["sample"] = [_sample(row.sample, named) for row in rows]
         if any(row.loss is not None for row in rows):
             texts["loss↓"] = [figure(row.loss) for row in rows]
             texts["share"] = [_share(row.share) for row in rows]
@@ -191,6 +198,12 @@ class BatchPane(Pane):
     def on_click(self, event: events.Click) -> None:
         if not self._is_open and event.y and (index := self.top + event.y - 1) < len(self._rows):
             self.action_move(index - self._index)
+
+
+def _sample(sample: int | None, named: Sequence[int]) -> Span:
+    if sample in named:
+        return f"✕ {sample}", "error"
+    return MISSING if sample is None else str(sample), ""
 
 
 def _share(share: float | None) -> Span:

@@ -17,7 +17,8 @@ def observe_pretrained(patches: Patches, module: ModuleType, loaded: Loaded) -> 
     """`loaded` gets the model, the missing keys and the unexpected ones."""
 
     def reported(keywords: dict[str, Any], _: Any) -> None:
-        if hasattr(report := keywords.get("loading_info"), "missing_keys"):
+        report: Any = keywords.get("loading_info")
+        if hasattr(report, "missing_keys"):
             loaded(keywords.get("model"), report.missing_keys, report.unexpected_keys)
 
     def returned(_: Any, result: Any) -> None:

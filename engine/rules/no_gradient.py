@@ -31,8 +31,9 @@ steps. Usual causes are `detach()` or `no_grad()` on its only path to the loss, 
 forward never uses, and a reentrant checkpoint none of whose inputs requires grad.
 
 A parameter that has had gradients counts only while its module still runs, so idle experts and the
-heads of other tasks stay quiet. So do frozen parameters and a `.grad` assigned by hand. The finding
-is withdrawn if the gradients come later.
+heads of other tasks stay quiet. So do frozen parameters, a `.grad` assigned by hand, and the spare
+parts of a library's pretrained model, such as BERT's pooler, up to a tenth of its trainable
+weights. The finding is withdrawn if the gradients come later.
 
 Follow the parameter's path to the loss. If it is meant to stay fixed, set `requires_grad` to False.
 """

@@ -40,6 +40,15 @@ def is_user_file(filename: str) -> bool:
     return not filename.startswith(_STANDARD) and os.path.dirname(filename) != _CONSOLE_SCRIPTS
 
 
+def is_user_class(kind: type) -> bool:
+    if kind.__module__ in ("__main__", "__mp_main__"):
+        return True
+    module = sys.modules.get(kind.__module__)
+    if module is None:  # run from a path or a string, and forgotten since
+        return True
+    return is_user_file(getattr(module, "__file__", None) or "<built in>")
+
+
 def _torch_folder() -> str:
     """A torch built from source lies outside site-packages."""
     return os.path.join(os.path.dirname(sys.modules["torch"].__file__ or ""), "")

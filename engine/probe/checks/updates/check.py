@@ -11,7 +11,7 @@ from torch import Tensor
 from ....oracles.examiner import Examiner
 from ....oracles.matching import Departs, Unmatched, match_optimizer
 from ....records.updates import GroupCheck, UpdateChecked
-from ...script.frames import is_user_file
+from ...script.frames import is_user_class, is_user_file
 from ...training.check import Check
 from ...training.context import Context
 from ...training.events import LiveStep, StepFacts
@@ -192,7 +192,7 @@ def _regroup(step: LiveStep, watch: _Watch) -> bool:
     watch.ids, watch.sizes = ids, sizes
     watch.group_of = [group for group, size in enumerate(sizes) for _ in range(size)]
     watch.elements = sum(tensor.numel() for tensor in active)
-    match = match_optimizer(optimizer, _is_own, _is_patched(type(optimizer)))
+    match = match_optimizer(optimizer, is_user_class, _is_patched(type(optimizer)))
     if watch.audit is None:
         watch.audit = Audit(Examiner(match, any(tensor.dim() > 1 for tensor in active)))
     return True
@@ -209,15 +209,6 @@ def _moment(step: LiveStep, ids: list[int] | None = None) -> Moment:
         ids=ids or [],
         place=step.facts.place,
     )
-
-
-def _is_own(kind: type) -> bool:
-    if kind.__module__ in ("__main__", "__mp_main__"):
-        return True
-    module = sys.modules.get(kind.__module__)
-    if module is None:  # run from a path or a string, and forgotten since
-        return True
-    return is_user_file(getattr(module, "__file__", None) or "<built in>")
 
 
 def _is_patched(kind: Any) -> bool:

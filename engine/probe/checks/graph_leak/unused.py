@@ -24,6 +24,7 @@ from .holders import collect_garbage, holders_of
 
 LIVE_GRAPHS = 10  # where each is dropped at once, 3 at most are alive
 MAX_TOKENS = 1024  # alive for one line; a longer chain of touched nodes would be freed by recursion
+MAX_PARTS = 32  # that are watched of those that one line calls, so that each has tokens enough
 MAX_OUTPUTS = 8
 MAX_SITES = 512
 PATIENCE_STEPS = 1000  # a graph that waits longer is not waiting for a backward
@@ -40,11 +41,16 @@ class _Site:
     in_train_mode: bool
     is_used: bool = False
     live: dict[int, int] = field(default_factory=dict)  # steps, by the serial number of a token
+    parts: dict[int, int] = field(default_factory=dict)  # the ids of their modules, likewise
     limit: int = LIVE_GRAPHS
     # Once that many were alive:
     record: UnusedGraphs | None = None
     first: int = 0  # the serial number of the oldest of them
     is_dropped: bool = False  # that one had died by the latest backward
+
+    def live_of(self, part: int) -> dict[int, int]:
+        """One pass through many parts of a model is one graph, so each part is counted alone."""
+        return {at: step for at, step in self.live.copy().items() if self.parts.get(at) == part}
 
 
 class _Token:
@@ -52,9 +58,9 @@ class _Token:
 
     __slots__ = ("serial", "site")
 
-    def __init__(self, site: _Site, serial: int, step: int) -> None:
+    def __init__(self, site: _Site, serial: int, step: int, part: int) -> None:
         self.site, self.serial = site, serial
-        site.live[serial] = step
+        site.live[serial], site.parts[serial] = step, part
 
     @never_compiled
     def __call__(self, _: Any) -> None:
@@ -63,6 +69,7 @@ class _Token:
     @never_compiled
     def __del__(self) -> None:
         self.site.live.pop(self.serial, None)
+        self.site.parts.pop(self.serial, None)
 
 
 class UnusedGraphWatch:
@@ -94,7 +101,8 @@ class UnusedGraphWatch:
         self._unused_calls += 1
         is_model = modules.children(module) or modules.parameters(module)  # and no loss function
         if is_model and len(site.live) < MAX_TOKENS:
-            self._mark(site, call, output)
+            if len({id(module), *site.parts.copy().values()}) <= MAX_PARTS:
+                self._mark(site, call, output)
 
     def _mark(self, site: _Site, call: ModuleCall, output: Any) -> None:
         tensors = (tensor for _, tensor in tensors_in({"": output}) if local(tensor) is not None)
@@ -106,15 +114,17 @@ class UnusedGraphWatch:
         step = self._loop.step
         if site.in_train_mode and min(site.live.copy().values(), default=step) < step - 1:
             self._watch_all(step)
-        token = _Token(site, next(self._serials), step)
+        part = id(call.module)
+        token = _Token(site, next(self._serials), step, part)
         for node in made:
             node.register_prehook(token)
             node.metadata[_KEY] = token
-        if len(site.live) >= site.limit and not site.record and self._loop.has_started:
+        if not site.record and self._loop.has_started and len(site.live_of(part)) >= site.limit:
             self._confirm(site, call)
 
     def _confirm(self, site: _Site, call: ModuleCall) -> None:
-        old = list(site.live)[-LIVE_GRAPHS // 2]
+        part = id(call.module)
+        old = list(site.live_of(part))[-LIVE_GRAPHS // 2]
 
         def is_old(node: nodes.Node) -> bool:
             token = node.metadata.get(_KEY)
@@ -122,9 +132,10 @@ class UnusedGraphWatch:
 
         collects = collect_garbage()
         site.limit *= 2  # each look costs a collection
-        holders = dict(holders_of(is_old)) if len(site.live) >= LIVE_GRAPHS else {}
-        if holders or (collects and len(site.live) >= LIVE_GRAPHS):
-            known, live = self._loop.model_of(call.module), dict(site.live)
+        live = site.live_of(part)
+        holders = dict(holders_of(is_old)) if len(live) >= LIVE_GRAPHS else {}
+        if holders or (collects and len(live) >= LIVE_GRAPHS):
+            known = self._loop.model_of(call.module)
             site.first = min(live)
             site.record = UnusedGraphs(
                 step=min(live.values()),

@@ -38,6 +38,17 @@ def test_the_parts_of_a_model_give_one_finding():
     assert [finding.rule for finding in run.findings] == ["graph-leak"]
 
 
+@pytest.mark.parametrize("parts", [MANY, 200])
+@pytest.mark.parametrize(("passes", "rules"), [(3, []), (MANY, ["graph-leak"])])
+def test_a_pass_through_many_parts_is_one_graph(parts, passes, rules):
+    with watched() as run:
+        Training().epoch()
+        model = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(parts))).eval()
+        outputs = [model.forward(torch.ones(2)) for _ in range(passes)]
+        del outputs
+    assert run.rules == rules
+
+
 @pytest.mark.parametrize("in_train_mode", [False, True])
 def test_one_graph_an_epoch(in_train_mode):
     history = []

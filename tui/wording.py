@@ -48,7 +48,7 @@ def spike_rows(spike: Spike) -> str:
 
 
 def spike_layer(spike: Spike) -> str:
-    return f"{spike.layer} jumped first" if spike.layer else ""
+    return f"layer {spike.layer} jumped first" if spike.layer else ""
 
 
 def weight_count(count: int) -> str:

@@ -99,7 +99,9 @@ def test_the_page_tells_the_whole_run():
     assert tips(loss, "non-finite") == ["step 15: NaN"]
     assert tips(loss, "skipped") == ["step 12 was skipped"]
     assert tips(chart(page, "gradient norm"), "spike") == []
-    assert "samples 4811 and 90212; blocks.2.attn jumped first" in words(section(page, "spikes"))
+    assert "samples 4811 and 90212; layer blocks.2.attn jumped first" in words(
+        section(page, "spikes")
+    )
     assert "accuracy 0.25 0.25 0.5" in words(section(page, "logged"))
     assert "attn jumped first at step 12 0.5 3 25% – 2e-4" in words(section(page, "layers"))
     assert "model: 2.01M weights, 0.40% trainable" in words(section(page, "setup"))

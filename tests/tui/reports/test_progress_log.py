@@ -48,8 +48,8 @@ def test_spikes_are_told_briefly_and_fail_nothing(tmp_path):
     spikes = [replace(SPIKE, step=n) for n in range(7, 507)]
     lines = logged([step(3), *spikes, END])
     assert lines[0] == (
-        "tui: spike at step 7: loss 6.91, usually 2.1; "
-        "2 of 32 rows give 71% of the loss: samples 4811 and 90212; blocks.2.attn jumped first"
+        "tui: spike at step 7: loss 6.91, usually 2.1; 2 of 32 rows give 71% of the loss: "
+        "samples 4811 and 90212; layer blocks.2.attn jumped first"
     )
     assert len(lines) < 10 and lines[-1].endswith("no findings")
     report = reported(tmp_path, spikes)

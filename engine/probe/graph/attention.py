@@ -83,7 +83,7 @@ def follow(scores: Edge, size: Size, tokens: Set[int]) -> Path:
         elif _keeps_positions(edge, size):
             own = input_of(node, edge[1]) if nodes.is_opaque(node) else None
             inputs[edge] = [own] if own else inputs_of(node)
-            if not tokens and all(map(is_from_leaf, inputs[edge])):
+            if not tokens and _takes_frozen_tokens(inputs[edge], size):
                 carrying.add(edge)
         waiting += inputs[edge]
     in_order = sorted(inputs, key=lambda edge: nodes.number(edge[0]))
@@ -101,6 +101,18 @@ def follow(scores: Edge, size: Size, tokens: Set[int]) -> Path:
 def _is_sequence(edge: Edge, size: Size) -> bool:
     """A weight may have such a shape by chance."""
     return size.is_in(shape_at(edge)) and not is_from_leaf(edge)
+
+
+def _takes_frozen_tokens(inputs: list[Edge], size: Size) -> bool:
+    """All else that the op takes is weights, or a table of positions. Or the embedded tokens were
+    made a leaf, as `enable_input_require_grads` does for checkpoints."""
+    if any(nodes.is_leaf(edge[0]) and shape_at(edge)[:-1] in (size, size[::-1]) for edge in inputs):
+        return True
+    return all(
+        is_from_leaf(edge)
+        or (op_at(source(edge)) == "embedding" and not size.is_in(shape_at(edge)))
+        for edge in inputs
+    )
 
 
 def _keeps_positions(edge: Edge, size: Size) -> bool:

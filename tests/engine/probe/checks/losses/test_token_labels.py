@@ -107,6 +107,24 @@ def test_a_leak_is_at_the_attention_also_with_a_frozen_embedding_under_autocast(
     assert (finding.rule, finding.line) == ("future-leak", line_with("softmax", by_einsum))
 
 
+def with_trained_positions(model):
+    model.positions = nn.Embedding(LENGTH, WIDTH)
+    return lambda x: x + model.positions(torch.arange(LENGTH)[None])
+
+
+def with_inputs_that_require_grad(model):
+    return lambda x: x.requires_grad_() * x.square().mean(-1, keepdim=True).rsqrt()
+
+
+@pytest.mark.parametrize("prepare", [with_trained_positions, with_inputs_that_require_grad])
+@pytest.mark.parametrize(("offset", "rules"), [(1, []), (2, ["wrong-labels"])])
+def test_labels_are_judged_behind_a_frozen_embedding(prepare, offset, rules):
+    model = Model()
+    model.words.requires_grad_(False)
+    model.prepare = prepare(model)
+    assert predict(model, offset).rules == rules
+
+
 def test_a_checkpoint_is_not_run_again_and_is_listed():
     calls = []
 

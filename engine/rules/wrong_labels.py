@@ -35,6 +35,7 @@ class WrongLabels(Rule):
     explanation = f"""\
 Token labels are compared with the ids that the model embeds, over {MIN_BATCHES} batches or more.
 A label counts only if it has a weight in the gradient, so a mask after the loss is respected.
+Where a model of transformers fuses its loss with its head, as under TRL, its `labels` are read.
 
 | Fault | Evidence | Fix |
 |---|---|---|

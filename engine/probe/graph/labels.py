@@ -32,7 +32,7 @@ class Target(NamedTuple):
 class LabelLoss(NamedTuple):
     node: Node
     scores: Edge
-    classes: int  # 1 for a binary loss
+    classes: int  # 1 for a binary loss, and 0 where a fused one hides them
     target: Target
 
 

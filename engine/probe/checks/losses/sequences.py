@@ -12,6 +12,7 @@ from ...graph.sources import DROPOUTS, RESHAPES, source
 from ...script.arguments import positional_names
 from ...tensors.readable import readable
 from ...training.events import LayerCall
+from .fused import GivenLabels, given_labels
 from .weights import can_read
 
 MAX_SEQUENCES = 8  # the latest are kept; positions and token types are among them
@@ -38,6 +39,7 @@ class Forward:
         self.is_causal = False  # a module says that it is
         self.end_ids: tuple[int, ...] = ()
         self.padding_id: int | None = None
+        self.given: GivenLabels | None = None  # to the latest causal model
         self.calls = 0  # outermost ones; an address stands for a tensor only within one
 
     @property
@@ -64,6 +66,8 @@ class Forward:
 
     def layer_ended(self, call: LayerCall, output: Any) -> None:
         module, given = call.module, next(iter(call.args), None)
+        if self.is_causal and "labels" in call.kwargs:
+            self.given = given_labels(call, output) or self.given
         if isinstance(module, nn.Embedding) and (sequences := self._note(given)):
             if not sequences.is_embedded:  # the tokens' table comes before that of their positions
                 sequences.is_embedded, sequences.padding_id = True, vars(module).get("padding_idx")

@@ -22,6 +22,7 @@ from ...training.check import Check
 from ...training.context import Context
 from ...training.events import LayerCall, LiveBackward, LossCall, ModuleCall
 from .alignment import OFFSETS, RELATED, Batch, Choice, label_length
+from .fused import fused_loss
 from .looks import MAX_SITES, NEEDS, Looks, list_as_hidden
 from .sequences import Forward
 from .weights import Labels, LabelWeights, can_read, read_labels
@@ -84,6 +85,8 @@ class TokenLabelsCheck(Check):
         self._training = self._current = Forward()
         self._evaluation = None
         losses = list(label_losses(graph, layout, NLL | BY_HAND))
+        fused = fused_loss(forward.given, graph) if forward.given and not losses else None
+        losses = [fused] if fused else losses
         if losses and not self._has_labels:
             self._has_labels = True
             self._looks.stay()
@@ -97,7 +100,9 @@ class TokenLabelsCheck(Check):
                 list_as_hidden(self.context)
             elif batch := self._begin(record, ordinal, loss.target, forward):
                 choice = self._choices.get(_site_of(record))
-                if choice and choice.age < len(forward.sequences):
+                if fused:
+                    batch.followed, batch.is_causal = choice, True
+                elif choice and choice.age < len(forward.sequences):
                     self._follow(batch, loss, forward, choice, sites)
                 self._weights.watch(loss, functools.partial(self._arrived, batch))
 

@@ -1,6 +1,7 @@
 """The questions that a view asks about a run."""
 
 import math
+import re
 import threading
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
@@ -8,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 from ..records.autograd import SavedTensors
 from ..records.base import Key, Record, Snapshot
 from ..records.capsules import Capsule, Replayed
+from ..records.evaluations import EVALUATION_LOSS
 from ..records.gates import GateResult
 from ..records.inspection import Answer
 from ..records.loop import Backward, Step, Track
@@ -22,6 +24,8 @@ from .points import Bucket, Point, SeriesKey
 from .progress import Progress, RunState
 from .store import Store
 from .timelines import Entry, until
+
+_LOGGED_EVALUATION_LOSS = re.compile(r"(eval|val|valid|validation)[_/]loss")
 
 if TYPE_CHECKING:
     from .buckets import Rows
@@ -106,6 +110,11 @@ class History:
     def series(self, metric: str | None = None, rank: int | None = None) -> list[SeriesKey]:
         with self._lock:
             return self._store.charts.keys(metric, rank)
+
+    def evaluation_losses(self, rank: int | None = None) -> list[SeriesKey]:
+        """Those that were measured. A loss written by hand is not, so else the script's own."""
+        logged = (k for k in self.series("log", rank) if _LOGGED_EVALUATION_LOSS.fullmatch(k.name))
+        return self.series(EVALUATION_LOSS.key, rank) or list(logged)[:1]
 
     def span(self, key: SeriesKey) -> tuple[int, int] | None:
         """The first and the last step of a series, if there is one."""

@@ -9,7 +9,7 @@ from engine.conditions import NAMES
 from engine.history import Bucket, History, SeriesKey
 from engine.records import RECORD_TYPES
 from engine.records.base import Metric, StepRecord
-from engine.records.evaluations import EVALUATION_LOSS, TRAINING_SPLIT
+from engine.records.evaluations import TRAINING_SPLIT
 from engine.records.loop import BEFORE_CLIP, DELTA_NORM, GRAD_NORM, LOSS, LOSS_SCALE, SAVED_BYTES
 
 from ..text import byte_size, clipped_from, number
@@ -103,10 +103,7 @@ class Series:
     key: SeriesKey
     name: str
     colour: int
-
-    @property
-    def is_evaluation(self) -> bool:
-        return self.key.metric == EVALUATION_LOSS.key
+    is_evaluation: bool = False
 
     def trace(self, columns: int, first: int | None, last: int | None) -> Trace:
         buckets = self.history.buckets(self.key, columns, first, last)
@@ -190,14 +187,15 @@ def with_evaluations(view: View, series: list[Series]) -> tuple[list[Series], in
     """The training losses, then the evaluations' on one rank, and how many more there are."""
     found = []
     for history, run in _runs(view):
-        keys = history.series(EVALUATION_LOSS.key, view.rank)
+        keys = history.evaluation_losses(view.rank)
         found += [(history, run, key) for key in keys if key.rank == keys[0].rank]
     found.sort(key=lambda entry: entry[2].name == TRAINING_SPLIT)  # a short legend keeps the rest
     if found and len(series) == 1:
         series = [replace(series[0], name="train")]
     room = MAX_TRACES - len(series)
     for history, run, key in found[:room]:
-        series = [*series, Series(history, key, f"{_split(key.name)} {run}".strip(), len(series))]
+        name = f"{_split(key.name)} {run}".strip()
+        series = [*series, Series(history, key, name, len(series), is_evaluation=True)]
     return series, len(found[room:])
 
 

@@ -53,6 +53,15 @@ async def test_a_short_legend_keeps_the_validation_split():
         await user.sees("● train", "■ val", panel=chart(user, "loss"))
 
 
+@pytest.mark.parametrize(("measured", "drawn"), [(None, "■ val/loss 3"), (5.0, "■ eval 5")])
+async def test_a_logged_evaluation_loss_stands_in_for_one_that_is_not_measured(measured, drawn):
+    run = FakeRun(5)
+    run.feed(EvaluationPass(step=2, batches=1, loss=measured))
+    run.feed(Logged(step=2, values={"val/loss_kl": 4.0, "val/loss": 3.0}))
+    async with watching(run, (160, 48)) as user:
+        await user.sees("● train", drawn, panel=chart(user, "loss"))
+
+
 async def test_a_logged_loss_is_told_from_ours():
     run = FakeRun(5)
     run.feed(Logged(step=2, values={"loss": 0.5}, source="trainer"))

@@ -71,6 +71,11 @@ def layers(names, step=0):
     return Layers(step=step, names=names, **shares, **sizes)
 
 
+def test_a_logged_evaluation_loss_is_drawn_over_the_training_loss():
+    page = page_of(run(20, extra={12: [Logged(step=12, values={"eval_loss": 0.75})]}))
+    assert words(chart(page, "loss"), "ul").startswith("train 0.05 eval_loss 0.75")
+
+
 def test_the_page_tells_the_whole_run():
     fault = {"file": "/project/train.py", "line": 3, "evidence": ["x is 0"], "remedy": "Add 1."}
     extra = [

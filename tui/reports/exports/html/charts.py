@@ -23,7 +23,6 @@ METRICS = {
 }
 # The charts of metrics that declare none, or whose title would be a bare name.
 TITLES = {
-    EVALUATION_LOSS.key: LOSS.title,
     BEFORE_CLIP.key: GRAD_NORM.title,
     **{phase.key: "seconds in each phase" for phase in PHASES},
     "twin": "twins: {name}",
@@ -72,6 +71,9 @@ class Charts:
             elif key.metric in METRICS:  # a later release may have recorded others
                 if title := TITLES.get(key.metric, METRICS[key.metric].title):
                     own[title.format(name=key.name)].append(key)
+        self._evaluations = history.evaluation_losses()
+        if self._evaluations:
+            own[LOSS.title] += self._evaluations
         self.own = [Subject(*item) for item in own.items()]
         self.logged = [Subject(*item) for item in logged.items()]
         # All charts share one range of steps, so that they can be read against each other.
@@ -91,7 +93,7 @@ class Charts:
                 self._legend(key, keys),
                 history.buckets(key, columns),
                 self.last(key),
-                key.metric == EVALUATION_LOSS.key,
+                key in self._evaluations,
             )
             for key in keys
         ]
@@ -140,8 +142,10 @@ class Charts:
             parts = ["eval on train" if key.name == TRAINING_SPLIT else f"eval {key.name}".strip()]
         elif len(alike) > 1 and "{name}" not in declared:
             parts.insert(0, self._history.label(key) or "no optimizer")
-        elif any(other.metric == EVALUATION_LOSS.key for other in keys):
+        elif key.metric == LOSS.key and self._evaluations:
             parts = ["train"]
+        elif key.metric == "log" and keys[0].metric == LOSS.key:
+            parts = [key.name]
         elif key.metric == GRAD_NORM.key and any(k.metric == BEFORE_CLIP.key for k in keys):
             parts = ["after clip"]
         if len({other.rank for other in keys}) > 1:

@@ -21,6 +21,7 @@ from ..tensors.readable import is_plain
 
 MAX_TENSORS = 32
 MAX_ELEMENTS = 1 << 22  # larger tensors are passed over, since the device may be nearly full
+_PARTLY_WRITTEN = {("ctc_loss", "result1")}  # the rest is whatever the memory held before
 
 Match = Literal["exact", "close", "different"]
 # For each tensor: its size, a checksum of its bits in any order, and its finite values' total size.
@@ -47,6 +48,8 @@ def _activations(graph: Sequence[Node]) -> Iterator[Tensor]:
         for name, value in saved.flattened(saved.tensors(node)):
             is_statistic = name.startswith("running_")  # which DDP replaces with rank 0's
             if is_statistic or not (is_plain(value) and value.is_floating_point()):
+                continue
+            if (nodes.op(node), name) in _PARTLY_WRITTEN:
                 continue
             is_weight = nn.Parameter in (type(value), type(view_base(value)))
             place = value.data_ptr(), value.numel()

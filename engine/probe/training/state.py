@@ -88,6 +88,7 @@ class LoopState:
     def jump_to(self, step: int) -> None:
         """For a replay: the step that is about to begin gets this number."""
         self.clock.restart_at(step)
+        self.plans = Plans(lambda _: None)  # the script's trainer or bar has only just started
         self.sites.set_stamping(True)
 
     def begin_step(self) -> None:

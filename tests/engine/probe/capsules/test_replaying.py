@@ -4,8 +4,11 @@ import pytest
 
 from engine.records.commands import Evaluate, Go
 from engine.records.inspection import Evaluation
+from engine.records.logs import PlannedSteps
 from engine.records.run import Paused, Stopping
 from tests.support.capsules import Script
+from tests.support.models import mlp, sgd, train_step
+from tests.support.watching import watching
 
 # The log of a negative number, in one row of step 300's batch.
 LATE_NAN = """
@@ -43,6 +46,29 @@ def test_a_nan_at_step_300_replays_to_its_line_and_sample(tmp_path, source):
     assert finding.samples == [script.original.namespace["BAD"]]
     assert [backward.step for backward in script.replayed.backwards] == [300]
     assert script.replayed.of(Stopping)[0].reason == "replayed step 300"
+
+
+def test_an_infinite_ctc_loss_matches_exactly(tmp_path):
+    source = """
+    for step in range(12):
+        optimizer.zero_grad()
+        scores = (model(torch.rand(8, 4)) * torch.arange(5.0)).log_softmax(-1).view(4, 2, 5)
+        lengths = [1, 9 if step == 10 else 2]
+        labels = torch.ones(2, 9, dtype=torch.long)
+        torch.nn.functional.ctc_loss(scores, labels, [4, 4], lengths).backward()
+        optimizer.step()
+    """
+    assert Script(tmp_path, source).run().replay().match == "exact"
+
+
+@pytest.mark.parametrize("is_replay", [False, True])
+def test_a_replay_takes_no_progress_from_a_trainer_that_has_just_started(is_replay):
+    with watching() as run:
+        run.probe.state.plans.trainer_began("trainer", lambda: (0, 14))
+        if is_replay:
+            run.probe.state.jump_to(6)
+        train_step(model := mlp(), sgd(model))
+    assert len(run.of(PlannedSteps)) == (not is_replay)
 
 
 @pytest.mark.parametrize(

@@ -25,11 +25,10 @@ from .progress import Progress, RunState
 from .store import Store
 from .timelines import Entry, until
 
-_LOGGED_EVALUATION_LOSS = re.compile(r"(eval|val|valid|validation)[_/]loss")
-
 if TYPE_CHECKING:
     from .buckets import Rows
 
+_LOGGED_EVALUATION_LOSS = re.compile(r"(eval|val|valid|validation)[_/]loss")
 LOOKBACK_STEPS = 1_024  # for columns, of which a long recording holds few
 
 S = TypeVar("S", bound=Snapshot)
@@ -112,7 +111,7 @@ class History:
             return self._store.charts.keys(metric, rank)
 
     def evaluation_losses(self, rank: int | None = None) -> list[SeriesKey]:
-        """Those that were measured. A loss written by hand is not, so else the script's own."""
+        """Those that we measured. If there are none, as with a loss by hand, the script's own."""
         logged = (k for k in self.series("log", rank) if _LOGGED_EVALUATION_LOSS.fullmatch(k.name))
         return self.series(EVALUATION_LOSS.key, rank) or list(logged)[:1]
 

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from ..compat import modules
 from ..compat.tensors import version
 from ..compat.trainers import counter_paths
-from ..script.frames import is_user_file
+from ..script.frames import is_user_class
 from ..script.variables import MISSING, attributes, is_a, variables
 from ..tensors.readable import is_plain
 
@@ -106,8 +106,7 @@ def _holds_users_numbers(value: Any) -> bool:
     kind = type(value)
     if issubclass(kind, dict | list | tuple | nn.Module) or UserDict in kind.__mro__:
         return True
-    home = getattr(sys.modules.get(kind.__module__), "__dict__", {})
-    return kind.__name__ in _NAMESPACES or is_user_file(str(home.get("__file__") or "<>"))
+    return kind.__name__ in _NAMESPACES or is_user_class(kind)
 
 
 def _is_array(value: Any) -> bool:

@@ -46,7 +46,8 @@ def is_user_class(kind: type) -> bool:
     module = sys.modules.get(kind.__module__)
     if module is None:  # run from a path or a string, and forgotten since
         return True
-    return is_user_file(getattr(module, "__file__", None) or "<built in>")
+    # Asking for a missing `__file__` could run a lazy module's own code.
+    return is_user_file(str(getattr(module, "__dict__", {}).get("__file__") or "<built in>"))
 
 
 def _torch_folder() -> str:

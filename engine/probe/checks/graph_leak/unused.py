@@ -7,7 +7,7 @@ or from integrated gradients. Only their use does, so each graph gets a token th
 import itertools
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from ....bounded import BoundedDict
 from ....records.evidence import UnusedGraphs
@@ -34,14 +34,18 @@ MAX_WATCHED_STEPS = 5000
 _KEY = "torch_tui_call"
 
 
+class _Graph(NamedTuple):
+    step: int
+    part: int  # the id of the module that was called
+
+
 @dataclass(slots=True, eq=False)
 class _Site:
     """The user's lines that lead to a module call."""
 
     in_train_mode: bool
     is_used: bool = False
-    live: dict[int, int] = field(default_factory=dict)  # steps, by the serial number of a token
-    parts: dict[int, int] = field(default_factory=dict)  # the ids of their modules, likewise
+    live: dict[int, _Graph] = field(default_factory=dict)  # by the serial number of a token
     limit: int = LIVE_GRAPHS
     # Once that many were alive:
     record: UnusedGraphs | None = None
@@ -50,7 +54,7 @@ class _Site:
 
     def live_of(self, part: int) -> dict[int, int]:
         """One pass through many parts of a model is one graph, so each part is counted alone."""
-        return {at: step for at, step in self.live.copy().items() if self.parts.get(at) == part}
+        return {at: graph.step for at, graph in self.live.copy().items() if graph.part == part}
 
 
 class _Token:
@@ -60,7 +64,7 @@ class _Token:
 
     def __init__(self, site: _Site, serial: int, step: int, part: int) -> None:
         self.site, self.serial = site, serial
-        site.live[serial], site.parts[serial] = step, part
+        site.live[serial] = _Graph(step, part)
 
     @never_compiled
     def __call__(self, _: Any) -> None:
@@ -69,7 +73,6 @@ class _Token:
     @never_compiled
     def __del__(self) -> None:
         self.site.live.pop(self.serial, None)
-        self.site.parts.pop(self.serial, None)
 
 
 class UnusedGraphWatch:
@@ -101,7 +104,7 @@ class UnusedGraphWatch:
         self._unused_calls += 1
         is_model = modules.children(module) or modules.parameters(module)  # and no loss function
         if is_model and len(site.live) < MAX_TOKENS:
-            if len({id(module), *site.parts.copy().values()}) <= MAX_PARTS:
+            if len({id(module), *(graph.part for graph in site.live.copy().values())}) <= MAX_PARTS:
                 self._mark(site, call, output)
 
     def _mark(self, site: _Site, call: ModuleCall, output: Any) -> None:
@@ -112,27 +115,25 @@ class UnusedGraphWatch:
         if not made:
             return
         step = self._loop.step
-        if site.in_train_mode and min(site.live.copy().values(), default=step) < step - 1:
+        if site.in_train_mode and any(graph.step < step - 1 for graph in site.live.copy().values()):
             self._watch_all(step)
         part = id(call.module)
         token = _Token(site, next(self._serials), step, part)
         for node in made:
             node.register_prehook(token)
             node.metadata[_KEY] = token
-        if not site.record and self._loop.has_started and len(site.live_of(part)) >= site.limit:
-            self._confirm(site, call)
+        if not site.record and self._loop.has_started:
+            if len(serials := [*site.live_of(part)]) >= site.limit:
+                self._confirm(site, call, old=serials[-LIVE_GRAPHS // 2])
 
-    def _confirm(self, site: _Site, call: ModuleCall) -> None:
-        part = id(call.module)
-        old = list(site.live_of(part))[-LIVE_GRAPHS // 2]
-
+    def _confirm(self, site: _Site, call: ModuleCall, old: int) -> None:
         def is_old(node: nodes.Node) -> bool:
             token = node.metadata.get(_KEY)
             return token is not None and token.site is site and token.serial <= old
 
         collects = collect_garbage()
         site.limit *= 2  # each look costs a collection
-        live = site.live_of(part)
+        live = site.live_of(id(call.module))
         holders = dict(holders_of(is_old)) if len(live) >= LIVE_GRAPHS else {}
         if holders or (collects and len(live) >= LIVE_GRAPHS):
             known = self._loop.model_of(call.module)

@@ -122,7 +122,7 @@ class LostGradientCheck(Check):
             DiscardedGradient(
                 step=first.step,
                 track=track.id,
-                track_step=track.steps,
+                track_step=track.updates,
                 count=len(lost),
                 used=None if used is None else len(used),
                 params=[param.id for param in track.params if param.id in (first.params or ())],

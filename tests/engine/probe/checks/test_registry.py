@@ -1,4 +1,4 @@
-"""No check depends on its place in the list, or on which others run."""
+"""No check depends on its place in the list, on which others run, or on how late values come."""
 
 import functools
 
@@ -75,3 +75,14 @@ def test_a_fault_is_found_alike_with_others_dropped(case):
     for dropped in (CHECKS[0::3], CHECKS[1::3], CHECKS[2::3]):
         rest = [check for check in CHECKS if check not in dropped or check is owner(case)]
         assert findings_of(case, rest) == expected, rest
+
+
+@cases(lambda case: case in ONE_A_CHECK and case["rule"] not in ("non-finite", *SLOW_RULES))
+def test_late_values_give_the_same_evidence_of_a_step(case):
+    def counts(lagged):
+        torch.manual_seed(0)
+        watched = run(CORPUS / case["script"], lagged=lagged, max_steps=case["step"] + 5)
+        dated = (record for record in watched.records if hasattr(record, "track_step"))
+        return {(type(each), each.step, each.track, each.track_step) for each in dated}
+
+    assert counts(lagged=True) == counts(lagged=False) != set()

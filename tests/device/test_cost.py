@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 
+from engine.probe.checks.non_finite.check import NonFiniteCheck
 from tests.support import simdevice
 from tests.support.watching import watching
 
@@ -141,3 +142,43 @@ def test_nothing_waits_inside_a_graph_capture():
         step()
     assert not [what for what in seen if what.startswith("sync")]
     assert len(run.steps) == 2 and "captured" in run.unchecked[0]
+
+
+def one_flat_weight():
+    """As FSDP and DeepSpeed have."""
+    weight = nn.Parameter(torch.ones(1 << 20, dtype=torch.bfloat16))
+    return weight, lambda: weight[:8].square().mean()
+
+
+def one_complex_weight():
+    weight = nn.Parameter(torch.ones(1 << 20, dtype=torch.complex64))
+    return weight, lambda: weight[:8].abs().mean()
+
+
+def an_expanded_gradient():
+    """That of a sum is one number in memory, whatever its shape."""
+    weight = nn.Parameter(torch.ones(1 << 10))
+    return weight, lambda: weight.outer(weight).exp_().sum()
+
+
+@pytest.mark.parametrize("job", [one_flat_weight, one_complex_weight, an_expanded_gradient])
+def test_a_norm_makes_no_copy_of_a_large_tensor(job, monkeypatch):
+    def train():
+        gc.collect()
+        before = simdevice.allocated_bytes()
+        simdevice.take_peak_bytes()
+        weight, loss_of = job()
+        optimizer = torch.optim.SGD([weight], 1e-6)
+        for _ in range(3):
+            optimizer.zero_grad()
+            loss_of().backward()
+            optimizer.step()
+        return simdevice.take_peak_bytes() - before, weight.grad.cpu().cdouble().norm().item()
+
+    monkeypatch.setattr("engine.probe.tensors.norms.COPIED_ELEMENTS", 1 << 14)
+    monkeypatch.setattr("engine.probe.training.backwards.MAX_HELD_BYTES", 0)
+    plain_bytes, norm = train()
+    with watching(checks=[NonFiniteCheck]) as run:
+        watched_bytes, _ = train()
+    assert watched_bytes - plain_bytes < 1 << 20
+    assert run.steps[-1].grad_norm == pytest.approx(norm)

@@ -25,6 +25,11 @@ def dims_by_memory(tensor: Tensor) -> tuple[int, ...] | None:
     return None if tensor.is_contiguous() else _dense_order(tensor.shape, tensor.stride())
 
 
+def is_dense(tensor: Tensor) -> bool:
+    """Its elements fill one stretch of memory, each once, in whatever order."""
+    return tensor.is_contiguous() or bool(dims_by_memory(tensor))
+
+
 def flat_view(tensor: Tensor) -> Tensor | None:
     """All its elements, with no copy even if it is transposed or channels-last."""
     if tensor.is_contiguous():
@@ -39,6 +44,5 @@ def by_kind(tensors: Sequence[Tensor]) -> list[list[int]]:
         return [list(range(len(tensors)))]
     kinds: dict[tuple[Any, ...], list[int]] = {}
     for index, tensor in enumerate(tensors):
-        is_dense = tensor.is_contiguous() or bool(dims_by_memory(tensor))
-        kinds.setdefault((_kind(tensor), is_dense), []).append(index)
+        kinds.setdefault((_kind(tensor), is_dense(tensor)), []).append(index)
     return list(kinds.values())

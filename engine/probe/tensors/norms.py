@@ -8,15 +8,18 @@ import torch
 from torch import Tensor
 
 from ..compat.tensors import norm_of_each
-from .memory_order import by_kind, flat_view
+from .memory_order import by_kind, flat_view, is_dense
 from .packing import small_norms
+from .pieces import pieces
 from .readable import FLOATING_TYPES, HALF_TYPES, readable_each
 from .readback import Readback
 
 Norms = list[float | None]
 
 PIECE_ELEMENTS = 1 << 16  # of 16 bits, widened at a time on the CPU; they stay in the cache
+COPIED_ELEMENTS = 1 << 22  # at most, where a norm needs a wider copy: 32 MiB in float64
 _LARGEST = 1.7e308
+_norm = torch.linalg.vector_norm
 
 
 def total(norms: Iterable[float | None]) -> float | None:
@@ -77,30 +80,35 @@ def _norm_vector(tensors: list[Tensor]) -> Tensor:
     wide: Any = torch.complex128 if first.is_complex() else torch.float64
     if first.is_mps:  # it has no float64
         wide = torch.float32 if first.dtype in HALF_TYPES else None
-    if len(tensors) == 1:
-        return torch.linalg.vector_norm(first, dtype=wide)
-    return torch.stack(list(norm_of_each(tensors, wide)))
+    has_list_kernel = is_dense(first) and not (first.is_complex() or first.is_mps)
+    if has_list_kernel and (len(tensors) > 1 or first.numel() > COPIED_ELEMENTS):
+        norms = norm_of_each(tensors, wide)  # it widens each element as it reads it
+    else:
+        norms = [_norm_by_pieces(tensor, wide) for tensor in tensors]
+    return torch.stack(list(norms)) if len(norms) > 1 else norms[0]
+
+
+def _norm_by_pieces(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
+    """`vector_norm` first copies all of its input into that dtype."""
+    norms = [_norm(piece, dtype=dtype) for piece in pieces(tensor, COPIED_ELEMENTS)]
+    return _norm(torch.stack(norms)) if len(norms) > 1 else norms[0]
 
 
 def norm_on_host(tensor: Tensor) -> float:
     flat = flat_view(tensor)
     if flat is None or flat.is_complex():
-        norm: float = torch.linalg.vector_norm(_widened(tensor)).item()
+        norm = _norm_by_pieces(tensor, torch.float32 if tensor.dtype in HALF_TYPES else None).item()
     elif flat.dtype in HALF_TYPES:
-        pieces = map(Tensor.float, flat.split(PIECE_ELEMENTS))
-        norm = math.sqrt(sum(torch.dot(piece, piece).item() for piece in pieces))
+        widened = map(Tensor.float, flat.split(PIECE_ELEMENTS))
+        norm = math.sqrt(sum(torch.dot(piece, piece).item() for piece in widened))
     else:
         norm = math.sqrt(torch.dot(flat, flat).item())  # as quick as `norm`, and more accurate
     return _careful_norm(tensor) if norm == math.inf else norm
 
 
-def _widened(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.dtype in HALF_TYPES else tensor
-
-
 def _careful_norm(tensor: Tensor) -> float:
     """Squares can overflow where the elements themselves do not."""
-    largest = torch.linalg.vector_norm(tensor, math.inf).item()
+    largest = _norm(tensor, math.inf).item()
     if not 0 < largest < math.inf:
         return math.inf
-    return min(largest * torch.linalg.vector_norm(tensor / largest).item(), _LARGEST)
+    return min(largest * _norm(tensor / largest).item(), _LARGEST)

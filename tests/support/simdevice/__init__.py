@@ -138,6 +138,11 @@ def allocated_bytes():
     return _native().allocated_bytes()
 
 
+def take_peak_bytes():
+    """The most since the last call, with the copies that CUDA's reductions make."""
+    return _native().take_peak_bytes()
+
+
 def ported(source):
     """A script written for the CPU, with its lines where they were."""
     return source.replace('"cpu"', '"sim"').replace(".numpy()", ".cpu().numpy()")

@@ -31,7 +31,7 @@ constexpr c10::DeviceIndex DEVICES = 2;
 
 thread_local c10::DeviceIndex current = 0;
 thread_local c10::StreamId streams[DEVICES] = {};
-std::atomic<int64_t> allocated{0}, stream_ids{0}, launched{1};
+std::atomic<int64_t> allocated{0}, peak{0}, stream_ids{0}, launched{1};
 std::atomic<bool> capturing{false};
 std::mutex counts_lock;
 std::map<std::string, int64_t> counts;
@@ -59,7 +59,7 @@ struct Memory final : c10::Allocator {
   }
   c10::DataPtr allocate(size_t bytes) override {
     auto* block = new Block{c10::alloc_cpu(bytes), int64_t(bytes)};
-    allocated += bytes;
+    peak = std::max(peak.load(), allocated += bytes);
     return {block->data, block, &release, Device(SIM, current)};
   }
   void copy_data(void* to, const void* from, size_t bytes) const override { memcpy(to, from, bytes); }
@@ -242,6 +242,13 @@ int64_t launches(const std::string& name, c10::ArrayRef<IValue> arguments) {
   return kernels + (name == "_foreach_norm" ? 1 + (tensors + 399) / 400 : 0);  // zeros, last sums
 }
 
+// CUDA first copies what it reduces into the result's dtype, unless that is from half to float32.
+void make_room_for_cast(const Tensor& input, at::ScalarType to) {
+  auto from = input.scalar_type();
+  if (c10::toRealValueType(from) != to && from != to && !(at::isReducedFloatingType(from) && to == at::kFloat))
+    memory.allocate(input.numel() * c10::elementSize(to));
+}
+
 void run_on_host(const Op& op, Stack* stack) {
   const auto& schema = op.schema();
   const auto name = schema.name().substr(schema.name().find("::") + 2);
@@ -271,6 +278,14 @@ void run_on_host(const Op& op, Stack* stack) {
   }
   BelowAutograd plain;
   op.redispatchBoxed(c10::DispatchKeySet(DispatchKey::CPU), stack);
+  if (among(name, " sum mean linalg_vector_norm count_nonzero "))
+    make_room_for_cast(pairs[0].first, stack->back().toTensor().scalar_type());
+  if (name == "_foreach_norm") {
+    std::vector<Tensor> inputs;
+    for (auto& pair : pairs) inputs.push_back(pair.first);
+    if (inputs[0].is_complex() || !at::native::can_use_fast_route({at::TensorList(inputs)}))
+      for (auto& input : inputs) make_room_for_cast(input, stack->back().toTensorList().get(0).scalar_type());
+  }
   for (auto& [tensor, host] : pairs)
     if (tensor.sizes() != host.sizes() || tensor.strides() != host.strides()) take_over(tensor, host);
   for (size_t i = first; i < stack->size(); i++)
@@ -329,6 +344,7 @@ void install(std::map<std::string, std::vector<std::string>> ops) {
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("install", &install);
   module.def("counts", [] { std::lock_guard<std::mutex> hold(counts_lock); return counts; });
+  module.def("take_peak_bytes", [] { return peak.exchange(allocated.load()); });
   module.def("allocated_bytes", [] { return allocated.load(); });
   module.def("set_capturing", [](bool on) { capturing = on; });
   module.def("is_capturing", [] { return capturing.load(); });

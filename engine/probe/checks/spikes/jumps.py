@@ -4,7 +4,6 @@ Nobody knows of a spike before its loss, when the layers have run. But what they
 backward pass is still there, and can be compared with the same tensors of an ordinary step.
 """
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -17,8 +16,7 @@ from ...compat.tensors import view_base
 from ...graph.layouts import Layout
 from ...graph.ops import PRODUCTS
 from ...graph.walk import walk
-from ...tensors.norms import Norms, total
-from ...tensors.pieces import pieces
+from ...tensors.norms import Norms
 from ...tensors.readable import floating
 from ...training.context import Context
 from ...training.events import LiveBackward
@@ -26,7 +24,6 @@ from ...training.parameters import Param
 
 JUMP_TIMES = 3.0  # training itself may double a layer's output between two profiles
 MAX_NODES = 5_000  # the first ones of a larger graph
-PIECE_ELEMENTS = 1 << 22  # a norm may widen its tensor, and logits can fill a device
 NEARBY_NODES = 16  # from a value back to the weights that made it
 
 Slot = tuple[int, str]  # a position in the graph, and the name of what is saved there
@@ -73,17 +70,13 @@ def _values(backward: LiveBackward) -> list[_Value]:
 def _measure(
     context: Context, values: list[_Value], then: Callable[[dict[Slot, float]], None]
 ) -> None:
-    cuts = [list(pieces(value.tensor, PIECE_ELEMENTS)) for value in values]
-    sizes = [(v.slot, v.tensor.numel(), len(cut)) for v, cut in zip(values, cuts, strict=True)]
+    sizes = [(value.slot, value.tensor.numel()) for value in values]
 
     def arrived(norms: Norms) -> None:
-        rest, rms = iter(norms), {}
-        for slot, elements, count in sizes:
-            if norm := total(itertools.islice(rest, count)):
-                rms[slot] = norm / math.sqrt(elements)
-        then(rms)
+        pairs = zip(sizes, norms, strict=True)
+        then({slot: norm / math.sqrt(elements) for (slot, elements), norm in pairs if norm})
 
-    context.read_norms([piece for cut in cuts for piece in cut], arrived)
+    context.read_norms([value.tensor for value in values], arrived)
 
 
 def take_profile(context: Context, backward: LiveBackward, then: Callable[[Profile], None]) -> None:

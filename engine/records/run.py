@@ -10,6 +10,7 @@ Status = Literal["completed", "stopped", "failed"]
 Phase = Literal["input", "forward", "backward", "optimizer"]
 Certainty = Literal["exact", "inferred", "unknown"]
 UNWATCHED = "unwatched"  # the key of an `Unchecked` which says that training may have gone unseen
+CAPTURED = "capture"  # that of training in a CUDA graph, whose replays are not seen
 
 
 class RunStarted(Record, tag="run"):

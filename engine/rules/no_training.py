@@ -1,5 +1,5 @@
 from ..records.loop import Backward, SkippedStep, Step
-from ..records.run import UNWATCHED, RunEnded, Unchecked
+from ..records.run import CAPTURED, UNWATCHED, RunEnded, Unchecked
 from ..records.schedules import UnusedOptimizer
 from .base import Context, Rule
 
@@ -16,8 +16,8 @@ optimizer step. The training loop was empty. The usual causes are `drop_last=Tru
 samples than a batch, a data set that found no files, an iterator that was used up, and a resume
 from the last epoch.
 
-It stays quiet if the script fails or is stopped, if any child process trains, and for a run that
-loads weights and evaluates them once, as under an `--evaluate` flag.
+It stays quiet if the script fails or is stopped, if any child process or CUDA graph trains, and for
+a run that loads weights and evaluates them once, as under an `--evaluate` flag.
 
 Print `len(loader)` and the range of epochs. If the run was not meant to train, use
 `--ignore no-training`.
@@ -31,7 +31,7 @@ Print `len(loader)` and the range of epochs. If the run was not meant to train, 
     def observe(self, record: UnusedOptimizer | Backward | Step | SkippedStep | Unchecked) -> None:
         if isinstance(record, UnusedOptimizer):
             self._unused = self._unused or record
-        elif not isinstance(record, Unchecked) or record.key == UNWATCHED:
+        elif not isinstance(record, Unchecked) or record.key in (UNWATCHED, CAPTURED):
             self._may_have_trained = True
 
     def finish(self, end: RunEnded) -> None:

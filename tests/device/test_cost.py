@@ -144,6 +144,18 @@ def test_nothing_waits_inside_a_graph_capture():
     assert len(run.steps) == 2 and "captured" in run.unchecked[0]
 
 
+@pytest.mark.parametrize("captures_backward", [True, False])
+def test_a_run_whose_every_update_is_captured_says_so_and_is_no_fault(captures_backward):
+    with watching() as run:
+        model = nn.Linear(8, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        with simdevice.capturing() if captures_backward else contextlib.nullcontext():
+            model(torch.randn(4, 8)).square().mean().backward()
+        with simdevice.capturing():
+            optimizer.step()
+    assert run.findings == [] and "captured" in run.unchecked[0]
+
+
 def one_flat_weight():
     """As FSDP and DeepSpeed have."""
     weight = nn.Parameter(torch.ones(1 << 20, dtype=torch.bfloat16))

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ..compat import saved
-from ..compat.modes import in_backward, is_capturing, is_recording, unobserved
+from ..compat.modes import in_backward, is_recording, unobserved
 from ..compat.patches import Observer, Patches
 from ..compat.training_calls import observe_backward
 from ..training.backwards import Backwards
@@ -65,9 +65,7 @@ class BackwardHook:
     ) -> LiveBackward | NestedBackward | None:
         state, outer = self._state, self._backwards.running.get(threading.get_ident())
         if is_recording():
-            if is_capturing():
-                text = "steps captured in a CUDA graph, and their replays"
-                state.outbox.unchecked("capture", text)
+            state.note_recording()
             return None
         if outer or in_backward():
             # On an accelerator, a nested pass runs on one of autograd's own threads.

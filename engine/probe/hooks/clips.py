@@ -42,7 +42,9 @@ def install(patches: Patches, calls: Calls, clipping: Clipping) -> None:
     explain, find_place = unobserved(clipping.explain), PlaceFinder().find
 
     def tell(limit: Any, tensors: Sequence[Any] | None) -> None:
-        calls.clipped(Clip(limit if isinstance(limit, _NUMBERS) else None, find_place(), tensors))
+        if not is_recording():
+            limit = limit if isinstance(limit, _NUMBERS) else None
+            calls.clipped(Clip(limit, find_place(), tensors))
 
     def clipped_by_norm(given: tuple[Any, Sequence[Any] | None], norm: Any) -> None:
         limit, tensors = given

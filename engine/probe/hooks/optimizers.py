@@ -62,7 +62,10 @@ class OptimizerHook:
         self._state.tracks.register(args[0], user_place())
 
     def _before(self, inner: str | None, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        if not args or is_recording():
+        if not args:
+            return None
+        if is_recording():
+            self._state.note_recording()
             return None
         optimizer = getattr(args[0], inner) if inner else args[0]
         closure = argument(args, kwargs, 1, "closure")

@@ -10,7 +10,8 @@ from torch.nn import Module
 from ...records.base import Record
 from ...records.commands import Settings
 from ...records.loop import TestStarted
-from ..compat.modes import unobserved
+from ...records.run import CAPTURED
+from ..compat.modes import is_capturing, unobserved
 from ..graph.sites import Sites
 from ..tensors.readback import Readback
 from .accumulation import Accumulator, PendingBackward
@@ -90,6 +91,12 @@ class LoopState:
         self.clock.restart_at(step)
         self.plans = Plans(lambda _: None)  # the script's trainer or bar has only just started
         self.sites.set_stamping(True)
+
+    def note_recording(self) -> None:
+        """A backward or a step is being recorded, not run. A CUDA graph will train with it."""
+        if is_capturing():
+            self.outbox.connect()
+            self.outbox.unchecked(CAPTURED, "steps captured in a CUDA graph, and their replays")
 
     def begin_step(self) -> None:
         self.clock.begin_step()

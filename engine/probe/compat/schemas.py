@@ -57,7 +57,7 @@ def _overloads(op: str) -> list[Any]:
         for overload_name in packet.overloads() if packet is not None else ():
             overload = getattr(packet, overload_name)
             schema = overload._schema
-            gives_numbers = any(str(r.type) in _PYTHON_ONLY_TYPES for r in schema.returns)
+            gives_numbers = all(str(r.type) in _PYTHON_ONLY_TYPES for r in schema.returns)
             by_dimension_name = any(
                 "str" in str(a.type) and a.name == "dim" for a in schema.arguments
             )

@@ -74,7 +74,8 @@ _FORWARD = (
         "A target is too long for its input. Drop such samples, or pass zero_infinity=True.",
     ),
     (
-        "native_layer_norm native_batch_norm native_group_norm weight_norm_interface",
+        "native_layer_norm native_batch_norm native_group_norm weight_norm_interface "
+        "cudnn_batch_norm miopen_batch_norm fused_rms_norm",
         "Give the layer a positive eps that its dtype can hold, and check its running statistics.",
     ),
     ("lgamma digamma", "Keep the input positive, for example with softplus(x) + eps."),

@@ -26,7 +26,12 @@ from ...tensors.readable import floating, local
 BUDGET_BYTES = 512 << 20
 _RESULT_NAMES = ("result", "result0", "output")
 _CASTS = ("to_copy",)
-_USUAL_SETTINGS = {"eps": 1e-5, "momentum": 0.0, "half_to_float": False}
+_USUAL_SETTINGS = {
+    "eps": 1e-5,
+    "momentum": 0.0,
+    "exponential_average_factor": 0.0,  # cuDNN's name for the momentum
+    "half_to_float": False,
+}
 
 
 @dataclass

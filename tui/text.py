@@ -59,15 +59,15 @@ def clipped_from(before: float | None, after: float | None) -> str | None:
     return number(before) if is_changed else None
 
 
-def byte_size(size_bytes: float | None) -> str:
+def byte_size(size_bytes: float | None, digits: int = 3) -> str:
     """Such as 512 B, 416 KiB or 1.25 GiB."""
     if size_bytes is None:
         return MISSING
     for unit in ("B", "KiB", "MiB", "GiB"):
         if abs(size_bytes) < 1024:
-            return f"{number(size_bytes)} {unit}"
+            return f"{number(size_bytes, digits)} {unit}"
         size_bytes /= 1024
-    return f"{number(size_bytes)} TiB"
+    return f"{number(size_bytes, digits)} TiB"
 
 
 def duration(seconds: float | None) -> str:

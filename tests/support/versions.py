@@ -27,6 +27,7 @@ NEEDED_BY = {
 NEEDED_SINCE = {
     ("2.5", "float16 losses on the CPU"): ("its_overflows_are_no_fault[262144.0-options8",),
     ("2.5", "`acc_events` in the profiler"): ("profiler_on_a_schedule",),
+    ("2.5", "bias in cuDNN's attention"): ("blamed_on_the_attention[cudnn",),
     ("2.6", "public `fully_shard`"): ("fsdp2", "test_sharded_norms_are_the_whole_tensors"),
     ("2.6", "tensors as betas"): ("test_correct_optimizers_stay_within_tolerance[AdamW-",),
     ("2.6", "`torch.load` that Trainer will resume with"): (

@@ -26,10 +26,6 @@ _STAGES = {GRAD_NORM.key: "as given", BEFORE_CLIP.key: "before clip"}
 _LEGENDS = {metric.key: metric.legend for metrics in _DECLARED for metric in metrics}
 
 
-def _bytes(value: float, digits: int = 3) -> str:
-    return byte_size(value)
-
-
 @dataclass(frozen=True)
 class Subject:
     """What one chart is about."""
@@ -55,7 +51,7 @@ def _subject(metrics: Sequence[Metric], name: str = "") -> Subject:
         title="logged " * is_namesake + first.title.format(name=name),
         metrics=tuple(metric.key for metric in metrics),
         name=name if "{name}" in first.title else None,
-        text=_bytes if first.unit == "bytes" else number,
+        text=byte_size if first.unit == "bytes" else number,
         log=first.log_scale,
         shows_skips=first in SHOW_SKIPS,
     )

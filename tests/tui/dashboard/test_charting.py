@@ -6,7 +6,8 @@ import pytest
 
 from tui.dashboard.charting.braille import rasterize
 from tui.dashboard.charting.chart import Chart, Look, Point, Trace, legend
-from tui.dashboard.charting.scale import step_ticks
+from tui.dashboard.charting.scale import Scale, step_ticks
+from tui.text import byte_size
 
 FUZZ = """
 import math, random, resource
@@ -90,6 +91,11 @@ def test_a_non_finite_point_is_marked_and_breaks_the_line():
 def test_a_log_scale_labels_decades_and_keeps_a_row_for_zero():
     rows = drawn([1e-8, 1e-4, 1.0, 0.0], log=True, height=5)
     assert [row[:4].strip() for row in rows] == ["1", "", "", "1e-8", "0"]
+
+
+def test_sizes_that_are_close_get_labels_that_differ():
+    labels = Scale([40 * 2**30, 40 * 2**30 + 2**23], 12, log=False).labels(byte_size)
+    assert len(set(labels.values())) == len(labels) > 2 and labels[11] == "40 GiB"
 
 
 def test_overlaid_traces_differ_without_colour():

@@ -88,6 +88,8 @@ def test_each_signal_arrives_once(work, send, start):
     process, _ = start_training(work, source=start + NOTES_SIGNALS)
     for name in names:
         send(process, getattr(signal, name))
+    # Python's handlers interrupt each other, so one sent at once could overtake these.
+    wait_until(lambda: set(names) <= set(work.read("signals").split()))
     process.send_signal(LAST)
     wait_until(lambda: LAST.name in work.read("signals"))
     work.touch("go")

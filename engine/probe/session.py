@@ -141,6 +141,8 @@ class Probe:
                 self.connection.unchecked(feature.value, text)
 
     def _failed(self, cause: str) -> None:
+        if self.state.has_lost_device():
+            return
         self._failures += 1
         if self._failures < MAX_CORE_FAILURES:
             self.connection.unchecked("core", f"part of a step: the probe failed ({cause})")
@@ -167,8 +169,8 @@ class Probe:
 
     @unobserved
     def _end_script(self, ending: Exit) -> None:
-        self._calls.end_evaluation()
-        self.state.readback.drain()
+        self.guard.run(self._calls.end_evaluation)
+        self.guard.run(self.state.readback.drain)
         self.state.scaling.release()
         self.state.tracks.settle()  # which names the modules, if no backward has yet
         self._checks.notify("script_ended", ending)
@@ -187,11 +189,11 @@ class Probe:
     @unobserved
     def _end_process(self) -> None:
         connection = self.connection
-        self.state.readback.drain()
+        self.guard.run(self.state.readback.drain)
         self._checks.notify("process_ended")
         if connection.is_connected:
             connection.emit(Leaving(error=endings.last_error()))
-        self.state.readback.drain()
+        self.guard.run(self.state.readback.drain)
         connection.link.flush()
         if connection.link.problem:
             self._runner_gone()

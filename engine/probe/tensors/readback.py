@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..compat import accelerator
 from ..compat.modes import is_capturing
+from .transfers import Transfer
 
 Callback = Callable[[list[Tensor]], None]
 
@@ -40,9 +41,11 @@ class Readback:
         self._queue: deque[Callable[[], None]] = deque()
         self._sent = 0  # of the queue
         self._unsent: dict[tuple[Any, ...], list[tuple[_Part, Tensor]]] = {}
-        self._in_transit: list[tuple[Tensor, list[_Part]]] = []
+        self._begun: list[tuple[Transfer, list[_Part]]] = []  # with no event behind them yet
+        self._in_transit: list[tuple[Transfer, list[_Part]]] = []
         self._streams: set[Any] = set()  # on which copies have begun since the last `send`
         self._events: dict[Any, Any] = {}  # the latest of each stream
+        self._latest_stream: Any = None
         self._inherited: list[Any] = []
         self._is_delivering = False
 
@@ -58,7 +61,7 @@ class Readback:
             if self.is_at_hand(tensor):
                 arrays[index] = tensor.detach().cpu().double()
             else:
-                kind = (_stream_of(tensor), tensor.device, tensor.dtype)
+                kind = (self._stream_of(tensor), tensor.device, tensor.dtype)
                 part = _Part(arrays, index, tensor.shape)
                 self._unsent.setdefault(kind, []).append((part, tensor))
         if self.is_waiting or not all(map(self.is_at_hand, tensors)):
@@ -66,16 +69,20 @@ class Readback:
         else:
             callback(arrays)
 
-    def to_host(self, tensor: Tensor) -> Tensor:
+    def to_host(self, tensor: Tensor) -> Transfer:
         """Its values as they are now, in their own dtype. Only a callback that is given after this
         may read them."""
-        if self.is_at_hand(tensor) and not self.is_waiting:
-            return tensor.cpu()
-        stream = _stream_of(tensor)
-        copy = tensor.to("cpu", non_blocking=stream is not None, copy=True)
-        self._streams.add(stream)
+        if self.is_at_hand(tensor):
+            return Transfer(tensor, waits=True)
+        transfer = self._begin(tensor, self._stream_of(tensor), [])
         self._enqueue(lambda: None)
-        return copy
+        return transfer
+
+    def _begin(self, tensor: Tensor, stream: Any, parts: list[_Part]) -> Transfer:
+        transfer = Transfer(tensor, waits=stream is None)
+        self._begun.append((transfer, parts))
+        self._streams.add(stream)
+        return transfer
 
     def numbers(self, scalars: Sequence[Tensor], callback: Callable[[list[Any]], None]) -> None:
         """`callback` gets the values that these tensors of one element have now."""
@@ -109,27 +116,24 @@ class Readback:
         """Starts the copies, and does not wait for them."""
         if self._sent == len(self._queue) or is_capturing():
             return
-        unsent, self._unsent, self._sent = self._unsent, {}, len(self._queue)
-        for (stream, _, _), entries in unsent.items():
-            with accelerator.on_stream(stream):
+        # If the device is out of memory, what has not left yet stays for the next time.
+        for kind, entries in list(self._unsent.items()):
+            with accelerator.on_stream(stream := kind[0]):
                 pieces = [tensor.reshape(-1) for _, tensor in entries]
                 flat = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
-                host = flat.to("cpu", non_blocking=stream is not None)  # into pinned memory
-            self._in_transit.append((host, [part for part, _ in entries]))
-            self._streams.add(stream)
+                self._begin(flat, stream, [part for part, _ in entries])
+            del self._unsent[kind]
         while self._streams:
             if (stream := self._streams.pop()) is not None:
                 self._events[stream] = stream.record_event()
+        self._in_transit += self._begun
+        self._begun, self._sent = [], len(self._queue)
 
     def collect(self) -> None:
         """Waits for what has been sent, but not for the work that was queued behind it."""
         if not self._sent or self._is_delivering or is_capturing():
             return
-        try:
-            self._unpack()
-        except RuntimeError:  # after a device-side assert, the script gets its own error
-            self._discard()
-            raise
+        self._unpack()
         self.is_waiting, self._is_delivering = False, True
         try:
             while self._sent:
@@ -145,8 +149,11 @@ class Readback:
         while self._events:
             self._events.popitem()[1].synchronize()
         while self._in_transit:
-            host, parts = self._in_transit.pop()
-            values, start = host.to(torch.float64, copy=True).detach(), 0
+            transfer, parts = self._in_transit.pop()
+            transfer.land()
+            if not parts:  # it came from `to_host`, whose caller has it
+                continue
+            values, start = transfer.values.double().detach(), 0
             for arrays, index, shape in parts:
                 arrays[index] = values[start : start + shape.numel()].reshape(shape)
                 start += shape.numel()
@@ -157,16 +164,29 @@ class Readback:
             self.send()
             self.collect()
 
+    def has_device_failed(self) -> bool:
+        """After an assert in a kernel, or a bad address, every call to the device raises."""
+        try:
+            if self._latest_stream is not None and not is_capturing():
+                self._latest_stream.record_event()
+        except RuntimeError:
+            return True
+        return False
+
     def abandon(self) -> None:
         """Forgets what is waiting, but frees none of it: that can abort a forked process."""
-        self._inherited += self._queue, self._unsent, self._in_transit, self._events
-        self._discard()
+        self._inherited += self._queue, self._unsent, self._events
+        self._queue, self._unsent, self._events = deque(), {}, {}
+        self._begun, self._in_transit, self._streams = [], [], set()
+        self._sent, self.is_waiting = 0, False
 
-    def _discard(self) -> None:
-        self._queue, self._unsent, self._in_transit, self._events = deque(), {}, [], {}
-        self._sent, self.is_waiting, self._streams = 0, False, set()
+    def after_fork(self) -> None:
+        self.abandon()
+        self._latest_stream = None
 
-
-def _stream_of(tensor: Tensor) -> Any:
-    """The one on which it is being computed. None if its device has no streams."""
-    return None if tensor.is_cpu else accelerator.current_stream(tensor.device)
+    def _stream_of(self, tensor: Tensor) -> Any:
+        """The one on which it is being computed. None if its device has no streams."""
+        if tensor.is_cpu:
+            return None
+        self._latest_stream = accelerator.current_stream(tensor.device)
+        return self._latest_stream

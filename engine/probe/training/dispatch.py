@@ -102,8 +102,9 @@ class Dispatcher:
             return
         check = self._checks.pop(kind)
         self._index(kind)
-        text = f"{kind.name}: switched off at step {self._state.clock.step} ({cause})"
-        self._state.outbox.unchecked(f"check {kind.name}", text)
+        if not self._state.has_lost_device():
+            text = f"{kind.name}: switched off at step {self._state.clock.step} ({cause})"
+            self._state.outbox.unchecked(f"check {kind.name}", text)
         try:
             if check:
                 check.close()

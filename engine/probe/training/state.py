@@ -98,6 +98,15 @@ class LoopState:
             self.outbox.connect()
             self.outbox.unchecked(CAPTURED, "steps captured in a CUDA graph, and their replays")
 
+    def has_lost_device(self) -> bool:
+        """Ask when the probe has raised: if so, that is no fault of its own, and the script's next
+        op raises too."""
+        if has_failed := self.readback.has_device_failed():
+            self.readback.abandon()
+            text = "the last step or two: the device failed before their values were read"
+            self.outbox.unchecked("device", text)
+        return has_failed
+
     def begin_step(self) -> None:
         self.clock.begin_step()
         self.plans.step_began(self.clock.step)
@@ -130,7 +139,7 @@ class LoopState:
 
     def after_fork(self) -> None:
         """The child speaks for itself, if it trains at all."""
-        self.readback.abandon()
+        self.readback.after_fork()
         self.clock = Clock(self.tracks)
         self.logbook = Logbook(self.clock, self.readback, self.outbox.emit, self.outbox.unchecked)
         self.plans = Plans(self.outbox.emit)

@@ -134,6 +134,12 @@ def capturing():
         torch.cuda.is_initialized, torch.cuda.is_current_stream_capturing = real
 
 
+def fail_after(calls):
+    """As after an assert in a kernel: the device takes that many calls, and fails all later ones.
+    To free pinned memory then aborts the process, as it does on CUDA."""
+    _native().fail_after(calls + 1)
+
+
 def allocated_bytes():
     return _native().allocated_bytes()
 

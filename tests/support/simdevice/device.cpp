@@ -35,8 +35,16 @@ std::atomic<int64_t> allocated{0}, peak{0}, stream_ids{0}, launched{1};
 std::atomic<bool> capturing{false};
 std::mutex counts_lock;
 std::map<std::string, int64_t> counts;
+std::atomic<int64_t> calls_to_failure{-1};
+
+// After an assert in a kernel, the host runs on for a while. From then on, every call fails.
+void call_driver() {
+  if (calls_to_failure > 0) calls_to_failure--;
+  TORCH_CHECK(calls_to_failure, "sim error: device-side assert triggered");
+}
 
 void count(const std::string& what, int64_t times = 1) {
+  call_driver();
   std::lock_guard<std::mutex> hold(counts_lock);
   counts[what] += times;
   if (what.starts_with("launch")) launched += times;
@@ -69,6 +77,7 @@ struct Pinned final : c10::Allocator {
   static inline std::mutex lock;
   static inline std::map<const char*, size_t> blocks;
   static void release(void* data) {
+    if (!calls_to_failure) std::abort();  // CUDA records an event here, in a destructor
     std::lock_guard<std::mutex> hold(lock);
     blocks.erase(static_cast<char*>(data));
     c10::free_cpu(data);
@@ -103,7 +112,10 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   Stream exchangeStream(Stream s) const override {
     return numbered(s.device(), std::exchange(streams[s.device_index()], s.id()));
   }
-  void record(void** event, const Stream&, c10::DeviceIndex, c10::EventFlag) const override { *event = reinterpret_cast<void*>(launched.load()); }
+  void record(void** event, const Stream&, c10::DeviceIndex, c10::EventFlag) const override {
+    call_driver();
+    *event = reinterpret_cast<void*>(launched.load());
+  }
   void block(void*, const Stream&) const override {}
   bool queryEvent(void*) const override {
     if (capturing) wait_for_device("query");
@@ -347,5 +359,6 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("take_peak_bytes", [] { return peak.exchange(allocated.load()); });
   module.def("allocated_bytes", [] { return allocated.load(); });
   module.def("set_capturing", [](bool on) { capturing = on; });
+  module.def("fail_after", [](int64_t calls) { calls_to_failure = calls; });
   module.def("is_capturing", [] { return capturing.load(); });
 }

@@ -148,7 +148,8 @@ class ChecksumCheck(Check):
         taken[role, len(taken), name, tensor.dtype, form] = content
 
     def _add_copies(self, step: int, taken: dict[Key, Any]) -> None:
-        self._add(step, {k: got if type(got) is bytes else _bytes(got) for k, got in taken.items()})
+        arrived = {key: _bytes(got.values) for key, got in taken.items() if type(got) is not bytes}
+        self._add(step, taken | arrived)
 
     def _add(self, step: int, taken: dict[Key, bytes]) -> None:
         if self._lacks_labels and taken:

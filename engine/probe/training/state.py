@@ -29,6 +29,7 @@ from .timing import Timing
 from .tracks import Tracks
 
 _TEST_VARIABLE = "PYTEST_CURRENT_TEST"
+_inherited: list[object] = []  # a forked child has no driver with which to free a device's events
 
 
 class Outbox(Protocol):
@@ -140,6 +141,7 @@ class LoopState:
     def after_fork(self) -> None:
         """The child speaks for itself, if it trains at all."""
         self.readback.after_fork()
+        _inherited.append((self.logbook, self.timing))
         self.clock = Clock(self.tracks)
         self.logbook = Logbook(self.clock, self.readback, self.outbox.emit, self.outbox.unchecked)
         self.plans = Plans(self.outbox.emit)

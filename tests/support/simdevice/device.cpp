@@ -11,6 +11,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 #include <torch/library.h>
+#include <unistd.h>
 
 namespace at::autocast {  // its header takes long to compile
 ScalarType get_autocast_dtype(DeviceType);
@@ -43,6 +44,12 @@ void call_driver() {
   TORCH_CHECK(calls_to_failure, "sim error: device-side assert triggered");
 }
 
+// A forked child has no driver. CUDA warns there when an event is freed, and may abort for a tensor.
+const pid_t owner = getpid();
+void note_freed(const char* what) {
+  if (getpid() != owner) fprintf(stderr, "sim warning: a forked process has freed %s\n", what);
+}
+
 void count(const std::string& what, int64_t times = 1) {
   call_driver();
   std::lock_guard<std::mutex> hold(counts_lock);
@@ -61,6 +68,7 @@ struct Memory final : c10::Allocator {
   struct Block { void* data; int64_t bytes; };
   static void release(void* context) {
     auto* block = static_cast<Block*>(context);
+    note_freed("a tensor");
     allocated -= block->bytes;
     c10::free_cpu(block->data);
     delete block;
@@ -116,6 +124,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     call_driver();
     *event = reinterpret_cast<void*>(launched.load());
   }
+  void destroyEvent(void*, c10::DeviceIndex) const noexcept override { note_freed("an event"); }
   void block(void*, const Stream&) const override {}
   bool queryEvent(void*) const override {
     if (capturing) wait_for_device("query");

@@ -32,6 +32,15 @@ def persistent_tensors(module: nn.Module) -> dict[str, Tensor]:
     return {name: t for name, t in held.items() if t is not None and name not in left_out}
 
 
+def is_replica(module: nn.Module) -> bool:
+    """A copy that `nn.DataParallel` has made for one call on one device."""
+    return vars(module).get("_is_replica") is True
+
+
+def runs_replicas(module: nn.Module) -> bool:
+    return issubclass(type(module), nn.DataParallel) and len(vars(module).get("device_ids", ())) > 1
+
+
 def is_compiled(module: nn.Module) -> bool:
     return "_orig_mod" in children(module)
 

@@ -8,10 +8,13 @@ from torch.utils.data import get_worker_info
 
 from ..compat.modes import in_backward, is_recording
 from ..compat.module_calls import Layers, observe_deletions, observe_modules
+from ..compat.modules import is_replica
 from ..compat.patches import Observer, Patches
 from ..training.calls import Calls
 from ..training.events import LayerCall, ModuleCall
 from ..training.state import LoopState
+
+_IN_REPLICAS = "inside DataParallel's replicas: layers, token labels, attention and unused weights"
 
 
 def install(
@@ -24,6 +27,9 @@ def install(
         if in_backward():
             return None
         module, *inputs = args
+        if is_replica(module):  # its thread is new, but it runs within DataParallel's own call
+            state.outbox.unchecked("replicas", _IN_REPLICAS)
+            return None
         state.catalog.note_called(module)
         if is_recording():
             return None

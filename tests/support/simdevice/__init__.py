@@ -103,6 +103,7 @@ def install():
     _native().install(_ops())
     torch._register_device_module("sim", _device_module())
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+    _add_copies_between_devices()
 
 
 @contextlib.contextmanager
@@ -152,3 +153,22 @@ def take_peak_bytes():
 def ported(source):
     """A script written for the CPU, with its lines where they were."""
     return source.replace('"cpu"', '"sim"').replace(".numpy()", ".cpu().numpy()")
+
+
+def _add_copies_between_devices():
+    """What `nn.DataParallel` needs, and only a CUDA build has."""
+
+    def on(index):
+        return torch.device("sim", index)
+
+    def scatter(tensor, devices, sizes, dim, streams):
+        chunks = tensor.split(sizes, dim) if sizes else tensor.chunk(len(devices), dim)
+        return [chunk.to(on(index)) for chunk, index in zip(chunks, devices, strict=False)]
+
+    torch._C._scatter = scatter
+    torch._C._gather = lambda tensors, dim, index: torch.cat(
+        [t.to(on(index)) for t in tensors], dim
+    )
+    torch._C._broadcast_coalesced = lambda tensors, devices, _: [
+        [tensor.to(on(index)) for tensor in tensors] for index in devices
+    ]

@@ -209,7 +209,9 @@ class EvaluationCheck(Check):
             self.context.emit(record)
         for each in passes:
             if each.sight and each.sight.is_partly_closed and each.is_evaluation(is_last):
-                text = "eval-mismatch: the inputs and batch norms inside a compiled model"
+                text = (
+                    "eval-mismatch: the inputs and batch norms inside a compiled model or replicas"
+                )
                 self.context.unchecked("compiled evaluation", text)
             each.sight = None
 

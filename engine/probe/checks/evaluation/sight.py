@@ -46,7 +46,7 @@ class Sight:
     is_optimized: bool
     has_training_size: bool = False
     keeps_shape: bool = False  # it turns images into images
-    is_partly_closed: bool = False  # layers that would be measured are in compiled code
+    is_partly_closed: bool = False  # layers that would be measured are in compiled code or replicas
     calls: Counter[int] = field(default_factory=Counter)  # by the id of an outermost module
     fruitful: set[int] = field(default_factory=set)  # those in which something was measured
     inputs: SeenInputs | None = None

@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 MARKS = not thorough
 
-.PHONY: demo test test-all test-oldest test-newest check compare bench docs screenshots
+.PHONY: demo test test-all test-gpu test-oldest test-newest check compare bench docs screenshots
 
 demo: $(VENV)/.product
 	$(BIN)/tui run scenarios/accum.py
@@ -17,6 +17,10 @@ test: $(VENV)/.dev
 
 test-all:
 	$(MAKE) test MARKS=
+
+# The GPU is shared by the workers, and each script makes its own CUDA context.
+test-gpu: $(VENV)/.dev
+	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal tests/gpu
 
 # Each has an environment of its own. transformers 5 does not run on torch 2.4.
 test-oldest:

@@ -1,8 +1,9 @@
 """Step time and peak memory over plain Python: headless, with the dashboard, and in anomaly mode.
 
-    python -m tests.benchmarks.overhead [WORKLOAD ...] [--turns N]
+    python -m tests.benchmarks.overhead [WORKLOAD ...] [--turns N] [--device cuda]
 
 The four processes take turns at short blocks of steps on one core, so that drift cancels. Linux.
+On a GPU, the peak is that of the tensors there.
 """
 
 import argparse
@@ -17,7 +18,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.benchmarks.workloads import WORKLOADS
+from tests.benchmarks.workloads import LARGE_WORKLOADS, WORKLOADS
 from tests.support.processes import PATIENCE_S, Terminal, Workspace
 
 SCRIPT = str(Path(__file__).with_name("workloads.py"))
@@ -32,27 +33,27 @@ SPANS = {
 MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(1 << 25), "MALLOC_TRIM_THRESHOLD_": str(1 << 32)}
 
 
-def measure(name, folder, turns):
-    work, address = Workspace(folder), str(folder / "turns")
+def measure(name, device, folder, turns):
+    work = Workspace(folder)
     work.env.update(MALLOC)
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     python = {"command": [sys.executable, SCRIPT], **quiet}
     starts = {
-        "plain": lambda: work.start(name, address, **python),
-        "headless": lambda: work.start("run", SCRIPT, "--", name, address, **quiet),
-        "dashboard": lambda: Terminal(work, "run", SCRIPT, "--play", "--", name, address),
-        "anomaly": lambda: work.start(name, address, "anomaly", **python),
+        "plain": lambda *args: work.start(*args, **python),
+        "headless": lambda *args: work.start("run", SCRIPT, "--", *args, **quiet),
+        "dashboard": lambda *args: Terminal(work, "run", SCRIPT, "--play", "--", *args),
+        "anomaly": lambda *args: work.start(*args, "anomaly", **python),
     }
-    running, lines = {}, {}
-    with socket.socket(socket.AF_UNIX) as server:
-        server.bind(address)
-        server.listen()
-        server.settimeout(PATIENCE_S)
-        for mode, start in starts.items():
-            running[mode] = start()
+    servers, running, lines = {}, {}, {}
+    for mode, start in starts.items():
+        servers[mode] = socket.create_server(str(folder / mode), family=socket.AF_UNIX)
+        running[mode] = start(name, device, str(folder / mode))
+    for mode, server in servers.items():
+        with server:
+            server.settimeout(PATIENCE_S)
             lines[mode] = server.accept()[0]
-            peer = lines[mode].getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-            os.sched_setaffinity(struct.unpack("3i", peer)[0], {min(os.sched_getaffinity(0))})
+        peer = lines[mode].getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        os.sched_setaffinity(struct.unpack("3i", peer)[0], {min(os.sched_getaffinity(0))})
     step_s, peak_kib, order = {mode: [] for mode in starts}, {}, random.Random(0)
     for _ in range(WARM_UP_TURNS + turns):
         for mode in order.sample(list(starts), len(starts)):
@@ -80,15 +81,18 @@ def summary(name, step_s, peak_kib):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help="by default, all")
     parser.add_argument("--turns", type=int, default=30, help="blocks after the warm-up")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     options = parser.parse_args()
-    if options.turns < 1 or not set(options.workloads) <= set(WORKLOADS):
-        parser.error(f"give 1 turn or more, and workloads among: {', '.join(WORKLOADS)}")
+    names = [*LARGE_WORKLOADS, *WORKLOADS] if options.device == "cuda" else [*WORKLOADS]
+    if options.turns < 1 or not set(options.workloads) <= set(names):
+        parser.error(f"give 1 turn or more, and workloads among: {', '.join(names)}")
     print("every process runs with", *(f"{name}={value}" for name, value in MALLOC.items()))
-    for name in options.workloads or WORKLOADS:
+    for name in options.workloads or names:
         with tempfile.TemporaryDirectory() as scratch:
-            print(summary(name, *measure(name, Path(scratch), options.turns)), flush=True)
+            measured = measure(name, options.device, Path(scratch), options.turns)
+        print(summary(name, *measured), flush=True)
 
 
 if __name__ == "__main__":

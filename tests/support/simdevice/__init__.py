@@ -4,6 +4,7 @@ Its memory is the host's and its kernels are the CPU's. As on CUDA, mixing devic
 runs on autograd's device threads, and optimizers choose foreach kernels. It counts launches by
 CUDA's rules for foreach ops and `cat`, and counts each wait. Work is done at once, so it shows no
 race between streams, and by its events each launch takes 1 ms.
+It can fail for good, and warns of what a forked process frees.
 It has no sparse tensors, RNN cells or Inductor.
 
 The first use compiles `device.cpp`, which takes about a minute and needs g++.

@@ -11,6 +11,7 @@ from ...records.autograd import NonFinite
 from ...records.evidence import ScaledClip
 from ...records.spikes import Spike
 from ...records.updates import UpdateMismatch
+from ..compat.lifetimes import never_free
 from ..compat.modes import unobserved
 from ..control.connection import Connection
 from ..script.frames import frames_of, user_frames, users
@@ -32,8 +33,6 @@ COLLAPSED_SCALE = 2.0**-10
 STUCK_SKIPS = 100
 SURELY_SCALED_LIMIT = 0.005  # a clip to less than this, once unscaled, is an error
 NOT_OF_A_STEP = ("evaluation", "unused loss")
-
-_inherited: list[Tape] = []  # to free a device's memory can abort a forked process
 
 
 class Keeper(Check):
@@ -72,7 +71,7 @@ class Keeper(Check):
             self._tape.release()
             self._tape.forget_calls()
         else:
-            _inherited.append(self._tape)
+            never_free(self._tape)  # to free a device's memory can abort a forked process
 
     def batch_loaded(self, batch: LoadedBatch) -> None:
         self._tape.wants_mark = True

@@ -37,8 +37,11 @@ def is_replica(module: nn.Module) -> bool:
     return vars(module).get("_is_replica") is True
 
 
-def runs_replicas(module: nn.Module) -> bool:
-    return issubclass(type(module), nn.DataParallel) and len(vars(module).get("device_ids", ())) > 1
+def is_closed(module: nn.Module) -> bool:
+    """The calls of its parts cannot be seen, since it runs compiled code or replicas of them."""
+    if issubclass(type(module), nn.DataParallel):
+        return len(vars(module).get("device_ids", ())) > 1
+    return is_compiled(module)
 
 
 def is_compiled(module: nn.Module) -> bool:

@@ -10,12 +10,12 @@ from ...records.base import Record
 from ...records.commands import Command
 from ...records.tail import CAPACITY_BYTES, TailWriter, tail_path
 from ...records.wire import FrameReader, FrameWriter, build_command
+from ..compat.lifetimes import never_free
 from ..script.frames import is_from_signal_handler
 
 _NO_SIGPIPE = getattr(_socket, "MSG_NOSIGNAL", 0)  # a script may have restored SIGPIPE's default
 _CHUNK_BYTES = 1 << 16
 _Socket = _socket.socket
-_never_closed: list[object] = []  # the numbers of their descriptors may be the script's by now
 
 
 class RunnerLink:
@@ -67,7 +67,7 @@ class RunnerLink:
             if os.fstat(self._socket.fileno()).st_ino == self._inode:
                 return True
         self._socket.detach()
-        _never_closed.append(self._tail)
+        never_free(self._tail)  # the number of its descriptor may be the script's by now
         self._socket, self.problem = None, "the script closed our socket"
         self.close()
         return False

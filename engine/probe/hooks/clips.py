@@ -41,21 +41,17 @@ def _may_have_gradients(tensors: Sequence[Any]) -> bool:
 def install(patches: Patches, calls: Calls, clipping: Clipping) -> None:
     explain, find_place = unobserved(clipping.explain), PlaceFinder().find
 
-    def tell(limit: Any, tensors: Sequence[Any] | None) -> None:
-        if not is_recording():
-            limit = limit if isinstance(limit, _NUMBERS) else None
-            calls.clipped(Clip(limit, find_place(), tensors))
-
-    def clipped_by_norm(given: tuple[Any, Sequence[Any] | None], norm: Any) -> None:
-        limit, tensors = given
-        if tensors is not None and not is_recording():
+    def tell(limit: Any, tensors: Sequence[Any] | None, norm: Any = None) -> None:
+        if is_recording():
+            return
+        if tensors is not None and norm is not None:
             explain(tensors, limit, norm)
-        tell(limit, tensors)
+        calls.clipped(Clip(limit if isinstance(limit, _NUMBERS) else None, find_place(), tensors))
 
     def by_norm(args: list[Any], kwargs: dict[str, Any]) -> None:
         clipping.called(limit := argument(args, kwargs, 1, "max_norm"))
         tensors = _listed(argument(args, kwargs, 0, "parameters"))
-        clipped_by_norm((limit, tensors), argument(args, kwargs, 2, "total_norm"))
+        tell(limit, tensors, argument(args, kwargs, 2, "total_norm"))
 
     def began(name: str, args: list[Any], kwargs: dict[str, Any]) -> tuple[Any, Any]:
         """Gives the limit, which has that name, and the tensors."""
@@ -71,7 +67,9 @@ def install(patches: Patches, calls: Calls, clipping: Clipping) -> None:
     observers = {"clip_grad_value_": by_value, "clip_grads_with_norm_": Observer(by_norm)}
     # Halfway through, `clip_grad_norm_` has made a list of its parameters, and knows their norm.
     if not observe_clip_factors(patches, Observer(by_norm)):
-        whole = Observer(functools.partial(began, "max_norm"), clipped_by_norm)
+        whole = Observer(
+            functools.partial(began, "max_norm"), lambda given, norm: tell(*given, norm)
+        )
         observers["clip_grad_norm_"] = whole
     utils = torch.nn.utils
     for name, observer in observers.items():

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..compat import accelerator
+from ..compat.lifetimes import never_free
 from ..compat.modes import is_capturing
 from .transfers import Transfer
 
@@ -31,6 +32,9 @@ class Readback:
     What is on the CPU needs no journey, so its callback runs at once unless others are waiting.
     What is on an accelerator leaves in one copy at the next `send`, and arrives at the `collect`
     after that. The core calls both at fixed places in a step, so the lag never depends on timing.
+
+    A hook on a node may call `later` at any moment, from any thread. So that only appends: its
+    tensors first, and then their callback.
     """
 
     def __init__(self, on_error: Callable[[Exception], None]) -> None:
@@ -40,13 +44,12 @@ class Readback:
         self._on_error = on_error
         self._queue: deque[Callable[[], None]] = deque()
         self._sent = 0  # of the queue
-        self._unsent: dict[tuple[Any, ...], list[tuple[_Part, Tensor]]] = {}
+        self._unsent: list[tuple[Any, _Part, Tensor]] = []  # each with its stream
         self._begun: list[tuple[Transfer, list[_Part]]] = []  # with no event behind them yet
         self._in_transit: list[tuple[Transfer, list[_Part]]] = []
         self._streams: set[Any] = set()  # on which copies have begun since the last `send`
         self._events: dict[Any, Any] = {}  # the latest of each stream
         self._latest_stream: Any = None
-        self._inherited: list[Any] = []
         self._is_delivering = False
 
     def is_at_hand(self, tensor: Tensor) -> bool:
@@ -61,9 +64,8 @@ class Readback:
             if self.is_at_hand(tensor):
                 arrays[index] = tensor.detach().cpu().double()
             else:
-                kind = (self._stream_of(tensor), tensor.device, tensor.dtype)
                 part = _Part(arrays, index, tensor.shape)
-                self._unsent.setdefault(kind, []).append((part, tensor))
+                self._unsent.append((self._stream_of(tensor), part, tensor))
         if self.is_waiting or not all(map(self.is_at_hand, tensors)):
             self._enqueue(functools.partial(callback, arrays))
         else:
@@ -72,7 +74,7 @@ class Readback:
     def to_host(self, tensor: Tensor) -> Transfer:
         """Its values as they are now, in their own dtype. Only a callback that is given after this
         may read them."""
-        if self.is_at_hand(tensor):
+        if self.never_lags:
             return Transfer(tensor, waits=True)
         transfer = self._begin(tensor, self._stream_of(tensor), [])
         self._enqueue(lambda: None)
@@ -108,26 +110,31 @@ class Readback:
 
     def _enqueue(self, call: Callable[[], None]) -> None:
         self._queue.append(call)
-        self.is_waiting = not self._is_delivering
+        if not self._is_delivering:
+            self.is_waiting = True
         if len(self._queue) > MAX_WAITING:
             self.drain()
 
     def send(self) -> None:
         """Starts the copies, and does not wait for them."""
-        if self._sent == len(self._queue) or is_capturing():
+        due = len(self._queue)
+        if due == self._sent or is_capturing():
             return
-        # If the device is out of memory, what has not left yet stays for the next time.
-        for kind, entries in list(self._unsent.items()):
-            with accelerator.on_stream(stream := kind[0]):
+        leaving = self._unsent.copy()
+        kinds: dict[tuple[Any, ...], list[tuple[_Part, Tensor]]] = {}
+        for stream, part, tensor in leaving:
+            kinds.setdefault((stream, tensor.device, tensor.dtype), []).append((part, tensor))
+        for (stream, *_), entries in kinds.items():
+            with accelerator.on_stream(stream):
                 pieces = [tensor.reshape(-1) for _, tensor in entries]
                 flat = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
                 self._begin(flat, stream, [part for part, _ in entries])
-            del self._unsent[kind]
+        del self._unsent[: len(leaving)]  # if the device ran out of memory, they leave next time
         while self._streams:
             if (stream := self._streams.pop()) is not None:
                 self._events[stream] = stream.record_event()
         self._in_transit += self._begun
-        self._begun, self._sent = [], len(self._queue)
+        self._begun, self._sent = [], due
 
     def collect(self) -> None:
         """Waits for what has been sent, but not for the work that was queued behind it."""
@@ -143,7 +150,9 @@ class Readback:
                 except Exception as error:
                     self._on_error(error)
         finally:
-            self.is_waiting, self._is_delivering = bool(self._queue), False
+            self._is_delivering = False
+            if self._queue:
+                self.is_waiting = True
 
     def _unpack(self) -> None:
         while self._events:
@@ -175,8 +184,8 @@ class Readback:
 
     def abandon(self) -> None:
         """Forgets what is waiting, but frees none of it: that can abort a forked process."""
-        self._inherited += self._queue, self._unsent, self._events
-        self._queue, self._unsent, self._events = deque(), {}, {}
+        never_free(self._queue, self._unsent, self._events)
+        self._queue, self._unsent, self._events = deque(), [], {}
         self._begun, self._in_transit, self._streams = [], [], set()
         self._sent, self.is_waiting = 0, False
 

@@ -4,11 +4,12 @@ Once a kernel has failed, as on a label out of range, CUDA aborts the process at
 block that is freed. The script would then never get to show its own error.
 """
 
-import ctypes
 from collections import defaultdict
 
 import torch
 from torch import Tensor
+
+from ..compat.lifetimes import never_free
 
 LEAST_ELEMENTS = 512  # of a buffer, so that a few sizes serve all small copies
 
@@ -22,7 +23,7 @@ class Transfer:
 
     def __init__(self, tensor: Tensor, waits: bool) -> None:
         self._buffer: Tensor | None = None
-        if waits or tensor.is_mps:  # Apple's memory is shared, and has no pinning
+        if waits or tensor.is_mps:  # Apple's memory is shared with the host, and needs no pinning
             self.values = tensor.to("cpu", non_blocking=not waits, copy=True)
         else:
             self._buffer = _take(tensor.dtype, tensor.numel())
@@ -42,5 +43,5 @@ def _take(dtype: torch.dtype, elements: int) -> Tensor:
         return spare.pop()
     with torch.inference_mode(False):  # or it could not be written to outside that mode
         buffer = torch.empty(size, dtype=dtype, device="cpu", pin_memory=True)
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(buffer))  # so that not even Python's exit frees it
+    never_free(buffer)
     return buffer

@@ -11,6 +11,7 @@ from ...records.base import Record
 from ...records.commands import Settings
 from ...records.loop import TestStarted
 from ...records.run import CAPTURED
+from ..compat.lifetimes import never_free
 from ..compat.modes import is_capturing, unobserved
 from ..graph.sites import Sites
 from ..tensors.readback import Readback
@@ -29,7 +30,6 @@ from .timing import Timing
 from .tracks import Tracks
 
 _TEST_VARIABLE = "PYTEST_CURRENT_TEST"
-_inherited: list[object] = []  # a forked child has no driver with which to free a device's events
 
 
 class Outbox(Protocol):
@@ -141,7 +141,7 @@ class LoopState:
     def after_fork(self) -> None:
         """The child speaks for itself, if it trains at all."""
         self.readback.after_fork()
-        _inherited.append((self.logbook, self.timing))
+        never_free(self.logbook, self.timing)  # it has no driver with which to free their events
         self.clock = Clock(self.tracks)
         self.logbook = Logbook(self.clock, self.readback, self.outbox.emit, self.outbox.unchecked)
         self.plans = Plans(self.outbox.emit)

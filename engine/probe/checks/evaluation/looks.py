@@ -116,8 +116,7 @@ class PassLook(Look):
         layer, model = call.module, self._model()
         if model is None or not self._is_first:
             return
-        # Compiled code and replicas stay closed, so all that they hold is taken to run.
-        is_closed = modules.is_compiled(layer) or modules.runs_replicas(layer)
+        is_closed = modules.is_closed(layer)  # then all that it holds is taken to run
         for part in nn.Module.modules(layer) if is_closed else [layer]:
             if part.training and (kind := modal_kind(part)):
                 self._note_mode(model, part, kind)

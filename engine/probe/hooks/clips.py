@@ -41,7 +41,8 @@ def _may_have_gradients(tensors: Sequence[Any]) -> bool:
 def install(patches: Patches, calls: Calls, clipping: Clipping) -> None:
     explain, find_place = unobserved(clipping.explain), PlaceFinder().find
 
-    def tell(limit: Any, tensors: Sequence[Any] | None, norm: Any = None) -> None:
+    def tell(given: tuple[Any, Sequence[Any] | None], norm: Any = None) -> None:
+        limit, tensors = given
         if is_recording():
             return
         if tensors is not None and norm is not None:
@@ -51,7 +52,7 @@ def install(patches: Patches, calls: Calls, clipping: Clipping) -> None:
     def by_norm(args: list[Any], kwargs: dict[str, Any]) -> None:
         clipping.called(limit := argument(args, kwargs, 1, "max_norm"))
         tensors = _listed(argument(args, kwargs, 0, "parameters"))
-        tell(limit, tensors, argument(args, kwargs, 2, "total_norm"))
+        tell((limit, tensors), argument(args, kwargs, 2, "total_norm"))
 
     def began(name: str, args: list[Any], kwargs: dict[str, Any]) -> tuple[Any, Any]:
         """Gives the limit, which has that name, and the tensors."""
@@ -63,14 +64,11 @@ def install(patches: Patches, calls: Calls, clipping: Clipping) -> None:
         args[0] = itertools.filterfalse(seen.append, args[0])
         return limit, seen
 
-    by_value = Observer(functools.partial(began, "clip_value"), lambda given, _: tell(*given))
+    by_value = Observer(functools.partial(began, "clip_value"), tell)
     observers = {"clip_grad_value_": by_value, "clip_grads_with_norm_": Observer(by_norm)}
     # Halfway through, `clip_grad_norm_` has made a list of its parameters, and knows their norm.
     if not observe_clip_factors(patches, Observer(by_norm)):
-        whole = Observer(
-            functools.partial(began, "max_norm"), lambda given, norm: tell(*given, norm)
-        )
-        observers["clip_grad_norm_"] = whole
+        observers["clip_grad_norm_"] = Observer(functools.partial(began, "max_norm"), tell)
     utils = torch.nn.utils
     for name, observer in observers.items():
         if hasattr(utils, name):
@@ -82,7 +80,7 @@ def install(patches: Patches, calls: Calls, clipping: Clipping) -> None:
         """With no gradients, it calls none of torch's functions."""
         tensors = _listed(argument(args, kwargs, 1, "parameters"))
         if tensors is not None and not _may_have_gradients(tensors):
-            tell(argument(args, kwargs, 2, "max_norm"), tensors)
+            tell((argument(args, kwargs, 2, "max_norm"), tensors))
 
     observe_accelerate_clip(patches, Observer(accelerate_began))
 

@@ -5,7 +5,9 @@ import math
 import pytest
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 
+from engine.probe.training.check import Check
 from tests.support.loops import each_lag
 from tests.support.models import sgd
 from tests.support.watching import watching
@@ -98,3 +100,26 @@ def test_each_optimizer_has_its_own_part(clips_both):
             optimizer.step()
     expected = before if clips_both else [before[0], None]
     assert [step.grad_norm_before_clip for step in run.steps] == expected
+
+
+@pytest.mark.parametrize("name", ["by norm", "by value"])
+def test_a_clip_that_is_only_being_traced_is_no_event(name):
+    clips = []
+
+    class Listener(Check):
+        name = "listener"
+
+        def clipped(self, clip):
+            clips.append(clip.limit)
+
+    def clip_and_go_on(x):
+        CLIPS[name](model)
+        return x + 1
+
+    model = two_layers()
+    with watching(checks=[Listener]):
+        backward(model)
+        make_fx(clip_and_go_on)(torch.ones(1))
+        assert clips == []
+        clip_and_go_on(torch.ones(1))
+    assert len(clips) == 1

@@ -77,7 +77,7 @@ class Holder:
                     if not value.is_leaf:
                         continue
                     room = self.room_bytes - value.nbytes
-                    is_shared = value.is_cpu and value.is_shared()
+                    is_shared = value.is_cpu and value.untyped_storage().is_shared()
                     if room >= 0 and not (is_shared or path in self._overwritten):
                         held.append((path, value, version(value)))
                         self.room_bytes = room

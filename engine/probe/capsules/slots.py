@@ -5,6 +5,7 @@ Finding and reading one runs none of the script's code.
 """
 
 import ctypes
+import functools
 import pickle
 import random
 import sys
@@ -58,12 +59,22 @@ def members(value: Any) -> Mapping[Any, Any]:
     return {} if issubclass(kind, Tensor | ModuleType | FunctionType | type) else attributes(value)
 
 
+def member(value: Any, key: Any) -> Any:
+    """One of its `members`. It goes through no container, which may have grown without end."""
+    kind = type(value)
+    if issubclass(kind, dict):
+        return dict.get(value, key, MISSING)
+    if issubclass(kind, list | tuple):
+        base: Any = list if issubclass(kind, list) else tuple
+        is_there = type(key) is int and 0 <= key < base.__len__(value)
+        return base.__getitem__(value, key) if is_there else MISSING
+    if issubclass(kind, nn.Module) and key in vars(value):
+        return vars(value)[key]
+    return members(value).get(key, MISSING)
+
+
 def follow(value: Any, keys: Iterable[Any]) -> Any:
-    for key in keys:
-        held = vars(value) if is_a(value, nn.Module) else value
-        is_direct = type(held) is dict and key in held
-        value = held[key] if is_direct else members(value).get(key, MISSING)
-    return value
+    return functools.reduce(member, keys, value)
 
 
 def slots_in(roots: Mapping[str, Any]) -> Iterator[tuple[Path, Any]]:
@@ -178,7 +189,7 @@ def put(holder: Any, keys: Path, replace: Callable[[Any], Any]) -> Any:
     """Puts what `replace` makes of the slot's value in its place. Returns the holder, or a new one
     for a tuple. A path that leads nowhere is passed over."""
     key, rest = keys[0], keys[1:]
-    old = members(holder).get(key, MISSING)
+    old = member(holder, key)
     if not rest:
         new = replace(old)
     elif old is None and rest[0] == 0:  # as the state that a recurrent model carries starts

@@ -36,7 +36,8 @@ class DiscardedGradient(Record, tag="discarded_gradient"):
 
 
 class IdleParams(Record, tag="idle_params"):
-    """A track's trainable parameters that no backward reached. It holds until the next one."""
+    """A track's trainable parameters that no backward has reached since its first step, or since
+    one in which their modules ran. It holds until the next one."""
 
     step: int
     track: int

@@ -7,6 +7,9 @@ from ..records.names import MAX_TRACKS
 from .base import Context, Rule
 
 IDLE_STEPS = 20
+# Where experts or heads take turns at random, the last ones wait long for their first. So when any
+# has its first gradient, the others get until this many times the steps so far.
+PATIENCE_TIMES = 3
 
 
 @dataclass(slots=True)
@@ -15,8 +18,11 @@ class _Idleness:
 
     steps: int = 0  # those with backwards
     backwards_seen: int = 0
-    since: dict[int, tuple[int, int]] = field(default_factory=dict)  # by parameter: steps, step
+    # For each idle parameter whose module runs: the `steps` and the run's step when that began.
+    since: dict[int, tuple[int, int]] = field(default_factory=dict)
     never_reached: set[int] = field(default_factory=set)
+    first_step: int = 0
+    deadline: int = IDLE_STEPS  # in `steps`, for those never reached
     reported: set[int] = field(default_factory=set)
 
 
@@ -31,7 +37,8 @@ steps. Usual causes are `detach()` or `no_grad()` on its only path to the loss, 
 forward never uses, and a reentrant checkpoint none of whose inputs requires grad.
 
 A parameter that has had gradients counts only while its module still runs, so idle experts and the
-heads of other tasks stay quiet. So do frozen parameters, a `.grad` assigned by hand, and the spare
+heads of other tasks stay quiet. Those that have yet to run get longer, as long as others are still
+having their first turn. Also quiet are frozen parameters, a `.grad` assigned by hand, and the spare
 parts of a library's pretrained model, such as BERT's pooler, up to a tenth of its trainable
 weights. The finding is withdrawn if the gradients come later.
 
@@ -54,15 +61,20 @@ Follow the parameter's path to the loss. If it is meant to stay fixed, set `requ
         elif state.backwards_seen != self._backwards:
             state.backwards_seen = self._backwards
             state.steps += 1
-            due = [p for p, (at, _) in state.since.items() if state.steps - at == IDLE_STEPS]
-            if due:
-                self._report(state, due, record)
+            due = {p for p, (at, _) in state.since.items() if state.steps - at == IDLE_STEPS}
+            if state.steps == state.deadline:
+                due |= state.never_reached
+            if due and (due := due - (state.reported & state.never_reached)):
+                self._report(state, sorted(due), record)
 
     def _changed(self, state: _Idleness, record: IdleParams, is_first: bool) -> None:
         idle = set(record.params)
-        state.never_reached = idle if is_first else state.never_reached & idle
-        counted = sorted(state.never_reached.union(record.called))
-        state.since = {p: state.since.get(p, (state.steps, record.step)) for p in counted}
+        if is_first:
+            state.never_reached, state.first_step = idle, record.step
+        elif not state.never_reached <= idle:
+            state.never_reached = state.never_reached & idle
+            state.deadline = IDLE_STEPS + PATIENCE_TIMES * state.steps
+        state.since = {p: state.since.get(p, (state.steps, record.step)) for p in record.called}
         if state.reported:
             state.reported &= idle
             if not state.reported:
@@ -71,15 +83,17 @@ Follow the parameter's path to the loss. If it is meant to stay fixed, set `requ
     def _report(self, state: _Idleness, params: list[int], step: Step) -> None:
         state.reported.update(params)
         track = self.names.tracks.get(step.track)
-        ever = "" if state.never_reached.issuperset(params) else ", though their modules still ran"
+        span = f"{IDLE_STEPS} steps, though their modules still ran"
+        if state.never_reached.issuperset(params):
+            span = f"{state.steps} steps"
         self.report(
             self.names.track(step.track),
-            state.since[params[0]][1],
+            state.first_step if params[0] in state.never_reached else state.since[params[0]][1],
             f"{self.names.optimizer(step.track)} holds {self.listed(params)}, "
             "which no gradient reaches.",
             place=track.place if track else None,
             params=params,
-            evidence=[f"no backward reached them in {IDLE_STEPS} steps{ever}"],
+            evidence=[f"no backward reached them in {span}"],
             remedy="Look for detach(), no_grad() or a reentrant checkpoint between them and the "
             "loss, or set requires_grad=False.",
         )

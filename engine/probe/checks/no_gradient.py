@@ -1,12 +1,12 @@
 """Finds an optimizer's trainable parameters that no backward reaches."""
 
 import functools
-import itertools
 import math
 import operator
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
+from itertools import compress, filterfalse
 
 from torch.nn import Module
 
@@ -22,6 +22,8 @@ from ..training.parameters import Param, ids_of
 # A pretrained model comes with parts that a task may not use, such as BERT's pooler. They are
 # spare if they hold at most this share of its trainable weights. A cut graph leaves more idle.
 MAX_SPARE_SHARE = 0.1
+
+_is_flat, _owner = operator.attrgetter("is_flat"), operator.attrgetter("owner")
 
 
 class _Sent:
@@ -53,41 +55,41 @@ class NoGradientCheck(Check):
             self.context.unchecked("fsdp1", text)
 
     def gradients_measured(self, step: StepFacts) -> None:
-        idle, sent = [], step.track.state(_Sent)
-        if step.inputs and (len(step.active) < len(step.params) or 0 in step.grad_norms):
-            norms = dict(zip(step.active, step.grad_norms, strict=True))
-            reached = set(ids_of(self._reached))
-            for backward in (*step.inputs.used, *step.inputs.dropped):
-                reached.update(backward.params or ())
-            unreached = map(operator.not_, map(reached.__contains__, ids_of(step.params)))
-            flags = map(operator.and_, unreached, step.trainable)
-            idle = [
-                param
-                for index, param in itertools.compress(enumerate(step.params), flags)
-                if not param.is_flat
-                and norms.get(index, 0) == 0
-                and (index not in norms or step.track.reached)
-            ]
-        if sent.spare is None:
+        has_idle = step.inputs and (len(step.active) < len(step.params) or 0 in step.grad_norms)
+        idle, sent = self._idle(step) if has_idle else [], step.track.state(_Sent)
+        if is_first := sent.spare is None:
             sent.spare = self._spare(idle, step)
         if sent.spare:
             sent.spare = sent.spare.intersection(idle)
-            idle = list(itertools.filterfalse(sent.spare.__contains__, idle))
+            idle = list(filterfalse(sent.spare.__contains__, idle))
         if not (idle or sent.idle[0]):
             return
-        ids = ids_of(idle)
-        called = [param.id for param in idle if id(param.module()) in step.called]
+        ids, called = ids_of(idle), ids_of(_run_among(idle, step.called))
+        if not is_first:  # one that has only had no turn, as an expert has, is no news
+            ids = list(filter({*sent.idle[0], *called}.__contains__, ids))
         if (ids, called) != sent.idle:
             sent.idle = (ids, called)
             self.context.emit(
                 IdleParams(step=step.step, track=step.track.id, params=ids, called=called)
             )
 
+    def _idle(self, step: StepFacts) -> list[Param]:
+        """No Python runs for each parameter, since a step may leave thousands of them idle."""
+        assert step.inputs is not None
+        fed = set(ids_of(self._reached))
+        for backward in (*step.inputs.used, *step.inputs.dropped):
+            fed.update(backward.params or ())
+        given = zip(step.active_params, step.grad_norms, strict=True)
+        fed.update(param.id for param, norm in given if norm != 0 or not step.track.reached)
+        trainable = list(filterfalse(_is_flat, compress(step.params, step.trainable)))
+        is_fed = map(fed.__contains__, ids_of(trainable))
+        return list(compress(trainable, map(operator.not_, is_fed)))
+
     def _spare(self, idle: list[Param], step: StepFacts) -> frozenset[Param]:
         if not (idle and self._pretrained):
             return frozenset()
         unused = self._weights_by_model(idle)
-        whole = self._weights_by_model(itertools.compress(step.params, step.trainable))
+        whole = self._weights_by_model(compress(step.params, step.trainable))
         models = {model for model in unused if unused[model] <= MAX_SPARE_SHARE * whole[model]}
         return frozenset(param for param in idle if self._model_of(param) in models - {None})
 
@@ -99,6 +101,13 @@ class NoGradientCheck(Check):
 
     def _model_of(self, param: Param) -> int | None:
         return self._pretrained.get(id(param.module()), (None, None))[1]
+
+
+def _run_among(params: list[Param], called: Set[int]) -> Iterable[Param]:
+    """Those whose modules have these ids."""
+    owned = list(filter(_owner, params))
+    modules = map(weakref.ref.__call__, map(_owner, owned))
+    return compress(owned, map(called.__contains__, map(id, modules)))
 
 
 def _is_librarys(kind: type) -> bool:

@@ -1,9 +1,15 @@
-"""The spare parts of a library's pretrained model are no fault. Other idle parameters are."""
+"""A pretrained model's spare parts are no fault, nor heads that wait their turn. Other idle
+parameters are."""
+
+import random
 
 import pytest
 import torch
 from torch import nn
 
+from engine.records.evidence import IdleParams
+from engine.records.loop import Track
+from engine.records.run import Finding
 from tests.support.models import sgd
 from tests.support.watching import watching
 
@@ -74,3 +80,47 @@ def test_a_cut_graph_in_a_pretrained_model():
 
 def test_a_part_that_was_used_is_no_longer_spare():
     assert idle_modules(loaded, lambda model, x, step: model(x)[step == 3]) == {"pooler"}
+
+
+def tasks_at_random(tasks, steps, unused=0, cut=False):
+    """Each step trains one task's head, and every tenth runs them all with no grad."""
+    chance = random.Random(0)
+    with watching() as run:
+        model = nn.ModuleList(nn.Linear(4, 4) for _ in range(1 + tasks + unused))
+        optimizer, heads = sgd(model), model[1 : 1 + tasks]
+        for step in range(steps):
+            hidden = model[0](torch.randn(8, 4))
+            optimizer.zero_grad()
+            chance.choice(heads)(hidden.detach() if cut else hidden).square().mean().backward()
+            optimizer.step()
+            with torch.no_grad():
+                for head in heads if step % 10 == 9 else ():
+                    head(hidden)
+    return run
+
+
+def test_heads_that_are_still_waiting_for_their_first_turn_are_never_announced():
+    assert tasks_at_random(100, steps=120).of(Finding) == []
+
+
+def test_a_layer_that_runs_with_no_gradient_does_not_wait_for_them():
+    (finding,) = tasks_at_random(100, steps=21, cut=True).findings
+    assert (finding.rule, finding.step, len(finding.params)) == ("no-gradient", 0, 2)
+
+
+def test_a_head_that_is_never_used_is_found_once_the_others_have_had_their_turn():
+    run = tasks_at_random(8, steps=150, unused=1)
+    (finding,), (group,) = run.findings, run.of(Track)[0].groups
+    assert (finding.step, finding.count, finding.params) == (0, 1, group.params[-2:])
+
+
+def test_taking_turns_sends_nothing_once_each_head_has_had_one():
+    chance = random.Random(0)
+    with watching() as run:
+        heads = nn.ModuleList(nn.Linear(4, 1) for _ in range(8))
+        optimizer = sgd(heads)
+        for head in (*heads, *chance.choices(heads, k=30)):
+            optimizer.zero_grad()
+            head(torch.randn(8, 4)).square().mean().backward()
+            optimizer.step()
+    assert [len(record.params) for record in run.of(IdleParams)] == list(range(14, -1, -2))

@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Callable, Hashable, Iterator, Sequence, Set
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -101,10 +101,14 @@ class Layout:
 
 
 class SiteMap:
-    """The sites of one graph's nodes."""
+    """The sites of one graph's nodes. `known` gives the layouts that it may borrow from."""
 
     def __init__(
-        self, graph: Sequence[Node], layout: Layout | None, known: list[Layout], namer: ModuleNamer
+        self,
+        graph: Sequence[Node],
+        layout: Layout | None,
+        known: Callable[[], Iterable[Layout]],
+        namer: ModuleNamer,
     ) -> None:
         self._graph, self._layout, self._known, self._namer = graph, layout, known, namer
         self._positions: dict[Node, int] | None = None
@@ -140,7 +144,7 @@ class SiteMap:
         taken = {position: stamp for position, stamp in enumerate(own.stamps) if stamp}
         if own.is_complete:
             return {**taken}
-        related = (k for k in reversed(self._known) if k is not own and own.can_borrow_from(k))
+        related = (k for k in self._known() if k is not own and own.can_borrow_from(k))
         lenders = list(itertools.islice(related, MAX_LENDERS))
         beginning = max((_shared_beginning(own, lender) for lender in lenders), key=len, default={})
         if own.call is None:

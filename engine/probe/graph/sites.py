@@ -6,6 +6,8 @@ lines from the first, node for node. Where graphs keep changing, only a few are 
 others borrow from those.
 """
 
+import itertools
+import operator
 import sys
 import weakref
 from collections.abc import Hashable, Iterable, MutableMapping, Sequence
@@ -22,6 +24,7 @@ from .walk import walk
 MAX_LAYOUTS = 1024
 MAX_LAYOUT_NODES = 30_000  # of all layouts together, as long as `FEWEST_LAYOUTS` are left
 FEWEST_LAYOUTS = 32
+MAX_SEARCHED = 64  # for lines to borrow; a loop that builds models has stamped layouts without end
 MAX_ATTEMPTS = 3  # at one layout; some of its nodes may have been made before the probe came
 # A layout first met unstamped may not come again at once: a penalty every 16 steps, say.
 PATIENCE_BACKWARDS = 64
@@ -34,6 +37,8 @@ CREDIT_A_BACKWARD = 1 / 64
 COST_OF_WAITING = 1 / 8
 MAX_UNUSED_NODES = 500_000  # stamped with no backward, as by a script that only runs forwards
 MAX_FRAMES = 200  # or else a deeply recursive model would cost the square of its depth
+
+_stamps = operator.attrgetter("stamps")
 
 
 def current_stamp() -> Stamp:
@@ -154,8 +159,13 @@ class Sites:
                     anomaly.stamp(node, here)
 
     def map_of(self, graph: Sequence[Node] = (), layout: Layout | None = None) -> SiteMap:
-        known = dict.fromkeys((*self._lenders.values(), *self._layouts.values()))
-        return SiteMap(graph, layout, list(known), self._namer)
+        return SiteMap(graph, layout, self._stamped_layouts, self._namer)
+
+    def _stamped_layouts(self) -> Iterable[Layout]:
+        """The one met latest comes first."""
+        recent = filter(_stamps, reversed(self._layouts.values()))
+        latest_of_calls = reversed(self._lenders.values())
+        return dict.fromkeys((*itertools.islice(recent, MAX_SEARCHED), *latest_of_calls))
 
     def _forget_old(self) -> None:
         layouts = self._layouts

@@ -94,7 +94,8 @@ class OneClassCheck(Check):
 
     def step_began(self, step: LiveStep) -> None:
         if step.facts.is_main:
-            for param in [param for param in self._heads if step.facts.track in param.tracks]:
+            track = step.facts.track
+            for param in filter(self._heads.__contains__, (*track.params, *track.covered)):
                 self.context.later(self._stepped, param, step.facts.step, step.calls, self._loads)
 
     def _stepped(self, param: Param, step: int, earlier_steps: int, loads: int) -> None:

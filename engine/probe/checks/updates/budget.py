@@ -27,6 +27,13 @@ class Allowances(NamedTuple):
     first_updates: Pace
     small_models: Pace
 
+    def grant(self) -> float:
+        """What a new optimizer gets to begin with. The first updates keep half of their own."""
+        if self.first_updates.credit < FIRST_UPDATES_ALLOWANCE / 2:
+            return 0.0
+        self.first_updates.spend(TRACK_ALLOWANCE)
+        return TRACK_ALLOWANCE
+
 
 class Budget:
     """Of one optimizer."""

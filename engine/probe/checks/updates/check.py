@@ -18,7 +18,7 @@ from ...training.events import LiveStep, StepFacts
 from ...training.parameters import Param
 from ...training.scheduler import Pace
 from .audit import Audit, Moment
-from .budget import FIRST_UPDATES_ALLOWANCE, RUN_ALLOWANCE, TRACK_ALLOWANCE, Allowances, Budget
+from .budget import FIRST_UPDATES_ALLOWANCE, RUN_ALLOWANCE, Allowances, Budget
 from .step_sample import StepSample
 
 
@@ -82,8 +82,9 @@ class UpdateCheck(Check):
         if test not in self._first_updates:
             first_updates = pace(allowance=FIRST_UPDATES_ALLOWANCE)
             self._first_updates = {test: first_updates}
-        own = pace(step.facts.track, allowance=0.0 if step.is_one_of_many else TRACK_ALLOWANCE)
-        return Budget(own, Allowances(self._first_updates[test], self._small_models), self._chance)
+        allowances = Allowances(self._first_updates[test], self._small_models)
+        own = pace(step.facts.track, allowance=0.0 if step.is_one_of_many else allowances.grant())
+        return Budget(own, allowances, self._chance)
 
     def _read_before(self, step: LiveStep, watch: _Watch, chosen: list[int]) -> None:
         assert watch.audit is not None

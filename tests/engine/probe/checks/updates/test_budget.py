@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import optim
 
+from engine.probe.checks.updates import budget, check
 from engine.probe.checks.updates.budget import (
     FIRST_UPDATES_ALLOWANCE,
     RUN_ALLOWANCE,
@@ -83,8 +84,24 @@ def test_an_optimizer_for_each_parameter_does_not_multiply_the_checks():
             for optimizer in optimizers:
                 optimizer.step()
                 optimizer.zero_grad()
-    checked = Counter(check.step for check in run.of(UpdateChecked))
+    checked = Counter(each.step for each in run.of(UpdateChecked))
     assert checked[2] == 60 and checked[19] <= 4
+
+
+def test_a_loop_that_keeps_building_optimizers_does_not_multiply_the_checks(monkeypatch):
+    for module in (budget, check):
+        monkeypatch.setattr(module, "FIRST_UPDATES_ALLOWANCE", 2 * TRACK_ALLOWANCE)
+    monkeypatch.setattr(check, "RUN_ALLOWANCE", 0)
+    weight = torch.ones(2, requires_grad=True)
+    with watching(checks=[check.UpdateCheck]) as run:
+        for _ in range(30):
+            optimizer = optim.SGD([weight], lr=0.01)
+            for _ in range(10):
+                optimizer.zero_grad()
+                weight.square().sum().backward()
+                optimizer.step()
+    checked = Counter(each.track for each in run.of(UpdateChecked))
+    assert checked[0] == 10 and sum(checked[track] for track in range(20, 30)) < 10
 
 
 def test_a_late_fault_is_caught_soon_and_the_coverage_is_reported():
@@ -92,7 +109,7 @@ def test_a_late_fault_is_caught_soon_and_the_coverage_is_reported():
     run = train(lambda model: late(model.parameters()), steps=440)
     assert 400 <= run.findings[0].step < 440
     checks = run.of(UpdateChecked)
-    assert [check.step for check in checks[:100]] == list(range(100))
+    assert [each.step for each in checks[:100]] == list(range(100))
     assert checks[-1].checked_updates == 4 * len(checks) < checks[-1].updates
     assert run.unchecked == []
 

@@ -322,7 +322,9 @@ def the_largest_batch_that_fits():
 
 @healthy
 def data_parallel():
-    return train(nn.DataParallel(mlp(), device_ids=[0, 0]))
+    model = mlp()
+    model[2].p = 0.0  # the replicas' threads would draw from one generator, in any order
+    return train(nn.DataParallel(model, device_ids=[0, 0]))
 
 
 @healthy

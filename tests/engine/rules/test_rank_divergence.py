@@ -63,7 +63,7 @@ dist.destroy_process_group()
         thorough("ddp, two scales", "error", "loss scales differ: 256 and 512"),
         ("early, one scale", "warning", "averaged before microbatch 3"),
         thorough("early, and by hand, one scale", None, ""),
-        ("by hand, two scales", "warning", "loss scales differ: 256 and 512"),
+        thorough("by hand, two scales", "warning", "loss scales differ: 256 and 512"),
         thorough("an ensemble, clipped", None, ""),
     ],
 )

@@ -6,6 +6,8 @@ import socket
 import sys
 from xml.etree import ElementTree
 
+import pytest
+
 from tests.support.processes import TUI, finish
 
 RANKS = """
@@ -55,6 +57,7 @@ LOOP = """
 """
 
 
+@pytest.mark.thorough
 def test_two_launchers_write_one_folder_whose_ranks_are_judged_together(work):
     with socket.create_server(("127.0.0.1", 0)) as reserved:
         port = reserved.getsockname()[1]

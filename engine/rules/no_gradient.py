@@ -7,8 +7,8 @@ from ..records.names import MAX_TRACKS
 from .base import Context, Rule
 
 IDLE_STEPS = 20
-# Where experts or heads take turns at random, the last ones wait long for their first. So when any
-# has its first gradient, the others get until this many times the steps so far.
+# What takes turns at random may wait long for its next. So a wait that has ended in time adds this
+# many times its length to the patience.
 PATIENCE_TIMES = 3
 
 
@@ -20,10 +20,14 @@ class _Idleness:
     backwards_seen: int = 0
     # For each idle parameter whose module runs: the `steps` and the run's step when that began.
     since: dict[int, tuple[int, int]] = field(default_factory=dict)
+    longest_waits: dict[int, int] = field(default_factory=dict)  # that have ended in time
     never_reached: set[int] = field(default_factory=set)
     first_step: int = 0
     deadline: int = IDLE_STEPS  # in `steps`, for those never reached
     reported: set[int] = field(default_factory=set)
+
+    def patience(self, param: int) -> int:
+        return IDLE_STEPS + PATIENCE_TIMES * self.longest_waits.get(param, 0)
 
 
 class NoGradient(Rule):
@@ -37,10 +41,10 @@ steps. Usual causes are `detach()` or `no_grad()` on its only path to the loss, 
 forward never uses, and a reentrant checkpoint none of whose inputs requires grad.
 
 A parameter that has had gradients counts only while its module still runs, so idle experts and the
-heads of other tasks stay quiet. Those that have yet to run get longer, as long as others are still
-having their first turn. Also quiet are frozen parameters, a `.grad` assigned by hand, and the spare
-parts of a library's pretrained model, such as BERT's pooler, up to a tenth of its trainable
-weights. The finding is withdrawn if the gradients come later.
+heads of other tasks stay quiet. A parameter gets longer if it has come back from a shorter wait, or
+while others are still having their first turn. Also quiet are frozen parameters, a `.grad` assigned
+by hand, and the spare parts of a library's pretrained model, such as BERT's pooler, up to a tenth
+of its trainable weights. The finding is withdrawn if the gradients come later.
 
 Follow the parameter's path to the loss. If it is meant to stay fixed, set `requires_grad` to False.
 """
@@ -61,7 +65,7 @@ Follow the parameter's path to the loss. If it is meant to stay fixed, set `requ
         elif state.backwards_seen != self._backwards:
             state.backwards_seen = self._backwards
             state.steps += 1
-            due = {p for p, (at, _) in state.since.items() if state.steps - at == IDLE_STEPS}
+            due = {p for p, (at, _) in state.since.items() if state.steps - at == state.patience(p)}
             if state.steps == state.deadline:
                 due |= state.never_reached
             if due and (due := due - (state.reported & state.never_reached)):
@@ -73,7 +77,11 @@ Follow the parameter's path to the loss. If it is meant to stay fixed, set `requ
             state.never_reached, state.first_step = idle, record.step
         elif not state.never_reached <= idle:
             state.never_reached = state.never_reached & idle
-            state.deadline = IDLE_STEPS + PATIENCE_TIMES * state.steps
+            for each in self._tracks.values():  # each head may have an optimizer of its own
+                each.deadline = IDLE_STEPS + PATIENCE_TIMES * each.steps
+        for param in state.since.keys() - idle - state.reported:
+            waited = state.steps - state.since[param][0]
+            state.longest_waits[param] = max(state.longest_waits.get(param, 0), waited)
         state.since = {p: state.since.get(p, (state.steps, record.step)) for p in record.called}
         if state.reported:
             state.reported &= idle
@@ -83,7 +91,7 @@ Follow the parameter's path to the loss. If it is meant to stay fixed, set `requ
     def _report(self, state: _Idleness, params: list[int], step: Step) -> None:
         state.reported.update(params)
         track = self.names.tracks.get(step.track)
-        span = f"{IDLE_STEPS} steps, though their modules still ran"
+        span = f"{state.patience(params[0])} steps, though their modules still ran"
         if state.never_reached.issuperset(params):
             span = f"{state.steps} steps"
         self.report(

@@ -124,3 +124,39 @@ def test_taking_turns_sends_nothing_once_each_head_has_had_one():
             head(torch.randn(8, 4)).square().mean().backward()
             optimizer.step()
     assert [len(record.params) for record in run.of(IdleParams)] == list(range(14, -1, -2))
+
+
+def test_heads_with_optimizers_of_their_own_wait_for_each_other():
+    chance = random.Random(0)
+    with watching() as run:
+        heads = nn.ModuleList(nn.Linear(4, 1) for _ in range(12))
+        optimizers = list(map(sgd, heads))
+        for _ in range(60):
+            heads.zero_grad()
+            chance.choice(heads)(torch.randn(8, 4)).square().mean().backward()
+            for optimizer in optimizers:
+                optimizer.step()
+    assert run.of(Finding) == []
+
+
+class Conditioned(nn.Linear):
+    """Now and then a learned null embedding takes the place of its condition."""
+
+    def __init__(self):
+        super().__init__(4, 1)
+        self.null = nn.Parameter(torch.zeros(4))
+
+    def forward(self, x, is_dropped):
+        return super().forward(x + self.null if is_dropped else x)
+
+
+@pytest.mark.parametrize(("steps", "found_at"), [(80, []), (110, [33])], ids=["rare", "ended"])
+def test_a_parameter_that_has_come_back_from_a_wait_gets_longer(steps, found_at):
+    with watching() as run:
+        model = Conditioned()
+        optimizer = sgd(model)
+        for step in range(steps):
+            optimizer.zero_grad()
+            model(torch.randn(8, 4), step in (0, 10, 20, 32)).square().mean().backward()
+            optimizer.step()
+    assert [finding.step for finding in run.of(Finding)] == found_at

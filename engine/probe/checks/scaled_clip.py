@@ -51,7 +51,7 @@ class ScaledClipCheck(Check):
 
     def _clipped(self, clip: Clip, unscaled: set[Track], scale_was_read: bool) -> None:
         """A clip's parameters are not known, so the tracks are told apart later, by its effect."""
-        for track in self._scaled if self.loop.loss_scale else ():
+        for track in self._scaled:
             since = track.state(_SinceStep)
             # If it has been unscaled, then an earlier clip was for another optimizer.
             since.clip = None if track in unscaled else clip
@@ -65,7 +65,7 @@ class ScaledClipCheck(Check):
         track.state(_SinceStep).clip = None
 
     def gradients_measured(self, step: StepFacts) -> None:
-        scale = self.loop.loss_scale
+        scale = step.track.loss_scale
         if not scale:
             return
         since = step.track.state(_SinceStep)

@@ -127,7 +127,6 @@ class Backwards:
         reached = (list(reach.tracks), list(reach.params))  # before a nested pass adds to them
         state.scaling.read_loss(facts, reach.roots, seeds, graph.nodes)
         readback.then(self._open, facts, *reached)
-        state.scaling.unscaled.clear()
         state.clipping.backward_began(facts)
         bypass.backward_began(state, reach.tracks, state.gradients_were_cleared or not adds)
         state.latest_backward, state.gradients_were_cleared = pending, False
@@ -213,6 +212,7 @@ class Backwards:
         self.running.pop(backward.thread, None)
         self.await_losses()
         state.clock.backward_done(facts.tracks)
+        state.scaling.backward_ended(facts.tracks)
         is_traced = state.trace_step is not None and 0 <= state.trace_step - facts.step <= 1
         state.sites.backward_ended(is_traced)
         grads = gradients_of(backward.tensors)

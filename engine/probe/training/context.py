@@ -72,7 +72,7 @@ class LoopView:
         return self._state.test
 
     def unscaled_tracks(self) -> set[Track]:
-        """Those whose gradients GradScaler has unscaled since the latest backward."""
+        """Those whose gradients GradScaler has unscaled since a backward last reached them."""
         return set(self._state.scaling.unscaled)
 
     def dropped(self, track: Track) -> Sequence[PendingBackward]:

@@ -107,6 +107,7 @@ class Track:
     last_step_at: float | None = None
     last_step_number: int = -1  # among the optimizer steps of all tracks
     reached: bool = False  # by any backward
+    loss_scale: float | None = None  # of the latest of those whose loss has arrived
     bypassed: bool = False  # no step is expected of it: see `bypass.py`
     announced: bool = False
     wrapper: weakref.ref[Any] | None = None  # what steps it, where that is no optimizer

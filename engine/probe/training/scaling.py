@@ -82,7 +82,7 @@ class Scaling:
     def __init__(self, readback: Readback, emit: Callable[[Record], None]) -> None:
         self.may_hold = True  # nobody is waiting to see each record as it is made
         self.scale: float | None = None  # of the latest backward
-        self.unscaled: set[Track] = set()  # by GradScaler, since that backward
+        self.unscaled: set[Track] = set()  # by GradScaler, since a backward last reached them
         self.on_skip: Callable[[Track, int, Place | None], None] = lambda *_: None
         self._readback, self._emit = readback, emit
         self._has_marks = False
@@ -97,6 +97,19 @@ class Scaling:
         if node is not None:
             self._has_marks = True
             node.metadata[_KEY] = _Mark(scale, scalar(loss.detach()), by_grad_scaler)
+
+    def scale_of(self, track: Track) -> float | None:
+        """Each of two models may have a scaler of its own."""
+        return track.loss_scale if track.reached else self.scale
+
+    def _note_scale(self, backward: BackwardFacts) -> None:
+        self.scale = backward.scale
+        for track in backward.tracks:
+            track.loss_scale = backward.scale
+
+    def backward_ended(self, tracks: list[Track]) -> None:
+        if self.unscaled:
+            self.unscaled = {t for t in self.unscaled.difference(tracks) if t.optimizer()}
 
     def read_loss(
         self,
@@ -156,7 +169,7 @@ class Scaling:
                 self._follow(reading.own, reading)
             reading.unscale()
             self._running[facts] = reading
-        self.scale = facts.scale
+        self._note_scale(facts)
 
     def _follow(self, own: OwnScale, reading: _Reading) -> None:
         """Sees whether the script has skipped a step since the same call's last backward."""
@@ -181,7 +194,7 @@ class Scaling:
         # A scale also falls for an overflow that only another rank has seen.
         was_skipped = math.isfinite(held) if overflowed else now < before and not held
         if was_skipped and last.facts.scale and not last.was_given:
-            self.scale = last.facts.scale
+            self._note_scale(last.facts)
             for track in tracks:
                 self.on_skip(track, last.facts.step, last.facts.place)
             self._unused[own] = reading
@@ -195,7 +208,7 @@ class Scaling:
         reading.norms = norms
         reading.overflowed |= not math.isfinite(total(norms) or 0.0)
         reading.unscale()
-        self.scale = facts.scale
+        self._note_scale(facts)
         return [*facts.grad_norms]
 
     def send(self, facts: BackwardFacts, record: Backward) -> None:
@@ -239,7 +252,8 @@ class Scaling:
                         limit = last.facts.pending.clip_limit
                         each.own.judge(each.factors, before, after, limit, step.microbatches)
                     each.unscale(gives_benefit=False)
-            scale = self.scale = last.facts.scale
+            self._note_scale(last.facts)
+            scale = last.facts.scale
             if not math.isfinite(after):  # the optimizer may skip it, and lower the scale
                 last.was_given, self._unused[own] = True, last
             elif scale and own.is_settled and before == after:  # the optimizer unscales them itself

@@ -50,7 +50,7 @@ class StepReports:
 
     def skipped(self, track: Track, step: int, place: Place | None) -> None:
         state = self._state
-        scale = state.scaling.scale or 1.0
+        scale = state.scaling.scale_of(track) or 1.0
         state.scaling.step_skipped(track)
         state.outbox.emit(SkippedStep(step=step, track=track.id, loss_scale=scale, place=place))
         state.accumulator.skip(track)
@@ -117,8 +117,8 @@ class StepReports:
             fields.update(state.timing.seconds(stretch))
         if facts.norm_before_clip is not None:
             fields["grad_norm_before_clip"] = facts.norm_before_clip
-        if state.scaling.scale is not None:
-            fields["loss_scale"] = state.scaling.scale
+        if (scale := state.scaling.scale_of(facts.track)) is not None:
+            fields["loss_scale"] = scale
         if moved.estimated:
             fields.update(delta_estimated=True, estimated=moved.estimated)
         state.outbox.emit(record)

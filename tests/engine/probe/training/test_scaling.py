@@ -241,3 +241,26 @@ def test_sharded_grad_scaler(lagged, unscales_first):
     assert run.rules == ([] if unscales_first else ["scaled-clip"])
     assert run.steps[-1].loss == pytest.approx(loss.item())
     assert 0 < len(run.of(SkippedStep)) == 16 - len(run.steps)
+
+
+@pytest.mark.parametrize("unscales", [True, False], ids=["unscaled", "still scaled"])
+def test_two_models_with_their_own_scalers_whose_backwards_interleave(lagged, unscales):
+    scales = [2.0**8, 2.0**14]
+    with watching(lagged=lagged) as run:
+        models = nn.Linear(4, 1), nn.Linear(4, 1)
+        optimizers = [torch.optim.SGD(model.parameters(), lr=0.01) for model in models]
+        scalers = [torch.amp.GradScaler("cpu", init_scale=scale) for scale in scales]
+        parts = list(zip(models, optimizers, scalers, strict=True))
+        for _ in range(4):
+            for model, optimizer, scaler in parts:
+                optimizer.zero_grad()
+                scaler.scale(model(torch.randn(8, 4)).square().mean()).backward()
+                if unscales or model is models[1]:
+                    scaler.unscale_(optimizer)
+            for model, optimizer, scaler in parts:
+                nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+                scaler.step(optimizer)
+                scaler.update()
+    assert [step.loss_scale for step in run.steps] == 4 * scales
+    assert run.rules == ([] if unscales else ["scaled-clip"])
+    assert all("scaled by 256," in finding.message for finding in run.findings)

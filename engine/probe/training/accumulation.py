@@ -134,10 +134,14 @@ class Accumulator:
         given = {params[index].id for index, norm in zip(active, norms, strict=True) if norm != 0}
         held = {param.id for param in params}
         used: list[PendingBackward] = []
+        has_its_own = bool(pending) and pending[-1].tracks == [track]
         for backward in pending:
             reached = backward.params or set()
-            was_cleared = given.isdisjoint(reached) and not held.isdisjoint(reached)
-            (dropped if was_cleared else used).append(backward)
+            if not held.isdisjoint(reached):
+                is_used = not given.isdisjoint(reached)  # or else it was cleared
+            else:  # it left only zeros, as a generator's does while its adversarial term is off
+                is_used = not (has_its_own and backward.fed)
+            (used if is_used else dropped).append(backward)
         left = dict(zip(*accumulation.left, strict=False)) if dropped else {}
         replaced = any(
             grad_id != left[param]

@@ -183,6 +183,27 @@ def test_a_gan_shares_a_step_and_keeps_its_losses_apart():
     assert run.names.param(run.steps[1].params[0]) == "generator.0.weight"
 
 
+@pytest.mark.parametrize("lagged", [False, True])
+def test_a_gan_whose_adversarial_term_starts_late_is_quiet_and_keeps_its_losses_apart(lagged):
+    expected = []
+    with watching(lagged=lagged) as run:
+        coder, critic = mlp(4, 4), mlp()
+        optimizers = sgd(coder), sgd(critic)
+        for weight in (0.0, 0.0, 0.0, 0.0, 1.0, 1.0):
+            x = torch.randn(8, 4)
+            made = coder(x)
+            losses = (
+                (made - x).square().mean() - weight * critic(made).mean(),
+                weight * (critic(made.detach()) - critic(x)).mean(),
+            )
+            for loss, optimizer in zip(losses, optimizers, strict=True):
+                optimizer.zero_grad()
+                loss.backward()
+                optimizer.step()
+                expected.append(loss.item())
+    assert run.findings == [] and [step.loss for step in run.steps] == expected
+
+
 def test_a_loop_from_scratch_has_steps_names_and_deltas():
     def train(slope):
         for _ in range(3):

@@ -6,6 +6,7 @@ lines from the first, node for node. Where graphs keep changing, only a few are 
 others borrow from those.
 """
 
+import functools
 import itertools
 import operator
 import sys
@@ -39,6 +40,7 @@ MAX_UNUSED_NODES = 500_000  # stamped with no backward, as by a script that only
 MAX_FRAMES = 200  # or else a deeply recursive model would cost the square of its depth
 
 _stamps = operator.attrgetter("stamps")
+_shared_stamp = functools.lru_cache(maxsize=64)(Stamp)  # a layer makes many nodes in a row
 
 
 def current_stamp() -> Stamp:
@@ -54,11 +56,11 @@ def current_stamp() -> Stamp:
         frame = frame.f_back
     stack = tuple(reversed(called))
     if user is None:
-        return Stamp(None, 0, False, stack)
+        return _shared_stamp(None, 0, False, stack)
     code = user.f_code
     if compiler.is_generated(code):
-        return Stamp(code.co_filename, code.co_firstlineno, True, stack)
-    return Stamp(code.co_filename, user.f_lineno or 0, False, stack)
+        return _shared_stamp(code.co_filename, code.co_firstlineno, True, stack)
+    return _shared_stamp(code.co_filename, user.f_lineno or 0, False, stack)
 
 
 class Sites:

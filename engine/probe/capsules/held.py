@@ -101,7 +101,7 @@ class Holder:
                 held.append((path, WeakTensor(value), None))
         else:
             self.room_bytes -= value.nbytes
-            is_shared = value.is_cpu and value.is_shared()
+            is_shared = value.is_cpu and value.untyped_storage().is_shared()
             self._shared += is_shared
             is_too_many = is_shared and self._shared > MAX_SHARED_TENSORS
             if is_too_many or path in self._overwritten or value.is_inference():

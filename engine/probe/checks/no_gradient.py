@@ -74,7 +74,7 @@ class NoGradientCheck(Check):
             )
 
     def _idle(self, step: StepFacts) -> list[Param]:
-        """No Python runs for each parameter, since a step may leave thousands of them idle."""
+        """A step may leave thousands idle, so no loop of Python goes through them."""
         assert step.inputs is not None
         fed = set(ids_of(self._reached))
         for backward in (*step.inputs.used, *step.inputs.dropped):

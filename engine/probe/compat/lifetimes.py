@@ -2,7 +2,9 @@
 
 import ctypes
 
+_add_reference = ctypes.pythonapi.Py_IncRef
+
 
 def never_free(*objects: object) -> None:
     """Not even Python's exit frees them, as it would a list that held them."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(objects))
+    _add_reference(ctypes.py_object(objects))

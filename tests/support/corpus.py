@@ -9,7 +9,7 @@ from tests.support.processes import thorough
 
 CORPUS = Path(__file__).parent.parent / "corpus"
 CASES = json.loads((CORPUS / "cases.json").read_text())
-# Each takes from 5 to 25 seconds, and `make test` has another script of its kind.
+# Each takes from 4 to 25 seconds, and `make test` has another script of its kind.
 SLOW = {
     "faults/ddp_clip_on_one_rank.py",
     "harmless/hash_seed_of_children.py",

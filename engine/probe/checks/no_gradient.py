@@ -6,7 +6,7 @@ import operator
 import weakref
 from collections import Counter
 from collections.abc import Iterable, Sequence, Set
-from itertools import compress, filterfalse
+from itertools import compress, filterfalse, repeat
 
 from torch.nn import Module
 
@@ -55,8 +55,7 @@ class NoGradientCheck(Check):
             self.context.unchecked("fsdp1", text)
 
     def gradients_measured(self, step: StepFacts) -> None:
-        has_idle = step.inputs and (len(step.active) < len(step.params) or 0 in step.grad_norms)
-        idle, sent = self._idle(step) if has_idle else [], step.track.state(_Sent)
+        idle, sent = self._idle(step), step.track.state(_Sent)
         if is_first := sent.spare is None:
             sent.spare = self._spare(idle, step)
         if sent.spare:
@@ -74,13 +73,14 @@ class NoGradientCheck(Check):
             )
 
     def _idle(self, step: StepFacts) -> list[Param]:
-        """A step may leave thousands idle, so no loop of Python goes through them."""
-        assert step.inputs is not None
+        """A step may have thousands of parameters, so no loop of Python goes through them."""
+        if not step.inputs or (len(step.active) == len(step.params) and 0 not in step.grad_norms):
+            return []
         fed = set(ids_of(self._reached))
         for backward in (*step.inputs.used, *step.inputs.dropped):
             fed.update(backward.params or ())
-        given = zip(step.active_params, step.grad_norms, strict=True)
-        fed.update(param.id for param, norm in given if norm != 0 or not step.track.reached)
+        given, is_nonzero = ids_of(step.active_params), map(operator.ne, step.grad_norms, repeat(0))
+        fed.update(compress(given, is_nonzero) if step.track.reached else given)
         trainable = list(filterfalse(_is_flat, compress(step.params, step.trainable)))
         is_fed = map(fed.__contains__, ids_of(trainable))
         return list(compress(trainable, map(operator.not_, is_fed)))

@@ -51,7 +51,7 @@ class ScaledClipCheck(Check):
 
     def _clipped(self, clip: Clip, unscaled: set[Track], scale_was_read: bool) -> None:
         """A clip's parameters are not known, so the tracks are told apart later, by its effect."""
-        for track in self._scaled:
+        for track in self._scaled or ():  # even an empty WeakSet is slow to go through
             since = track.state(_SinceStep)
             # If it has been unscaled, then an earlier clip was for another optimizer.
             since.clip = None if track in unscaled else clip

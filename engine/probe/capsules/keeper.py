@@ -55,7 +55,6 @@ class Keeper(Check):
         self._skips = self._skipped_at = 0  # by a loss scale, and the step of those
         self._updates = self._updated_step = 0  # likewise, by optimizers
         self._optimizers = self._version = 0  # how many there were at that version of the tracks
-        self._has_collapsed = False
         on_record: dict[Any, Any] = {
             NonFinite: self._non_finite,
             Spike: self._spike,
@@ -89,7 +88,7 @@ class Keeper(Check):
     def loss_measured(self, backward: LiveBackward) -> None:
         facts, tape = backward.facts, self._tape
         microbatch = tape.close_microbatch(backward)
-        if self._due is not None or self._has_collapsed or not math.isfinite(facts.loss or 0.0):
+        if self._due is not None or not math.isfinite(facts.loss or 0.0):
             self._unhealthy(backward, microbatch)
         if not facts.tracks:  # the script updates its weights by hand
             if facts.step >= tape.learn_at_step:
@@ -103,10 +102,7 @@ class Keeper(Check):
         if not math.isfinite(facts.loss or 0.0) and self._bad_losses < MAX_BAD_LOSSES:
             self._bad_losses += 1
             microbatch.evidence = evidence.of_graph(backward.graph.nodes)
-        if self._has_collapsed:
-            self._has_collapsed = False
-            self._harm(facts.step)
-        elif not self._kept:
+        if not self._kept:
             self._due = facts.step
             if not (facts.tracks and self._has_more_to_come()):
                 self._keep_due(backward)
@@ -135,13 +131,15 @@ class Keeper(Check):
                 return
         self._tape.release()
 
-    def step_skipped(self, track: Track) -> None:
+    def step_skipped(self, track: Track, scale: float | None) -> None:
         self._keep_due()
-        self._tape.release()
         self._skips = self._skips + 1 if self._skipped_at == self._clock.step else 1
         self._skipped_at = self._clock.step  # which stands still until an update
-        is_low = (self.loop.loss_scale or 1.0) <= COLLAPSED_SCALE
-        self._has_collapsed = is_low or self._skips >= STUCK_SKIPS
+        if (scale or 1.0) <= COLLAPSED_SCALE or self._skips >= STUCK_SKIPS:
+            held = (microbatch.facts for microbatch in self._tape.microbatches)
+            if own := [facts for facts in held if facts and track in (facts.tracks or [track])]:
+                self._harm(own[-1].step)
+        self._tape.release()
 
     def script_ended(self, ending: Exit) -> None:
         if self._due is not None:

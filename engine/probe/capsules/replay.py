@@ -154,9 +154,9 @@ class Replay(Check):
         if self._is_through and self.loop.step_looks_complete:
             self._end()
 
-    def step_skipped(self, track: Track) -> None:
+    def step_skipped(self, track: Track, scale: float | None) -> None:
         if self._is_through:
-            self._is_bad |= (self.loop.loss_scale or 1.0) <= 1  # no scale explains that overflow
+            self._is_bad |= (scale or 1.0) <= 1  # no scale explains that overflow
             self._end()
 
     def _non_finite(self, record: NonFinite) -> None:

@@ -57,7 +57,7 @@ class ScaledClipCheck(Check):
             since.clip = None if track in unscaled else clip
             since.scale_was_read = scale_was_read
 
-    def step_skipped(self, track: Track) -> None:
+    def step_skipped(self, track: Track, scale: float | None) -> None:
         self._start_over(track)
 
     def _start_over(self, track: Track) -> None:

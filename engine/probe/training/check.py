@@ -105,8 +105,8 @@ class Check:
     def step_measured(self, facts: StepFacts) -> None:
         """For a main step that is not skipped: its deltas have arrived."""
 
-    def step_skipped(self, track: Track) -> None:
-        """A loss scale has overflowed. It comes in its turn among the facts."""
+    def step_skipped(self, track: Track, scale: float | None) -> None:
+        """For an overflow, under the track's own scale. It comes in its turn among the facts."""
 
     def clipped(self, clip: Clip) -> None: ...
 

@@ -50,11 +50,12 @@ class StepReports:
 
     def skipped(self, track: Track, step: int, place: Place | None) -> None:
         state = self._state
-        scale = state.scaling.scale_of(track) or 1.0
+        scale = state.scaling.scale_of(track)
         state.scaling.step_skipped(track)
-        state.outbox.emit(SkippedStep(step=step, track=track.id, loss_scale=scale, place=place))
+        record = SkippedStep(step=step, track=track.id, loss_scale=scale or 1.0, place=place)
+        state.outbox.emit(record)
         state.accumulator.skip(track)
-        self._notify("step_skipped", track)
+        self._notify("step_skipped", track, scale)
 
     def count(self, facts: StepFacts, has_reevaluated: bool) -> None:
         facts.track.updates += not facts.is_skipped

@@ -271,13 +271,13 @@ class NonFiniteCheck(Check):
         if self._reporter.is_harmed:
             self._recovery.stepped(facts, is_bad=self._steps.bad_step is facts)
 
-    def step_skipped(self, track: Track) -> None:
+    def step_skipped(self, track: Track, scale: float | None) -> None:
         reporter = self._reporter
-        if track.covered and not (self.loop.loss_scale or reporter.ongoing):  # by ZeRO in bfloat16
+        if track.covered and not (scale or reporter.ongoing):  # by ZeRO in bfloat16
             cause = NonFinite(phase="backward", certainty="unknown", place=reporter.backward_place)
             cause = replace(cause, maybe_remote=self.loop.world_size > 1)
             reporter.report(cause, reporter.backward_step, 0, "gradient", [], "harmless")
-        if (self.loop.loss_scale or 1.0) < 1:  # the rule may be about to report a collapse
+        if (scale or 1.0) < 1:  # the rule may be about to report a collapse
             self.context.alarm()
 
     def script_ended(self, ending: Exit) -> None:

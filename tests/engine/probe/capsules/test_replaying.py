@@ -283,17 +283,23 @@ def test_a_script_that_exits_before_its_backward(tmp_path):
     assert script.replay().is_cured
 
 
-def test_a_collapsing_loss_scale(tmp_path):
-    source = """
+@pytest.mark.parametrize("lagged", [False, True])
+@pytest.mark.parametrize("microbatches", [1, 3])
+def test_a_collapsing_loss_scale(tmp_path, microbatches, lagged):
+    source = f"""
         scaler = torch.amp.GradScaler("cpu", 1.0)
         for step in range(20):
             optimizer.zero_grad()
-            scaler.scale((model(torch.randn(8, 4)).abs() * (step < 5)).sqrt().mean()).backward()
+            for left in reversed(range({microbatches})):
+                out = model(torch.randn(8, 4)).abs() * (step < 5 or left > 0)
+                scaler.scale(out.sqrt().mean()).backward()
             scaler.step(optimizer)
             scaler.update()
     """
-    outcome = Script(tmp_path, source).run().replay()
+    script = Script(tmp_path, source).run(lagged=lagged)
+    outcome = script.replay()
     assert (outcome.step, outcome.match, outcome.is_bad) == (5, "exact", True)
+    assert len(script.replayed.backwards) == microbatches
 
 
 def test_a_script_with_another_model_is_not_trained_to_its_end(tmp_path):

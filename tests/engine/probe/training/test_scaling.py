@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from engine.probe.training.check import Check
 from engine.records.loop import SkippedStep
 from tests.support.watching import watching
 
@@ -264,3 +265,23 @@ def test_two_models_with_their_own_scalers_whose_backwards_interleave(lagged, un
     assert [step.loss_scale for step in run.steps] == 4 * scales
     assert run.rules == ([] if unscales else ["scaled-clip"])
     assert all("scaled by 256," in finding.message for finding in run.findings)
+
+
+def test_a_skip_comes_with_its_own_optimizers_scale(lagged):
+    scales = []
+
+    class Skips(Check):
+        name = "skips"
+
+        def step_skipped(self, track, scale):
+            scales.append(scale)
+
+    with watching(lagged=lagged, checks=[Skips]):
+        scaled, plain = nn.Linear(4, 1), nn.Linear(4, 1)
+        optimizers = [torch.optim.SGD(model.parameters(), lr=0.01) for model in (scaled, plain)]
+        scaler = torch.amp.GradScaler("cpu", init_scale=2.0**127)
+        scaler.scale(scaled(torch.full((8, 4), 100.0)).mean()).backward()
+        plain(torch.randn(8, 4)).mean().backward()
+        scaler.step(optimizers[0])
+        optimizers[1].step()
+    assert scales == [2.0**127]

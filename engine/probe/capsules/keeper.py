@@ -55,6 +55,8 @@ class Keeper(Check):
         self._skips = self._skipped_at = 0  # by a loss scale, and the step of those
         self._updates = self._updated_step = 0  # likewise, by optimizers
         self._optimizers = self._version = 0  # how many there were at that version of the tracks
+        # Its next step is kept. By the time that a skip is known, the script may have moved on.
+        self._collapsed: Track | None = None
         on_record: dict[Any, Any] = {
             NonFinite: self._non_finite,
             Spike: self._spike,
@@ -88,6 +90,9 @@ class Keeper(Check):
     def loss_measured(self, backward: LiveBackward) -> None:
         facts, tape = backward.facts, self._tape
         microbatch = tape.close_microbatch(backward)
+        if self._collapsed and not self._is_done:
+            if self._collapsed in (facts.tracks or [self._collapsed]):
+                self._due = facts.step
         if self._due is not None or not math.isfinite(facts.loss or 0.0):
             self._unhealthy(backward, microbatch)
         if not facts.tracks:  # the script updates its weights by hand
@@ -102,7 +107,7 @@ class Keeper(Check):
         if not math.isfinite(facts.loss or 0.0) and self._bad_losses < MAX_BAD_LOSSES:
             self._bad_losses += 1
             microbatch.evidence = evidence.of_graph(backward.graph.nodes)
-        if not self._kept:
+        if self._collapsed or not self._kept:
             self._due = facts.step
             if not (facts.tracks and self._has_more_to_come()):
                 self._keep_due(backward)
@@ -133,13 +138,12 @@ class Keeper(Check):
 
     def step_skipped(self, track: Track, scale: float | None) -> None:
         self._keep_due()
+        self._tape.release()
         self._skips = self._skips + 1 if self._skipped_at == self._clock.step else 1
         self._skipped_at = self._clock.step  # which stands still until an update
         if (scale or 1.0) <= COLLAPSED_SCALE or self._skips >= STUCK_SKIPS:
-            held = (microbatch.facts for microbatch in self._tape.microbatches)
-            if own := [facts for facts in held if facts and track in (facts.tracks or [track])]:
-                self._harm(own[-1].step)
-        self._tape.release()
+            self._collapsed = track
+            self._is_done |= self._clock.step in self._kept
 
     def script_ended(self, ending: Exit) -> None:
         if self._due is not None:
@@ -191,6 +195,7 @@ class Keeper(Check):
 
     def _keep(self, step: int, frames: Any = None, **known: Any) -> None:
         self._due = None
+        self._is_done |= self._collapsed is not None
         self._kept.append(step)
         self._writer.write_error(step, list(user_frames()) if frames is None else frames, **known)
 

@@ -291,8 +291,9 @@ def test_a_collapsing_loss_scale(tmp_path, microbatches, lagged):
         for step in range(20):
             optimizer.zero_grad()
             for left in reversed(range({microbatches})):
-                out = model(torch.randn(8, 4)).abs() * (step < 5 or left > 0)
-                scaler.scale(out.sqrt().mean()).backward()
+                x, y = torch.randn(8, 4), torch.randn(8, 1)
+                out = (model(x) - y).abs() * (step < 5 or left > 0)
+                scaler.scale((out.sqrt() + y).mean()).backward()
             scaler.step(optimizer)
             scaler.update()
     """
@@ -300,6 +301,24 @@ def test_a_collapsing_loss_scale(tmp_path, microbatches, lagged):
     outcome = script.replay()
     assert (outcome.step, outcome.match, outcome.is_bad) == (5, "exact", True)
     assert len(script.replayed.backwards) == microbatches
+
+
+@pytest.mark.parametrize("lagged", [False, True])
+def test_a_scale_that_collapses_after_another_models_healthy_update(tmp_path, lagged):
+    source = """
+        other = nn.Linear(4, 1)
+        optimizers = torch.optim.SGD(other.parameters(), 0.01), optimizer
+        scalers = torch.amp.GradScaler("cpu", 256.0), torch.amp.GradScaler("cpu", 1.0)
+        for step in range(20):
+            x = torch.randn(8, 4)
+            for net, each, scaler in zip((other, model), optimizers, scalers):
+                each.zero_grad()
+                scaler.scale((net(x).abs() * (step < 5 or net is other)).sqrt().mean()).backward()
+                scaler.step(each)
+                scaler.update()
+    """
+    script = Script(tmp_path, source).run(lagged=lagged)
+    assert len(script.errors) == 1 and script.replay().is_bad
 
 
 def test_a_script_with_another_model_is_not_trained_to_its_end(tmp_path):

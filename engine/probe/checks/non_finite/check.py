@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -31,12 +32,12 @@ from ...training.parameters import Track
 from . import exits
 from .evaluations import EvaluationWatch
 from .holdings import Holdings
-from .overflows import is_bad_but_taken_away, is_put_down_to_scale, noted
+from .overflows import applied_within, is_bad_but_taken_away, is_put_down_to_scale, noted
 from .passes import Experience, PassWatch
 from .recovery import Recovery
 from .reporter import Reporter
 from .samples import Batch
-from .steps import StepWatch, bad_positions
+from .steps import StepWatch, bad_positions, was_bad
 from .trace_window import TraceWindow
 from .unused import UnusedLosses
 
@@ -174,10 +175,13 @@ class NonFiniteCheck(Check):
             self._report(watch.with_rows(watch.loss.cause), facts, "loss", [])
         elif found_nan and not watch.is_fallout:
             self._report(watch.interrupted_cause() or _unknown(facts), facts, "gradient", [])
+        watch.judge_steps()
 
     def backward_measured(self, facts: BackwardFacts) -> None:
         reporter, watch = self._reporter, self._passes.pop(facts.pending)
         bad = [] if math.isfinite(facts.grad_norm or 0.0) else bad_positions(facts.grad_norms)
+        if watch.steps and not bad:
+            bad = applied_within(facts, watch)
         params = [facts.params[position].id for position in bad]
         reporter.backward_place, reporter.backward_step = facts.place, facts.step
         if not bad and is_bad_but_taken_away(facts, watch):
@@ -206,6 +210,8 @@ class NonFiniteCheck(Check):
             if is_large and max(filter(None, facts.grad_norms)) > EXPLODING_NORM:
                 self._close_watches = 1
         self._holdings.report_buffers(facts, None)
+        if watch.steps:
+            watch.judge_steps()
 
     def _bad_gradients(
         self, facts: BackwardFacts, watch: PassWatch, first: int, params: list[int]
@@ -259,17 +265,28 @@ class NonFiniteCheck(Check):
             self._window.entering()
 
     def gradients_measured(self, facts: StepFacts) -> None:
-        self._steps.given(facts)
+        self._after_its_pass(self._steps.given, facts)
 
     def step_ended(self, step: LiveStep) -> None:
         if self._window:
             self._window.advance(updated=True)
 
     def step_measured(self, facts: StepFacts) -> None:
+        self._after_its_pass(self._stepped, facts)
+
+    def _after_its_pass(self, judge: Callable[[StepFacts], None], step: StepFacts) -> None:
+        """A step inside a pass is measured first, but only the pass knows where a NaN began."""
+        used = step.inputs.used if step.inputs else ()
+        if used and (watch := self._passes.get(used[-1])):
+            watch.steps.append((judge, step))
+        else:
+            judge(step)
+
+    def _stepped(self, facts: StepFacts) -> None:
         if not self._steps.is_sound(facts):
             self._steps.measured(facts)
         if self._reporter.is_harmed:
-            self._recovery.stepped(facts, is_bad=self._steps.bad_step is facts)
+            self._recovery.stepped(facts, is_bad=was_bad(facts))
 
     def step_skipped(self, track: Track, scale: float | None) -> None:
         reporter = self._reporter

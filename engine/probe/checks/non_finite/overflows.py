@@ -1,5 +1,6 @@
 """Tells the overflow of a loss scale from a NaN that any scale would have met."""
 
+import math
 from dataclasses import replace
 
 from ....records.autograd import NonFinite
@@ -7,6 +8,7 @@ from ...tensors.norms import total
 from ...training.events import BackwardFacts
 from .gradient_watch import Visit
 from .passes import PassWatch
+from .steps import bad_positions
 
 FAR_FROM_OVERFLOW = 1e20  # a gradient norm, in float32
 
@@ -23,6 +25,17 @@ def is_put_down_to_scale(backward: BackwardFacts, watch: PassWatch) -> bool:
 def is_bad_but_taken_away(backward: BackwardFacts, watch: PassWatch) -> bool:
     """ZeRO empties each `.grad` during the pass, so only the hooks have seen the gradients."""
     return bool(backward.params and backward.params[0].flat and watch.spoilers())
+
+
+def applied_within(backward: BackwardFacts, watch: PassWatch) -> list[int]:
+    """The positions of the bad gradients that optimizers have used up during the pass."""
+    bad = {
+        step.active_params[at]
+        for _, step in watch.steps
+        if not math.isfinite(step.grad_norm or 0.0)
+        for at in bad_positions(step.grad_norms)
+    }
+    return [at for at, param in enumerate(backward.params) if param in bad] if bad else []
 
 
 def _is_singular(visit: Visit) -> bool:

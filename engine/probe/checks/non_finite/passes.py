@@ -3,14 +3,14 @@
 import functools
 import weakref
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any
 
 from ....records.autograd import NonFinite
 from ...compat.nodes import Node
 from ...graph.layouts import Layout
-from ...training.events import LiveBackward, NestedBackward
+from ...training.events import LiveBackward, NestedBackward, StepFacts
 from .candidates import Candidates, every_candidate, likely_candidates
 from .gradient_watch import GradientWatch, Visit
 from .losses import LossSearch
@@ -60,6 +60,8 @@ class PassWatch:
         self.has_bad_root = False  # one that is more than a number
         self.is_fallout = False
         self.batch: Batch | None = None  # only of a pass that has gone bad
+        # Those of optimizers inside the pass, each with what is still to judge it.
+        self.steps: list[tuple[Callable[[StepFacts], None], StepFacts]] = []
         self._reporter, self._experience = reporter, experience
         self._watches: list[GradientWatch] = []  # the outer pass's comes first
         self._bad_inputs: dict[tuple[GradientWatch, int], NonFinite] = {}  # with their causes
@@ -91,6 +93,10 @@ class PassWatch:
                         self._bad_inputs[watch, position] = cause
                 except Exception as error:
                     self._reporter.failed(error)
+
+    def judge_steps(self) -> None:
+        for judge, step in self.steps:
+            judge(step)
 
     def with_rows(self, cause: NonFinite) -> NonFinite:
         return self.batch.blamed(cause) if self.batch else cause

@@ -46,6 +46,14 @@ class _FirstStep:
     cause: NonFinite | None = None  # what was bad before it
 
 
+class _Latest:
+    bad: StepFacts | None = None  # of a track's steps: it was given a bad value, or made one
+
+
+def was_bad(step: StepFacts) -> bool:
+    return step.track.state(_Latest).bad is step
+
+
 def _state(step: _Stepped, index: int) -> Iterator[tuple[str, Tensor]]:
     """The state with a value for each element. Other entries may start at Inf on purpose."""
     weight = step.tensors[index]
@@ -66,7 +74,6 @@ class StepWatch:
         self._masks: set[int] = set()  # parameters that hold -inf by design, as a CRF's do
         self._first_looks = 0
         self._may_skip: StepFacts | None = None
-        self.bad_step: StepFacts | None = None  # the latest that was given a bad value, or made one
 
     def began(self, step: LiveStep) -> None:
         """For the first step of a track."""
@@ -94,7 +101,7 @@ class StepWatch:
             # A bad loss may give finite gradients. If it gave bad ones, the script has mended them.
             used = step.inputs.used if step.inputs else ()
             if any(not (math.isfinite(b.loss or 0.0) or b.is_spoilt) for b in used):
-                self.bad_step = step
+                step.track.state(_Latest).bad = step
                 self._reporter.send(REPEAT, step.step, max(step.microbatches - 1, 0), "loss", [])
 
     def is_sound(self, step: StepFacts) -> bool:
@@ -123,7 +130,7 @@ class StepWatch:
     ) -> None:
         microbatch = max(step.microbatches - 1, 0)
         params = [step.params[index].id for index in bad]
-        self.bad_step = step
+        step.track.state(_Latest).bad = step
         self._reporter.report(cause, step.step, microbatch, reached, params)
 
     def _now(self, step: StepFacts) -> _Stepped | None:

@@ -138,6 +138,23 @@ def test_bad_state_from_a_checkpoint_is_an_input():
     assert finding.evidence[1].startswith("exp_avg,")
 
 
+@pytest.mark.parametrize("lagged", [False, True])
+@pytest.mark.parametrize("bad, phase, op", [(NAN, "input", None), (0, "backward", "SqrtBackward0")])
+def test_optimizers_inside_the_pass_are_not_blamed_for_what_it_gives_them(bad, phase, op, lagged):
+    with watching(lagged=lagged) as run:
+        model = positive_model()
+        for weight in model.parameters():
+            optimizer = torch.optim.SGD([weight], lr=1e-9)
+            weight.register_post_accumulate_grad_hook(
+                lambda _, o=optimizer: o.step() or o.zero_grad()
+            )
+        for value in (1, 1, 1, 1, bad, 1):
+            model(torch.full((3, 2), float(value))).mean().backward()
+    (finding,) = run.findings
+    assert (finding.step, finding.severity, finding.count) == (4, "error", 2)
+    assert finding.phase == phase and op in (None, finding.op)
+
+
 def scaled_training(data, step_with_scaler=True):
     model, scaler = positive_model(), torch.amp.GradScaler("cpu")
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-9)

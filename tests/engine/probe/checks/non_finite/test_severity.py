@@ -40,6 +40,21 @@ def loop(folder, rest, loss=IN_GRAPH, bad=3, end=""):
 
 
 @each_lag
+def test_optimizers_inside_the_pass_train_on_a_bad_loss_with_finite_gradients(tmp_path, lagged):
+    body = """
+        for weight in model.parameters():
+            own = torch.optim.SGD([weight], lr=0.01)
+            weight.register_post_accumulate_grad_hook(lambda _, o=own: o.step() or o.zero_grad())
+        for step in range(8):
+            x, y = batch(step == 3)
+            (model(x).exp() * y).log().mean().backward()  # origin
+    """
+    script = Script(tmp_path, body)
+    finding = script.only_finding(lagged=lagged)
+    assert (finding.severity, finding.step, finding.line) == ("error", 3, script.origin)
+
+
+@each_lag
 @pytest.mark.parametrize("loss", [IN_GRAPH, BY_HAND], ids=["torch's loss", "a loss by hand"])
 @pytest.mark.parametrize("skip", SKIPS)
 def test_a_skipped_batch_is_a_warning_with_its_origin(tmp_path, skip, loss, lagged):

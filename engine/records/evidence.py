@@ -16,6 +16,15 @@ class ReusedGradient(Record, tag="reused_gradient"):
     place: Place | None = None  # of the backward that added to them, or else of the step
 
 
+class LeftoverNonFinite(Record, tag="leftover_non_finite"):
+    """A NaN or Inf has stayed in a track's gradients through several steps, all of them skipped."""
+
+    step: int  # in which it arose
+    track: int
+    backwards: int  # that have added to it since
+    place: Place | None = None  # of the latest of them
+
+
 class DiscardedGradient(Record, tag="discarded_gradient"):
     """Backwards whose gradients were cleared with no step, and with no weight moved."""
 

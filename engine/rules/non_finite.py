@@ -3,9 +3,11 @@
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
+from typing import get_args
 
 from ..records.autograd import NonFinite
 from ..records.capsules import Capsule
+from ..records.evidence import LeftoverNonFinite
 from ..records.loop import Backward, ManualUpdate, SkippedStep, Step
 from ..records.run import Paused, RunEnded
 from .base import MAX_SUBJECTS, Context, Rule
@@ -24,7 +26,9 @@ STUCK_SKIPS = 100  # at one scale, after which the end is not waited for
 # script that only skips never does move on, so this many bad values end the wait too.
 MAX_HELD_BACK = 64
 _WITHOUT_BACKWARD = ("evaluation", "unused loss")
-Read = NonFinite | SkippedStep | Step | ManualUpdate | Backward | Paused | Capsule
+Read = (
+    NonFinite | LeftoverNonFinite | SkippedStep | Step | ManualUpdate | Backward | Paused | Capsule
+)
 
 
 @dataclass
@@ -42,7 +46,7 @@ class NonFiniteRule(Rule):
     name = "non-finite"
     summary = "a NaN or Inf reached a loss, gradient, weight or buffer, and where it arose"
     severity = "error"
-    reads = (NonFinite, SkippedStep, Step, ManualUpdate, Backward, Paused, Capsule)
+    reads = get_args(Read)
     explanation = """\
 It is an error when the script trains on the value, dies of it, or ends with it in its weights or
 buffers. It is a warning when the script sets it aside itself (it skips the batch, or restores its
@@ -59,6 +63,7 @@ otherwise a repeat of the run with `--trace-step`.
 
 Masks of -inf, NaN labels that are left out of the loss, and gradient overflows that a loss scale
 absorbs are healthy. Steps that keep being skipped until the scale collapses or sticks are reported.
+So is a bad gradient that outlasts its skipped step, because no `zero_grad()` follows.
 """
 
     def __init__(self, context: Context) -> None:
@@ -69,6 +74,7 @@ absorbs are healthy. Steps that keep being skipped until the scale collapses or 
         self._under_scaler: NonFinite | None = None
         self._remote: NonFinite | None = None
         self._skips: dict[int, Skips] = {}
+        self._with_leftovers: set[int] = set()  # tracks, until they update again
         self._growth = WeightGrowth(self.names)
         self._errors: set[tuple[Hashable, str | None]] = set()  # keys, each with its test
         self._held_back = 0  # bad values since the last release
@@ -91,6 +97,8 @@ absorbs are healthy. Steps that keep being skipped until the scale collapses or 
             self._growth.observe(record)
         elif isinstance(record, SkippedStep):
             self._skipped(record)
+        elif isinstance(record, LeftoverNonFinite):
+            self._left_over(record)
         elif record.scaled:
             self._under_scaler = record  # the latest: at a high scale any op may overflow
         elif record.outcome == "undone":
@@ -120,6 +128,7 @@ absorbs are healthy. Steps that keep being skipped until the scale collapses or 
         self._remote = self._remote and replace(self._remote, outcome="harmless")
 
     def _stepped(self, step: Step) -> None:
+        self._with_leftovers.discard(step.track)
         if self._skips.pop(step.track, None) and not self._skips:
             self._under_scaler = None
 
@@ -179,7 +188,25 @@ absorbs are healthy. Steps that keep being skipped until the scale collapses or 
         if skip.loss_scale <= COLLAPSED_SCALE or skips.at_last_scale >= STUCK_SKIPS:
             self._collapsed(skips)
 
+    def _left_over(self, record: LeftoverNonFinite) -> None:
+        self._with_leftovers.add(record.track)
+        optimizer = self.names.optimizer(record.track)
+        self.report(
+            ("left over", record.place),
+            record.step,
+            "A NaN or Inf was left in the gradients when its step was skipped. Each later backward "
+            "adds to it, so nothing is being learnt.",
+            place=record.place,
+            subjects=[optimizer],
+            explains=Explained(self.names.params_of(record.track), record.step),
+            evidence=[f"{record.backwards} backwards in a row found it in .grad, with no update"],
+            remedy="Call zero_grad() once a step, also when the step is skipped.",
+            phase="backward",
+        )
+
     def _collapsed(self, skips: Skips) -> None:
+        if skips.last.track in self._with_leftovers:
+            return
         is_during = self._cause is not None and self._counted_step >= skips.first.step
         if is_during and self._cause and self._cause[1].reached not in _WITHOUT_BACKWARD:
             key, known = self._cause  # it explains the skips, which have not helped

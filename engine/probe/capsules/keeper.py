@@ -8,7 +8,7 @@ from typing import Any
 from torch.nn import Module
 
 from ...records.autograd import NonFinite
-from ...records.evidence import ScaledClip
+from ...records.evidence import LeftoverNonFinite, ScaledClip
 from ...records.spikes import Spike
 from ...records.updates import UpdateMismatch
 from ..compat.lifetimes import never_free
@@ -59,6 +59,7 @@ class Keeper(Check):
         self._collapsed: Track | None = None
         on_record: dict[Any, Any] = {
             NonFinite: self._non_finite,
+            LeftoverNonFinite: self._leftover,
             Spike: self._spike,
             ScaledClip: self._scaled_clip,
             UpdateMismatch: self._update_mismatch,
@@ -169,6 +170,10 @@ class Keeper(Check):
             self._due = record.step
             if self._clock.step != record.step or not self._has_more_to_come():
                 self._keep_due()
+
+    def _leftover(self, record: LeftoverNonFinite) -> None:
+        """No later step would be bad in a replay, which begins with no gradients."""
+        self._is_done = True
 
     def _scaled_clip(self, record: ScaledClip) -> None:
         is_error = record.limit / record.loss_scale < SURELY_SCALED_LIMIT and record.loss_scale > 1

@@ -43,6 +43,10 @@ class LoopView:
         return self._state.clock.microbatch
 
     @property
+    def backward_calls(self) -> int:
+        return self._state.clock.backward_calls
+
+    @property
     def has_started(self) -> bool:
         return self._state.clock.started
 

@@ -192,7 +192,9 @@ class Scaling:
         elif held and not overflowed and now != before and tracks:
             own.settle(False)  # the microbatches of one step share their scale
         # A scale also falls for an overflow that only another rank has seen.
-        was_skipped = math.isfinite(held) if overflowed else now < before and not held
+        was_skipped = (
+            (now < before or math.isfinite(held)) if overflowed else now < before and not held
+        )
         if was_skipped and last.facts.scale and not last.was_given:
             self._note_scale(last.facts)
             for track in tracks:

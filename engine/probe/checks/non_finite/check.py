@@ -29,7 +29,7 @@ from ...training.events import (
     StepFacts,
 )
 from ...training.parameters import Track
-from . import exits
+from . import exits, leftovers
 from .evaluations import EvaluationWatch
 from .holdings import Holdings
 from .overflows import applied_within, is_bad_but_taken_away, is_put_down_to_scale, noted
@@ -209,6 +209,8 @@ class NonFiniteCheck(Check):
             is_large = (facts.grad_norm or 0.0) > EXPLODING_NORM
             if is_large and max(filter(None, facts.grad_norms)) > EXPLODING_NORM:
                 self._close_watches = 1
+        if bad and math.isfinite(facts.loss or 0.0):
+            leftovers.note_bad_gradients(self.context, facts)
         self._holdings.report_buffers(facts, None)
         if watch.steps:
             watch.judge_steps()
@@ -290,6 +292,7 @@ class NonFiniteCheck(Check):
 
     def step_skipped(self, track: Track, scale: float | None) -> None:
         reporter = self._reporter
+        leftovers.note_skip(track)
         if track.covered and not (scale or reporter.ongoing):  # by ZeRO in bfloat16
             cause = NonFinite(phase="backward", certainty="unknown", place=reporter.backward_place)
             cause = replace(cause, maybe_remote=self.loop.world_size > 1)

@@ -130,9 +130,9 @@ class Scaling:
             largest = torch.finfo(losses[0].dtype).max if losses else math.inf
             reading = _Reading(facts, None, largest, marked is graph[0] and len(roots) == 1)
             factors = [None, scale]
-        elif len(losses) == 1 and graph and (own := self._own_scale(facts, graph)):
+        elif losses and graph and (own := self._own_scale(facts, graph)):
             found = last_factors(graph[0])
-            reading = _Reading(facts, own, found.largest, True)
+            reading = _Reading(facts, own, found.largest, len(roots) == 1)
             factors = [scalar(seeds[0]) if seeds and not own.at else None, *found.values]
             if found.plain and found.largest <= _FLOAT16_MAX:
                 plain = result_of(found.plain)

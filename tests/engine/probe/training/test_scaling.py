@@ -20,6 +20,7 @@ APPLY = {
     "gradient": lambda loss, scale: loss.backward(torch.tensor(float(scale))),
     "among others": lambda loss, scale: (2 * loss * scale / 2).backward(),
     "divisor": lambda loss, scale: (loss / (1 / scale)).backward(),
+    "two roots": lambda loss, scale: torch.autograd.backward([loss / 2 * scale for _ in "ab"]),
     "each term": lambda loss, scale: (0.25 * loss * scale + scale * (0.75 * loss)).backward(),
 }
 

@@ -49,6 +49,7 @@ class Param:
     tracks: list[Track] = field(default_factory=list)  # those whose optimizers hold or cover it
     master: Param | None = None  # the master weight that is optimized in its place
     master_of: Param | None = None
+    started_alike: bool = False  # with another, so only their order says which master is whose
     flat: FlatPlace | None = None  # the flat master that covers it
     is_flat: bool = False  # it is such a master
     is_swapped: bool = False  # FSDP keeps it, and puts a stand-in in its module at times

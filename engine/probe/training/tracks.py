@@ -153,10 +153,9 @@ class Tracks:
     def _link_masters(self, track: Track, loose: dict[Param, Tensor], reached: set[Param]) -> None:
         """A master is a wider or offloaded copy, with equal values, that no graph reaches."""
         by_shape: dict[Any, list[Param]] = {}
-        for each, tensor in loose.items():
-            if _is_loose(each):
-                by_shape.setdefault(tensor.shape, []).append(each)
-        tensors = track.tensors()
+        for each in sorted(filter(_is_loose, loose), key=lambda each: each.id):  # the model's order
+            by_shape.setdefault(loose[each].shape, []).append(each)
+        tensors, linked = track.tensors(), False
         for master, wide in zip(track.params, tensors, strict=True):
             if master in reached or master.master_of or master.is_flat:
                 continue
@@ -166,7 +165,9 @@ class Tracks:
                 param.master, master.master_of = master, param
                 master.name, master.model, master.info = param.name, param.model, None
                 master.replica_ranks = param.replica_ranks
-                track.announced = False
+                track.announced, linked = False, True
+        for param in _alike(loose) if linked else ():
+            param.started_alike = True
 
     def _refresh(self, track: Track) -> None:
         groups = track.groups()
@@ -255,6 +256,17 @@ def _holds(outer: Any, inner: Any) -> bool:
 def _overlap(inner: Any, outer: Any) -> bool:
     held = {id(tensor) for tensor in tensors_of(getattr(outer, "param_groups", ()))}
     return all(id(tensor) in held for tensor in tensors_of(getattr(inner, "param_groups", ())))
+
+
+def _alike(tensors: dict[Param, Tensor]) -> list[Param]:
+    """Those whose values are another's too, as far as their sums tell."""
+    groups: dict[Any, list[Param]] = {}
+    for param, tensor in tensors.items():
+        if (values := readable(tensor)) is not None:
+            groups.setdefault((values.shape, values.sum(dtype=torch.float32).item()), []).append(
+                param
+            )
+    return [param for group in groups.values() if len(group) > 1 for param in group]
 
 
 def _is_copy(master: Tensor, tensor: Tensor) -> bool:

@@ -106,7 +106,11 @@ class MasterWeightCheck(Check):
 
 def _linked(step: LiveStep) -> list[_Link]:
     params, covered = step.facts.params, step.facts.track.covered
-    links = [_Link(at, param.master_of, None) for at, param in enumerate(params) if param.master_of]
+    links = [
+        _Link(at, param.master_of, None)
+        for at, param in enumerate(params)
+        if param.master_of and not param.master_of.started_alike
+    ]
     for param in covered:
         if param.flat and param.flat.offset is not None and param.flat.master in params:
             links.append(_Link(params.index(param.flat.master), param, param.flat.offset))

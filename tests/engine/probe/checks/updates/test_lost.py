@@ -1,11 +1,12 @@
 """Updates that round away, and models that stop following their master weights."""
 
+import copy
 import math
 
 import pytest
 import schedulefree
 import torch
-from torch import optim
+from torch import nn, optim
 
 from engine.records.updates import UpdatesLost
 from tests.support.optimizers import UPDATE_CHECKS, backward, make_model
@@ -107,6 +108,30 @@ def test_a_model_that_never_follows_its_masters(lagged):
 def test_one_tensor_that_stops_following_late():
     (finding,) = train_masters(lambda step, index: index != 2 or step < 70, steps=90).findings
     assert finding.subjects == ["2.weight"] and 70 < finding.step <= 76
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["the model's order", "reversed"])
+def test_masters_of_layers_that_start_out_alike(order):
+    """As those of `nn.TransformerEncoder` do. At the end the weights stand still."""
+    with watching(checks=UPDATE_CHECKS) as run:
+        layer = nn.Linear(4, 4)
+        model = nn.Sequential(layer, copy.deepcopy(layer)).bfloat16()
+        params = list(model.parameters())[::order]
+        masters = [param.detach().float().requires_grad_() for param in params]
+        optimizer = optim.Adam(masters, lr=0.05)
+        for step in range(30):
+            optimizer.param_groups[0]["lr"] = 0.05 if step < 10 else 1e-7
+            model.zero_grad()
+            (model(torch.randn(8, 4).bfloat16()) - 1).square().mean().backward()
+            for master, param in zip(masters, params, strict=True):
+                master.grad = param.grad.float()
+            optimizer.step()
+            for master, param in zip(masters, params, strict=True):
+                param.data.copy_(master)
+    assert run.findings == []
+    if order == 1:
+        names = list(map(run.names.param, run.steps[0].params))
+        assert names == ["0.weight", "0.bias", "1.weight", "1.bias"]
 
 
 def test_masters_that_are_followed():

@@ -55,7 +55,7 @@ class EvalModeCheck(Check):
         super().__init__(context)
         # These four are by the id of a module.
         self._periods: BoundedDict[int, _EvalPeriod] = BoundedDict(MAX_MODELS)
-        self._pending: dict[int, _EvalPeriod] = {}  # ran with grad since the last backward
+        self._pending: dict[int, _EvalPeriod] = {}  # ran with grad, and may feed the next backward
         self._switches: BoundedDict[int, tuple[Place | None, CodeType | None]]
         self._switches = BoundedDict(MAX_MODULES)
         self._trained: BoundedDict[int, None] = BoundedDict(MAX_MODULES)  # ran in train mode
@@ -119,6 +119,7 @@ class EvalModeCheck(Check):
                 )
                 period.meant = not (evaluated and (trained or by_helper or _never_ran(model)))
             if not period.meant:
+                self._pending[key] = period  # another backward may go through the same graph
                 self._fed_by.setdefault(backward.facts.pending, []).append(period)
 
     def gradients_measured(self, step: StepFacts) -> None:

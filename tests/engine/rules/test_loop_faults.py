@@ -233,6 +233,19 @@ def train_called_only_once():
 
 
 @fault("eval-mode", 0, at="model.eval()")
+def two_backwards_through_a_model_left_in_eval_mode():
+    model = mlp(4, 1, nn.Dropout(0.5))
+    optimizer = sgd(model)
+    validate(model)
+    for _ in range(5):
+        optimizer.zero_grad()
+        loss = loss_of(model)
+        loss.sqrt().backward(retain_graph=True)
+        loss.backward()
+        optimizer.step()
+
+
+@fault("eval-mode", 0, at="model.eval()")
 def baseline_validation_before_training():
     model = mlp(4, 1, nn.Dropout(0.5))
     optimizer = sgd(model)

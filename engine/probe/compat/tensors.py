@@ -11,6 +11,7 @@ from .features import Feature, private, private_attribute
 
 version = private_attribute("Tensor._version", Feature.VERSIONS, -1)
 view_base = private_attribute("Tensor._base", Feature.OPTIONAL, None)
+is_zero_tensor = private("Tensor._is_zerotensor", Feature.OPTIONAL, lambda _: False)
 # These two read a sparse tensor without coalescing it. They must line up, so both or neither.
 _raw = private("Tensor._values", Feature.OPTIONAL), private("Tensor._indices", Feature.OPTIONAL)
 sparse_values = _raw[0] if all(_raw) else lambda t: t.coalesce().values()

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..compat.tensors import local_shard, sparse_values
+from ..compat.tensors import is_zero_tensor, local_shard, sparse_values
 from .sparse import summed_entries
 
 PLAIN_CLASSES = frozenset({Tensor, torch.nn.Parameter})
@@ -38,6 +38,8 @@ def local(value: Any) -> Tensor | None:
         stored = value if value.layout is torch.strided else _entries(value)
         if stored.is_cpu and stored.data_ptr() > _WIDEST_BYTES * stored.storage_offset():
             return value
+        if is_zero_tensor(stored):  # autograd's stand-in for zeros has a size, but no memory
+            return None
         return value if stored.untyped_storage().nbytes() or not stored.numel() else None
     except RuntimeError:  # it has no storage at all
         return None

@@ -81,3 +81,11 @@ def test_an_overflow_is_followed_through_running_statistics(norm, stale):
         layer(grown).sum().backward()
     (cause,) = [record for record in run.of(NonFinite) if record.reached == "loss"]
     assert (cause.op, cause.phase, cause.certainty) == ("exp", "forward", "exact")
+
+
+def test_the_zeros_without_memory_of_a_double_backward_are_not_read():
+    with watching(trace_step=0) as run:
+        weight = nn.Parameter(torch.ones(4))
+        (slope,) = torch.autograd.grad(weight.abs().square().sum(), weight, create_graph=True)
+        (slope - 3).sqrt().sum().backward()
+    assert [(finding.op, finding.certainty) for finding in run.findings] == [("sqrt", "exact")]

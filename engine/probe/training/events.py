@@ -134,12 +134,12 @@ class LiveStep(NamedTuple):
 
 
 class GradientCall(NamedTuple):
-    """A call of `torch.func.grad` or `autograd.grad` that is a step: see `gradient_calls.py`."""
+    """A step's calls of `torch.func.grad` or `autograd.grad`: see `gradient_calls.py`."""
 
     step: int
     place: Place | None
     loss: float | None
-    grad_norm: float | None
+    grad_norm: float | None  # None where an optimizer is about to be given the gradients
 
 
 class Clip(NamedTuple):

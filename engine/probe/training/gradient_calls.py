@@ -164,10 +164,13 @@ class GradientCalls:
         """An optimizer is about to step. Calls from other lines than the last were inner ones."""
         state, place = self._state, self.waiting[-1].place
         state.outbox.unchecked("gradient calls", _UNSEEN)
-        for call in (call for call in self.waiting if call.place == place):
-            state.readback.then(self._feed, call, state.clock.step)
+        calls = [call for call in self.waiting if call.place == place]
+        state.readback.then(self._feed, calls, state.clock.step)
         self.forget()
 
-    def _feed(self, call: _Call, step: int) -> None:
-        pending = PendingBackward(step, call.loss, call.place, False, False)
-        self._state.accumulator.open(pending, [], [], None)
+    def _feed(self, calls: list[_Call], step: int) -> None:
+        for call in calls:
+            pending = PendingBackward(step, call.loss, call.place, False, False)
+            self._state.accumulator.open(pending, [], [], None)
+        loss = sum(call.loss or 0.0 for call in calls)
+        self._notify("gradient_call_measured", GradientCall(step, calls[0].place, loss, None))

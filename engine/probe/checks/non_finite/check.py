@@ -56,7 +56,7 @@ class NonFiniteCheck(Check):
         self._holdings = Holdings(reporter)
         self._recovery = Recovery(reporter, self._holdings)
         self._unused = UnusedLosses(reporter, self._holdings)
-        self._evaluations = EvaluationWatch(reporter, self._unused)
+        self._evaluations = EvaluationWatch(reporter, self._unused, self._holdings)
         self._passes: dict[PendingBackward, PassWatch] = {}
         self._experience = Experience()
         self._close_watches = CLOSELY_WATCHED_BACKWARDS
@@ -250,10 +250,12 @@ class NonFiniteCheck(Check):
 
     def gradient_call_measured(self, call: GradientCall) -> None:
         reporter, is_loss = self._reporter, not math.isfinite(call.loss or 0.0)
+        seen = self._unused.take_used() if is_loss else None
+        self._unused.settle((), is_loss)
         if is_loss or not math.isfinite(call.grad_norm or 0.0):
             phase: Any = "forward" if is_loss else "backward"
             cause = NonFinite(phase=phase, certainty="unknown", place=call.place, can_trace=False)
-            new = None if reporter.is_fallout(()) else cause
+            new = None if reporter.is_fallout(()) else seen or cause
             reporter.report(new, call.step, 0, "loss" if is_loss else "gradient", [])
         else:
             reporter.ongoing = False

@@ -25,6 +25,7 @@ from ...script.variables import is_a, tensors_in, variables
 from ...tensors.non_finite import level, summarize
 from ...tensors.readable import FLOATING_TYPES, local
 from ...training.events import ModuleCall
+from .holdings import Holdings
 from .reporter import MAX_SEARCHES, Reporter
 from .source.no_graph import single_line
 from .source.suspects import suspects_of_callable
@@ -50,7 +51,8 @@ class _Pass:
 
 
 class EvaluationWatch:
-    def __init__(self, reporter: Reporter, unused: UnusedLosses) -> None:
+    def __init__(self, reporter: Reporter, unused: UnusedLosses, holdings: Holdings) -> None:
+        self._holdings = holdings
         self._reporter, self._context, self._unused = reporter, reporter.context, unused
         self._outputs = self._context.pace(share=SHARE, allowance=FREE_OUTPUTS * OUTPUT_COST)
         self._passes = self._context.pace(share=SHARE, allowance=FREE_PASSES * PASS_COST)
@@ -58,6 +60,8 @@ class EvaluationWatch:
         self._searches = 0
 
     def began(self) -> None:
+        if self._holdings.has_bad_buffers:  # they have been reported, and explain any NaN here
+            return
         reads_variables = self._passes.credit >= PASS_COST
         if reads_variables or self._outputs.credit >= OUTPUT_COST:
             self._pass = _Pass(self._reporter.now(), reads_variables)

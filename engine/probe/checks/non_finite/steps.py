@@ -154,6 +154,8 @@ class StepWatch:
             place=step.place,
             output=summarize(gradient, "gradient"),
         )
+        if not self._reporter.loop.backward_calls:  # they come from `autograd.grad`, unwatched
+            cause = replace(cause, phase="backward", culprit="op")
         if self._reporter.overflowed:
             unskipped = replace(cause, phase="backward", certainty="inferred", culprit="scale")
             return self._reporter.overflow_cause or unskipped

@@ -118,6 +118,8 @@ class UnusedLosses:
         if self._reporter.loop.is_at_hand(loss) and math.isfinite(loss.item()):
             return
         edge = nodes.edge_of(loss)
+        if not edge and self._holdings.has_bad_buffers:  # the model may be gone when it arrives
+            return
         seen = NonFinite(phase="forward", certainty="unknown", op=call.function, place=call.place)
         bad = _Bad(seen, call.place, edge and nodes.number(edge[0]), self._reporter.now())
         held = weakly([loss] if edge else [loss, *call.arguments.values()])
@@ -229,6 +231,12 @@ class UnusedLosses:
             self._holdings.blame_last_report()
         if is_new:
             self._holdings.sweep_after_report()
+
+    def take_used(self) -> NonFinite | None:
+        """For a bad loss that went to `autograd.grad`: the cause, if a loss function showed it."""
+        used = [bad.cause for bad in self._waiting if bad.node is not None]
+        self._waiting = [bad for bad in self._waiting if bad.node is None]
+        return used[-1] if used else None
 
     def forget(self) -> None:
         self._waiting.clear()

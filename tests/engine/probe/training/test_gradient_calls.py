@@ -132,3 +132,28 @@ def test_an_inner_loop_adds_no_steps(lagged):
                 fast = {n: w - LR * g for (n, w), g in zip(fast.items(), grads, strict=True)}
             func.functional_call(model, fast, x).square().mean().backward()
     assert [backward.step for backward in run.backwards] == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    "loss_of, phase",
+    [
+        (lambda out, y: nn.functional.mse_loss(out * y.sqrt(), y), "forward"),
+        (lambda out, y: (out.exp() * y).log().mean(), "forward"),  # its gradient is finite
+        (lambda out, y: (out.exp() * y.relu()).sqrt().mean(), "backward"),
+    ],
+)
+def test_a_nan_that_an_optimizer_gets_is_one_error_in_its_phase(lagged, loss_of, phase):
+    with watching(lagged=lagged) as run:
+        model = nn.Linear(4, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=LR)
+        for step in range(STEPS):
+            optimizer.zero_grad()
+            for microbatch in range(3):
+                y = torch.full((16, 1), -1.0 if (step, microbatch) == (4, 1) else 1.0)
+                grads = torch.autograd.grad(
+                    loss_of(model(torch.randn(16, 4)), y), [*model.parameters()]
+                )
+                for param, grad in zip(model.parameters(), grads, strict=True):
+                    param.grad = grad if param.grad is None else param.grad + grad
+            optimizer.step()
+    assert [(f.severity, f.step, f.phase) for f in run.findings] == [("error", 4, phase)]

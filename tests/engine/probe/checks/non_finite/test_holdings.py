@@ -59,6 +59,15 @@ def test_a_skipped_batch_that_stays_in_the_statistics_is_one_error(tmp_path, ski
 
 
 @each_lag
+def test_a_last_evaluation_with_bad_statistics_is_no_second_finding(tmp_path, lagged):
+    script = normed(tmp_path, HUGE.replace("1e20", "NAN") + "F.mse_loss(model(x), y).backward()")
+    last = "model.eval()\nwith torch.no_grad(): F.mse_loss(model(batch()[0]), y)\ndel model\n"
+    script.path.write_text(script.path.read_text() + last)
+    run = script.run(lagged=lagged)
+    assert [f.severity for f in run.findings if f.rule == "non-finite"] == ["error"]
+
+
+@each_lag
 def test_statistics_that_are_restored_are_a_warning(tmp_path, lagged):
     script = normed(tmp_path, f"{HUGE}{UPDATE}\ntrain(2)\nmodel.load_state_dict(start)")
     assert script.only_finding(lagged=lagged).severity == "warning"

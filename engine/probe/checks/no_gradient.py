@@ -5,7 +5,7 @@ import math
 import operator
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Iterable, Set
 from itertools import compress, filterfalse, repeat
 
 from torch.nn import Module
@@ -33,7 +33,7 @@ class _Sent:
 
 class NoGradientCheck(Check):
     name = "no-gradient"
-    _reached: Sequence[Param] = ()  # by the latest backward
+    _latest: BackwardFacts | None = None
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -47,7 +47,7 @@ class NoGradientCheck(Check):
                 self._pretrained[id(module)] = weakref.ref(module, forget), id(call.module)
 
     def backward_measured(self, facts: BackwardFacts) -> None:
-        self._reached = facts.params
+        self._latest = facts
 
     def track_began(self, step: LiveStep) -> None:
         if any(map(is_in_flat_parameter, step.tensors)):
@@ -76,7 +76,7 @@ class NoGradientCheck(Check):
         """A step may have thousands of parameters, so no loop of Python goes through them."""
         if not step.inputs or (len(step.active) == len(step.params) and 0 not in step.grad_norms):
             return []
-        fed = set(ids_of(self._reached))
+        fed = set(ids_of(_reached(self._latest, step))) if self._latest else set()
         for backward in (*step.inputs.used, *step.inputs.dropped):
             fed.update(backward.params or ())
         given, is_nonzero = ids_of(step.active_params), map(operator.ne, step.grad_norms, repeat(0))
@@ -101,6 +101,15 @@ class NoGradientCheck(Check):
 
     def _model_of(self, param: Param) -> int | None:
         return self._pretrained.get(id(param.module()), (None, None))[1]
+
+
+def _reached(backward: BackwardFacts, step: StepFacts) -> Iterable[Param]:
+    """Compiled code and custom functions have edges to all their weights, and may give some None.
+    But FSDP leaves None where a shard is empty, and a hook may take every gradient away."""
+    if None not in backward.grad_norms or backward.grad_norm is None:
+        return backward.params
+    norms, given = zip(backward.params, backward.grad_norms, strict=False), set(step.active_params)
+    return (p for p, norm in norms if norm is not None or p.is_swapped or p in given)
 
 
 def _run_among(params: list[Param], called: Set[int]) -> Iterable[Param]:

@@ -174,6 +174,15 @@ def detached_late():
         )
 
 
+@fault("no-gradient", 0, names="0.weight")
+def detached_inside_compiled_code():
+    model = mlp()
+    optimizer = sgd(model)
+    compiled = torch.compile(lambda x: model[2](model[0](x).detach()), backend="aot_eager")
+    for _ in range(25):
+        train_step(compiled, optimizer)
+
+
 @fault("no-gradient", 1, names="generator")
 def generator_detached_from_its_own_loss():
     generator, discriminator = mlp(4, 4), mlp()

@@ -62,6 +62,8 @@ $(VENV)/.product: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet '$(TORCH)' --editable .
 	touch $@
 
+# pip compiles on one core. Some packages hold files for other versions of Python, which fail.
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet '$(TORCH)' $(PINS) --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile '$(TORCH)' $(PINS) --editable '.[dev]'
+	$(BIN)/python -W ignore -m compileall -qq -j 0 $(VENV)/lib || true
 	touch $@ $(VENV)/.product

@@ -14,6 +14,7 @@ from tests.support.watching import run_script
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SLOW_PAGES = ("ranks.md", "json.md", "ci.md", "recordings.md", "optimizers.md", "diff.md")
+SLOW_PAGES += ("running.md", "layers.md")
 SETUP = ("make ", "pip ", "pipx ")  # test_install.py and CI itself run these
 FAULTY = re.compile(r"--fault|nonfinite|bad\.tui" + "|fused_sgd" * fused_sgd_is_broken())
 TRAINING = """

@@ -5,6 +5,7 @@ hidden_name.py NAME SETTINGS_JSON SCRIPT REPORT
 """
 
 import json
+import os
 import runpy
 import sys
 from pathlib import Path
@@ -33,3 +34,5 @@ def main(hidden, settings, script, report):
 
 if __name__ == "__main__":
     main(*sys.argv[1:])
+    sys.stdout.flush()
+    os._exit(0)  # to take torch apart would cost as much again

@@ -8,6 +8,7 @@ import torch
 from engine.probe.checks.registry import CHECKS
 from tests.support.corpus import CASES, CORPUS, cases
 from tests.support.origins import SCRIPTS, run
+from tests.support.processes import thorough
 
 FAULTS = [c for c in CASES if c["script"].startswith("faults/") and c["suite"] != "ranks"]
 BY_NAME = {check.__name__: check for check in CHECKS}
@@ -51,14 +52,23 @@ def findings_of(case, checks):
     return findings(script, tuple(checks), gradcheck=gradcheck, max_steps=max_steps)
 
 
+NANS = [path for path in SCRIPTS if "compiled" not in path.stem]
+
+
 @pytest.mark.parametrize(
-    "script", [path for path in SCRIPTS if "compiled" not in path.stem], ids=lambda path: path.stem
+    "script",
+    [thorough(path) if at % 4 else path for at, path in enumerate(NANS)],
+    ids=lambda path: path.stem,
 )
 def test_a_nan_is_found_alike_with_the_checks_reversed(script):
     assert findings(script, CHECKS[::-1]) == findings(script, CHECKS) != []
 
 
-@cases(lambda case: case in FAULTS)
+@pytest.mark.parametrize(
+    "case",
+    [case if case in ONE_A_CHECK else thorough(case) for case in FAULTS],
+    ids=lambda case: case["script"],
+)
 def test_a_fault_is_found_alike_with_the_checks_reversed(case):
     assert findings_of(case, CHECKS[::-1]) == findings_of(case, CHECKS) != []
 

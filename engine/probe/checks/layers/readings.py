@@ -100,12 +100,7 @@ class Reader:
         self._context.read_numbers(waves.products(tensor), arrived)
 
     def norm(self, reading: Reading, tensor: Tensor) -> None:
-        def arrived(norms: list[float]) -> None:
-            reading.norm = math.hypot(*norms)
-
-        self._context.read_numbers(
-            list(map(self._norm, pieces(tensor, DEVICE_PIECE_ELEMENTS))), arrived
-        )
+        self._read_norm(_cut(tensor), functools.partial(setattr, reading, "norm"))
 
     def activation(self, reading: Reading, node: Node) -> None:
         """Of an op in `ACTIVATIONS`. One that saves only its input is worked out again."""
@@ -116,18 +111,31 @@ class Reader:
             self.output(reading, given, functools.partial(op, **saved.settings(node)))
 
     def gradient(self, reading: Reading, gradient: Tensor, facts: BackwardFacts) -> None:
-        def arrived(norms: list[Tensor]) -> None:
-            norm = math.hypot(*map(float, norms))
+        def arrived(norm: float) -> None:
             if facts.scale is None:
                 reading.grad_norm = norm
             elif math.isfinite(norm):  # a loss scale overflows now and then, by design
                 reading.grad_norm = norm / facts.scale
 
         reading.grad_elements = gradient.numel()
-        self._context.read_tensors(list(map(self._norm, self._pieces(gradient))), arrived)
+        self._read_norm(self._pieces(gradient), arrived)
+
+    def _read_norm(self, parts: list[Tensor], then: Callable[[float], None]) -> None:
+        """One at a time: small results that were kept would stop malloc from reusing the memory of
+        each piece's wide copy."""
+        norms: list[float] = []
+        count = len(parts)  # a callback that waits must not hold the script's tensors
+
+        def arrived(read: list[Tensor]) -> None:
+            norms.append(float(read[0]))
+            if len(norms) == count:
+                then(math.hypot(*norms))
+
+        for part in parts:
+            self._context.read_tensors([self._norm(part)], arrived)
 
     def _pieces(self, tensor: Tensor) -> list[Tensor]:
-        cut = list(pieces(tensor, HOST_PIECE_ELEMENTS if tensor.is_cpu else DEVICE_PIECE_ELEMENTS))
+        cut = _cut(tensor)
         self.work += 1 if tensor.is_cpu else DEVICE_PIECE_WORK * len(cut)
         return cut
 
@@ -138,6 +146,10 @@ class Reader:
                 return quick
         wide = torch.float32 if piece.is_mps else torch.float64
         return torch.linalg.vector_norm(piece, dtype=wide)
+
+
+def _cut(tensor: Tensor) -> list[Tensor]:
+    return list(pieces(tensor, HOST_PIECE_ELEMENTS if tensor.is_cpu else DEVICE_PIECE_ELEMENTS))
 
 
 def _add_piece(reading: Reading, elements: int, numbers: list[Tensor]) -> None:

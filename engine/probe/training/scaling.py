@@ -192,9 +192,8 @@ class Scaling:
         elif held and not overflowed and now != before and tracks:
             own.settle(False)  # the microbatches of one step share their scale
         # A scale also falls for an overflow that only another rank has seen.
-        was_skipped = (
-            (now < before or math.isfinite(held)) if overflowed else now < before and not held
-        )
+        has_fallen = now < before
+        was_skipped = has_fallen or math.isfinite(held) if overflowed else has_fallen and not held
         if was_skipped and last.facts.scale and not last.was_given:
             self._note_scale(last.facts)
             for track in tracks:

@@ -263,9 +263,8 @@ def _alike(tensors: dict[Param, Tensor]) -> list[Param]:
     groups: dict[Any, list[Param]] = {}
     for param, tensor in tensors.items():
         if (values := readable(tensor)) is not None:
-            groups.setdefault((values.shape, values.sum(dtype=torch.float32).item()), []).append(
-                param
-            )
+            key = values.shape, values.sum(dtype=torch.float32).item()
+            groups.setdefault(key, []).append(param)
     return [param for group in groups.values() if len(group) > 1 for param in group]
 
 

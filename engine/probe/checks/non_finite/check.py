@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -58,6 +58,7 @@ class NonFiniteCheck(Check):
         self._unused = UnusedLosses(reporter, self._holdings)
         self._evaluations = EvaluationWatch(reporter, self._unused, self._holdings)
         self._passes: dict[PendingBackward, PassWatch] = {}
+        self._used: Sequence[PendingBackward] = ()  # by the latest optimizer step
         self._experience = Experience()
         self._close_watches = CLOSELY_WATCHED_BACKWARDS
         self._can_search = reporter.can_search
@@ -210,7 +211,8 @@ class NonFiniteCheck(Check):
             if is_large and max(filter(None, facts.grad_norms)) > EXPLODING_NORM:
                 self._close_watches = 1
         if bad and math.isfinite(facts.loss or 0.0):
-            leftovers.note_bad_gradients(self.context, facts)
+            has_trained = bool(self._used) and self._used[-1].place == facts.place
+            leftovers.note_bad_gradients(self.context, facts, has_trained)
         self._holdings.report_buffers(facts, None)
         if watch.steps:
             watch.judge_steps()
@@ -280,7 +282,7 @@ class NonFiniteCheck(Check):
 
     def _after_its_pass(self, judge: Callable[[StepFacts], None], step: StepFacts) -> None:
         """A step inside a pass is measured first, but only the pass knows where a NaN began."""
-        used = step.inputs.used if step.inputs else ()
+        used = self._used = step.inputs.used if step.inputs else ()
         if used and (watch := self._passes.get(used[-1])):
             watch.steps.append((judge, step))
         else:

@@ -34,8 +34,9 @@ def note_skip(track: Track) -> None:
     track.state(_Streak).skips += 1
 
 
-def note_bad_gradients(context: Context, facts: BackwardFacts) -> None:
-    """For a backward with a finite loss."""
+def note_bad_gradients(context: Context, facts: BackwardFacts, has_trained: bool) -> None:
+    """For a backward with a finite loss. `has_trained`: its line fed the latest update, as that of
+    an attack or a saliency map does not."""
     held = (facts.params[position] for position in bad_positions(facts.held_norms or ()))
     # A generator's backward may also reach a critic that nobody trains or clears any more.
     were_bad = {track for param in held for track in param.tracks}.issuperset(facts.tracks)
@@ -46,9 +47,7 @@ def note_bad_gradients(context: Context, facts: BackwardFacts) -> None:
             streak.usual_backwards = context.loop.backward_calls / max(track.updates, 1)
             streak.backwards, streak.skips, streak.is_reported = 0, 0, False
         streak.backwards += 1
-        is_long = track.updates and streak.backwards > max(
-            BACKWARDS, STEPS * streak.usual_backwards
-        )
+        is_long = has_trained and streak.backwards > max(BACKWARDS, STEPS * streak.usual_backwards)
         if (streak.skips >= STEPS or is_long) and not streak.is_reported:
             streak.is_reported = True
             context.emit(

@@ -70,3 +70,21 @@ def test_a_long_accumulation_adds_to_an_early_overflow(tmp_path, bad):
     script = loop(tmp_path, *SCALES["GradScaler"], 3, microbatches=80, bad=bad)
     run = script.run("--fixed")
     assert len(run.steps) == 2 and run.findings == []
+
+
+def test_an_attack_after_a_last_step_that_overflowed(tmp_path):
+    """Its backwards add to the weights' gradients too, which nobody reads."""
+    body = """
+        scaler = torch.amp.GradScaler("cpu", 1024.0)
+        for step in range(4):
+            x, y = batch()
+            optimizer.zero_grad()
+            with torch.autocast("cpu", torch.float16):
+                out = model(x)
+            scaler.scale(F.mse_loss(out.float(), y * (1e9 if step == 3 else 1))).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        for _ in range(70):
+            F.mse_loss(model(x.requires_grad_()), y).backward()
+    """
+    assert Script(tmp_path, body).run().findings == []

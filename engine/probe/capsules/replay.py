@@ -119,7 +119,9 @@ class Replay(Check):
         player, scaler = self._playing, args[0]
         kept = player.microbatches[player.done] if player else {}
         if kept.get("by_grad_scaler") and kept["scale"] and scaler.is_enabled():
-            scaler.load_state_dict(scaler.state_dict() | {"scale": kept["scale"]})
+            # It is written in place, and the graph of an earlier loss may have saved it.
+            if (state := scaler.state_dict())["scale"] != kept["scale"]:
+                scaler.load_state_dict(state | {"scale": kept["scale"]})
 
     @property
     def _path(self) -> str:

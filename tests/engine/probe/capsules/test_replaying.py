@@ -321,6 +321,20 @@ def test_a_scale_that_collapses_after_another_models_healthy_update(tmp_path, la
     assert len(script.errors) == 1 and script.replay().is_bad
 
 
+def test_two_losses_that_are_scaled_before_one_backward(tmp_path):
+    source = """
+        scaler = torch.amp.GradScaler("cpu", 256.0)
+        for step in range(8):
+            optimizer.zero_grad()
+            out = model(torch.randn(8, 4)) * (math.nan if step == 5 else 1)
+            (scaler.scale(out.square().mean()) + scaler.scale(out.mean())).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    """
+    outcome = Script(tmp_path, source).run().replay()
+    assert (outcome.step, outcome.match, outcome.is_bad) == (5, "exact", True)
+
+
 def test_a_script_with_another_model_is_not_trained_to_its_end(tmp_path):
     script = Script(tmp_path, SHORT).run()
     script.edit("model = network()", "model = nn.Linear(4, 1)")

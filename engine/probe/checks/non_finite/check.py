@@ -210,7 +210,7 @@ class NonFiniteCheck(Check):
             is_large = (facts.grad_norm or 0.0) > EXPLODING_NORM
             if is_large and max(filter(None, facts.grad_norms)) > EXPLODING_NORM:
                 self._close_watches = 1
-        if bad and math.isfinite(facts.loss or 0.0):
+        if bad:
             has_trained = bool(self._used) and self._used[-1].place == facts.place
             leftovers.note_bad_gradients(self.context, facts, has_trained)
         self._holdings.report_buffers(facts, None)

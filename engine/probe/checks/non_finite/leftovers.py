@@ -3,6 +3,7 @@
 Every later backward adds to it, so every later step is skipped too.
 """
 
+import math
 from dataclasses import dataclass
 
 from ....records.evidence import LeftoverNonFinite
@@ -35,8 +36,7 @@ def note_skip(track: Track) -> None:
 
 
 def note_bad_gradients(context: Context, facts: BackwardFacts, has_trained: bool) -> None:
-    """For a backward with a finite loss. `has_trained`: its line fed the latest update, as that of
-    an attack or a saliency map does not."""
+    """`has_trained`: the backward's line fed the latest update, unlike that of an attack."""
     held = (facts.params[position] for position in bad_positions(facts.held_norms or ()))
     # A generator's backward may also reach a critic that nobody trains or clears any more.
     were_bad = {track for param in held for track in param.tracks}.issuperset(facts.tracks)
@@ -48,7 +48,8 @@ def note_bad_gradients(context: Context, facts: BackwardFacts, has_trained: bool
             streak.backwards, streak.skips, streak.is_reported = 0, 0, False
         streak.backwards += 1
         is_long = has_trained and streak.backwards > max(BACKWARDS, STEPS * streak.usual_backwards)
-        if (streak.skips >= STEPS or is_long) and not streak.is_reported:
+        is_the_only_cause = math.isfinite(facts.loss or 0.0)
+        if (streak.skips >= STEPS or is_long) and is_the_only_cause and not streak.is_reported:
             streak.is_reported = True
             context.emit(
                 LeftoverNonFinite(

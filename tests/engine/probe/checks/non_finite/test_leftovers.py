@@ -88,3 +88,19 @@ def test_an_attack_after_a_last_step_that_overflowed(tmp_path):
             F.mse_loss(model(x.requires_grad_()), y).backward()
     """
     assert Script(tmp_path, body).run().findings == []
+
+
+@each_lag
+def test_a_bad_loss_in_the_middle_of_every_step_is_not_left_over(tmp_path, lagged):
+    body = """
+        scaler = torch.amp.GradScaler("cpu")
+        for step in range(14):
+            optimizer.zero_grad()
+            for at in range(3):
+                x, y = batch(step > 1 and at == 1)
+                scaler.scale(F.mse_loss(model(x), y.log())).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    """
+    (finding,) = Script(tmp_path, body).run(lagged=lagged).findings
+    assert "zero_grad" not in finding.remedy
